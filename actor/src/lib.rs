@@ -1,0 +1,1 @@
+//! Turns leases into episodes, between an engine and an environment.

@@ -1,0 +1,1 @@
+//! Generation: the scheduler, the prefix cache, the sampler and the CPU backend.

@@ -1,0 +1,1 @@
+//! A checkpoint as data: Hub access, the architecture, tensors and the int8 format.

@@ -1,0 +1,34 @@
+//! How an error becomes an exit code.
+
+use std::{fmt::Display, process::ExitCode};
+
+/// The user's input is wrong, so retrying will not help. Anywhere in an error's chain, it means exit code 2.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct InputError(pub String);
+
+impl InputError {
+    /// An error that says `message`.
+    pub fn new(message: impl Display) -> Self {
+        Self(message.to_string())
+    }
+}
+
+/// The run stopped early, and the same command resumes it. It means exit code 75.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Resumable(pub String);
+
+/// Prints the error, if there is one, and chooses the exit code.
+pub fn finish(result: anyhow::Result<()>) -> ExitCode {
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    let (label, code) = if error.chain().any(|cause| cause.is::<InputError>()) {
+        ("error", 2)
+    } else if error.chain().any(|cause| cause.is::<Resumable>()) {
+        ("stopped", 75)
+    } else {
+        ("error", 1)
+    };
+    eprintln!("{label}: {error:#}");
+    ExitCode::from(code)
+}

@@ -1,0 +1,45 @@
+//! A process's threads, signals and cache folder.
+
+use std::{env, io, num::NonZeroUsize, path::PathBuf, thread};
+
+use tokio::{
+    runtime::{Builder, Runtime},
+    signal::unix::{SignalKind, signal},
+};
+use tokio_util::sync::CancellationToken;
+
+/// The process's thread budget: the cores that its affinity and its cgroup's limit allow.
+pub fn cores() -> usize {
+    thread::available_parallelism().map_or(1, NonZeroUsize::get)
+}
+
+/// A runtime for a process whose cores belong to its kernels: it only moves messages.
+pub fn light_runtime() -> io::Result<Runtime> {
+    Builder::new_multi_thread().worker_threads(cores().div_ceil(8)).enable_all().build()
+}
+
+/// A token that the first SIGINT or SIGTERM cancels. A second one ends the process at once.
+pub fn shutdown_on_signal() -> io::Result<CancellationToken> {
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let token = CancellationToken::new();
+    let cancel = token.clone();
+    tokio::spawn(async move {
+        loop {
+            tokio::select! {
+                _ = interrupt.recv() => {}
+                _ = terminate.recv() => {}
+            }
+            if cancel.is_cancelled() {
+                std::process::exit(1);
+            }
+            cancel.cancel();
+        }
+    });
+    Ok(token)
+}
+
+/// Where files that can be made again are kept: `$XDG_CACHE_HOME/troupe` or `~/.cache/troupe`.
+pub fn cache_dir() -> PathBuf {
+    let configured = env::var_os("XDG_CACHE_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
+    configured.or_else(|| Some(env::home_dir()?.join(".cache"))).unwrap_or_else(env::temp_dir).join("troupe")
+}

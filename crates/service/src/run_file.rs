@@ -1,0 +1,210 @@
+//! Reads a run file, layers the overrides on it, and remembers where each setting came from.
+
+use std::{
+    env,
+    fmt::Display,
+    fs,
+    path::{Path, PathBuf, absolute},
+};
+
+use config::{Config, File, FileFormat};
+use serde::de::DeserializeOwned;
+use toml::de::{DeTable, DeValue};
+
+use crate::{InputError, Settings};
+
+const VARIABLE_PREFIX: &str = "TROUPE_";
+
+/// The flags that name a run.
+#[derive(clap::Args, Debug)]
+pub struct RunFileArgs {
+    /// The run file
+    #[arg(long, value_name = "RUN.toml")]
+    pub config: PathBuf,
+    /// Override a setting, such as train.steps=10; may be repeated
+    #[arg(long = "set", value_name = "KEY=VALUE")]
+    pub overrides: Vec<String>,
+}
+
+impl RunFileArgs {
+    /// Layers defaults, the file, `TROUPE_*` variables and `--set`, in that order.
+    pub fn load(&self) -> Result<RunFile, InputError> {
+        let variables =
+            env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+        RunFile::load(&self.config, variables, &self.overrides)
+    }
+}
+
+/// A setting given outside the file.
+#[derive(Clone, Debug)]
+struct Override {
+    key: String,
+    value: String,
+    /// How the user wrote it.
+    origin: String,
+}
+
+/// Valid settings, and the means to blame a line for a bad one found later.
+#[derive(Clone, Debug)]
+pub struct RunFile {
+    /// The layered settings.
+    pub settings: Settings,
+    path: PathBuf,
+    text: String,
+    overrides: Vec<Override>,
+}
+
+impl RunFile {
+    /// Reads `path`, then applies the `TROUPE_*` ones of `variables`, then `sets` of the form `KEY=VALUE`.
+    pub fn load(
+        path: &Path,
+        variables: impl IntoIterator<Item = (String, String)>,
+        sets: &[String],
+    ) -> Result<Self, InputError> {
+        let mut overrides = Vec::new();
+        for (name, value) in variables {
+            if let Some(key) = name.strip_prefix(VARIABLE_PREFIX) {
+                overrides.push(Override { key: key.to_lowercase().replace("__", "."), value, origin: name });
+            }
+        }
+        for set in sets {
+            let (key, value) =
+                set.split_once('=').ok_or_else(|| InputError(format!("--set {set}: write it as KEY=VALUE")))?;
+            overrides.push(Override { key: key.trim().into(), value: value.into(), origin: "--set".into() });
+        }
+        let mut file = Self { settings: Settings::default(), path: path.into(), text: read_text(path)?, overrides };
+        file.settings = file.deserialize("", file.layer()?)?;
+        file.settings.validate().map_err(|(key, problem)| file.error(&key, problem))?;
+        Ok(file)
+    }
+
+    /// The file's own path.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// `[env.options]` as the environment's own type, which should deny unknown fields.
+    pub fn env_options<T: DeserializeOwned>(&self) -> Result<T, InputError> {
+        self.deserialize("env.options", self.settings.env.options.clone())
+    }
+
+    /// Makes the `path` in setting `key` absolute: from the run file's folder if the file gave it,
+    /// and from the working directory if an override did.
+    pub fn resolve(&self, key: &str, path: impl AsRef<Path>) -> PathBuf {
+        let path = path.as_ref();
+        let joined = match (path.strip_prefix("~").ok().zip(env::home_dir()), self.override_of(key), self.path.parent())
+        {
+            (Some((rest, home)), ..) => home.join(rest),
+            (None, None, Some(folder)) => folder.join(path),
+            _ => path.to_owned(),
+        };
+        joined.canonicalize().or_else(|_| absolute(&joined)).unwrap_or(joined)
+    }
+
+    /// An error that names the setting `key` and the line, variable or flag that gave it.
+    pub fn error(&self, key: &str, problem: impl Display) -> InputError {
+        let origin = match (self.override_of(key), self.line_of(key)) {
+            (Some(given), _) => given.origin.clone(),
+            (None, Some(line)) => format!("{}:{line}", self.path.display()),
+            (None, None) => self.path.display().to_string(),
+        };
+        InputError(format!("{origin}: {key}: {problem}"))
+    }
+
+    fn layer(&self) -> Result<toml::Table, InputError> {
+        if let Err(error) = self.text.parse::<toml::Table>() {
+            let line = self.line_at(error.span().map_or(0, |span| span.start));
+            let source = self.text.lines().nth(line - 1).unwrap_or_default().trim();
+            return Err(InputError(format!("{}:{line}: {}, in `{source}`", self.path.display(), error.message())));
+        }
+        let mut layers = Config::builder().add_source(File::from_str(&self.text, FileFormat::Toml));
+        for Override { key, value, .. } in &self.overrides {
+            if key
+                .split('.')
+                .any(|part| part.is_empty() || part.contains(|c: char| !c.is_alphanumeric() && !"_-".contains(c)))
+            {
+                return Err(self.error(key, "not the name of a setting, such as train.steps"));
+            }
+            // Shells eat quotes, so what is no TOML value is a string.
+            let value = value.trim().parse::<toml::Value>().unwrap_or_else(|_| value.as_str().into());
+            layers = layers.add_source(File::from_str(&format!("{key} = {value}"), FileFormat::Toml));
+        }
+        // Read back as a plain table, because `config` would round 2.5 to fit an integer setting.
+        let merged = layers.build().and_then(Config::try_deserialize);
+        merged.map_err(|error| InputError(format!("{}: {error}", self.path.display())))
+    }
+
+    fn deserialize<T: DeserializeOwned>(&self, prefix: &str, table: toml::Table) -> Result<T, InputError> {
+        serde_path_to_error::deserialize(toml::Value::Table(table)).map_err(|error| {
+            let key = format!("{prefix}.{}", error.path());
+            let key = key.trim_matches('.');
+            self.error(key, reword(error.inner().message(), key))
+        })
+    }
+
+    fn override_of(&self, key: &str) -> Option<&Override> {
+        let within =
+            |inner: &str, outer: &str| inner.strip_prefix(outer).is_some_and(|rest| rest.starts_with(['.', '[']));
+        let reaches =
+            |given: &str| given == key || within(key, given) || (within(given, key) && self.line_of(key).is_none());
+        self.overrides.iter().rfind(|given| reaches(&given.key))
+    }
+
+    fn line_of(&self, key: &str) -> Option<usize> {
+        let mut value = &DeValue::Table(DeTable::parse(&self.text).ok()?.into_inner());
+        let mut offset = 0;
+        for part in key.split('[').next()?.split('.') {
+            let (name, inner) = value.as_table()?.iter().find(|(name, _)| name.get_ref() == part)?;
+            (offset, value) = (name.span().start, inner.get_ref());
+        }
+        Some(self.line_at(offset))
+    }
+
+    fn line_at(&self, offset: usize) -> usize {
+        1 + self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
+    }
+}
+
+/// The file's text, as editors on any system save it.
+fn read_text(path: &Path) -> Result<String, InputError> {
+    let bytes = fs::read(path).map_err(|error| InputError(format!("cannot read {}: {error}", path.display())))?;
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if malformed {
+        let line = 1 + text.split('\u{fffd}').next().unwrap_or_default().matches('\n').count();
+        return Err(InputError(format!("{}:{line}: this is not UTF-8 text; save the file as UTF-8", path.display())));
+    }
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+/// The one of `known` that is spelled most like `word`.
+pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let likeness = |name: &str| strsim::jaro_winkler(&word.to_lowercase(), &name.to_lowercase());
+    known.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+}
+
+/// Turns serde's message about `key` into a user's words.
+fn reword(message: &str, key: &str) -> String {
+    let mut quoted = message.split('`').skip(1).step_by(2);
+    let word = quoted.next().unwrap_or_default();
+    if message.starts_with("unknown field") {
+        match elsewhere(word).or_else(|| Some(format!("{}{}", key.strip_suffix(word)?, nearest(word, quoted)?))) {
+            Some(known) => format!("unknown setting; the nearest known one is `{known}`"),
+            None => "unknown setting".into(),
+        }
+    } else if message.starts_with("missing field") {
+        format!("the setting `{word}` is required")
+    } else {
+        let whole = "expected a whole number, 0 or more";
+        [("unknown variant", "unknown value"), ("expected f64", "expected a number"), ("expected u32", whole)]
+            .into_iter()
+            .chain([("expected u64", whole), ("expected usize", whole)])
+            .fold(message.to_owned(), |message, (ours, theirs)| message.replace(ours, theirs))
+    }
+}
+
+/// The full key of a setting called `name`, for one that was put in the wrong table.
+fn elsewhere(name: &str) -> Option<String> {
+    let serde_json::Value::Object(known) = serde_json::to_value(Settings::default()).ok()? else { return None };
+    let nested = known.iter().find(|(_, table)| table.get(name).is_some()).map(|(table, _)| format!("{table}.{name}"));
+    nested.or_else(|| known.contains_key(name).then(|| name.to_owned()))
+}

@@ -1,0 +1,1 @@
+//! The transformer on libtorch, with LoRA.

@@ -1,0 +1,1 @@
+//! Versions of the adapter, and the lossless deltas between them.

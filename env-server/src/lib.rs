@@ -1,0 +1,1 @@
+//! Serves environments over gRPC, one stream for each episode.

@@ -1,0 +1,1 @@
+//! Lends groups to actors, trains on their episodes and publishes the weights.
