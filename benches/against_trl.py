@@ -1,0 +1,134 @@
+"""Time Troupe and TRL's GRPOTrainer in turn on the same workloads, and hold the ratios against the targets.
+
+python benches/against_trl.py --learner target/release/learner --workloads DIR --rounds 3
+
+Prints a Markdown table, then a line of JSON. Exits with 1 if a target is missed, and with 2 if a run fails.
+Needs requirements/peers.txt, Linux, and a machine that is doing nothing else.
+"""
+
+import argparse
+import json
+import sys
+import tomllib
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from itertools import pairwise
+from pathlib import Path
+from statistics import mean, median
+
+from runs import execute, fail, machine, print_table, run_learner
+
+# glibc returns large tensors to the kernel and faults them in again, which slows TRL. These settings stop that, at a
+# cost in memory. So TRL is timed with them and weighed without them: its best on both counts.
+KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(8 << 30), "MALLOC_TOP_PAD_": str(256 << 20)}
+
+# For each workload, the least that TRL's figure may be as a multiple of Troupe's.
+TARGETS = {"routing": {"step_seconds": 5.0, "peak_rss_mib": 2.0}, "gsm8k": {"step_seconds": 2.5}}
+LABELS = {"step_seconds": "median step, s", "peak_rss_mib": "peak RSS, MiB", "completion_tokens": "tokens a reply"}
+
+Figures = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One figure of one workload, with a value for each round."""
+
+    workload: str
+    figure: str
+    troupe: list[float]
+    trl: list[float]
+    ratios: list[float]
+    ratio: float
+    target: float | None
+    met: bool | None
+
+    def row(self) -> list[str]:
+        digits = 0 if self.figure == "peak_rss_mib" else 2
+        return [
+            self.workload,
+            LABELS[self.figure],
+            f"{median(self.troupe):.{digits}f}",
+            f"{median(self.trl):.{digits}f}",
+            f"{self.ratio:.2f} ({min(self.ratios):.2f} to {max(self.ratios):.2f})",
+            "" if self.target is None else f"{self.target:g}: {'met' if self.met else 'MISSED'}",
+        ]
+
+
+def measure_troupe(learner: Path, run_file: Path, steps: int) -> Figures:
+    # TRL runs groups with equal rewards through the model, so Troupe may not skip them.
+    run = run_learner(learner, run_file, {"train.steps": steps, "train.uniform_groups": "train", "eval.every": 0})
+    clock = [0.0, *(line["wall_seconds"] for line in run.metrics)]
+    return {
+        "step_seconds": median(end - start for start, end in pairwise(clock)),
+        "peak_rss_mib": run.peak_rss_mib,
+        "completion_tokens": mean(line["completion_tokens_mean"] for line in run.metrics),
+    }
+
+
+def measure_trl(peer: Path, run_file: Path, steps: int, tuning: Mapping[str, str]) -> Figures:
+    finished = execute([sys.executable, peer, run_file, "--steps", str(steps), "--eval-every", "0"], tuning)
+    result = json.loads(finished.stdout.splitlines()[-1])
+    return {
+        "step_seconds": result["median_step_seconds"],
+        "peak_rss_mib": finished.peak_rss_mib,
+        "completion_tokens": result["mean_completion_tokens"],
+    }
+
+
+def compare(learner: Path, peer: Path, run_file: Path, steps: int, rounds: int) -> list[Comparison]:
+    targets = TARGETS[run_file.stem]
+    # TRL's memory takes a run of its own, so it is measured only where it has a target.
+    weigh = "peak_rss_mib" in targets
+    ours, theirs = [], []
+    for _ in range(rounds):
+        ours.append(measure_troupe(learner, run_file, steps))
+        theirs.append(measure_trl(peer, run_file, steps, KEEP_MEMORY))
+        if weigh:
+            theirs[-1]["peak_rss_mib"] = measure_trl(peer, run_file, steps, {})["peak_rss_mib"]
+
+    comparisons = []
+    for figure in [*targets, "completion_tokens"]:
+        troupe, trl = [run[figure] for run in ours], [run[figure] for run in theirs]
+        # Ratios are taken within a round, where a shared machine's speed has had the least time to drift.
+        ratios = [other / own for own, other in zip(troupe, trl, strict=True)]
+        ratio, target = median(ratios), targets.get(figure)
+        met = None if target is None else ratio >= target
+        comparisons.append(Comparison(run_file.stem, figure, troupe, trl, ratios, ratio, target, met))
+    return comparisons
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
+    return int(text)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--learner", type=Path, required=True, help="the learner binary")
+    parser.add_argument("--workloads", type=Path, required=True, help="a folder with routing.toml and gsm8k.toml")
+    parser.add_argument("--peer", type=Path, default=Path(__file__).with_name("trl_peer.py"), help="TRL's script")
+    parser.add_argument("--rounds", type=positive, default=3, help="runs of each side (default: 3)")
+    parser.add_argument("--routing-steps", type=positive, default=5, help="default: 5")
+    parser.add_argument("--gsm8k-steps", type=positive, help="default: the workload's")
+    parser.add_argument("--only", choices=list(TARGETS), help="run one workload")
+    args = parser.parse_args()
+
+    run_files = [args.workloads / f"{name}.toml" for name in TARGETS if args.only in (None, name)]
+    for path in (args.learner, args.peer, *run_files):
+        if not path.is_file():
+            fail(f"{path} is not a file")
+    comparisons = []
+    for run_file in run_files:
+        steps = getattr(args, f"{run_file.stem}_steps") or tomllib.loads(run_file.read_text())["train"]["steps"]
+        comparisons += compare(args.learner, args.peer, run_file, steps, args.rounds)
+
+    met = all(comparison.met is not False for comparison in comparisons)
+    print(f"{machine()}. Medians over {args.rounds} round(s), with the range of each ratio.\n")
+    print_table(["Workload", "Figure", "Troupe", "TRL", "TRL / Troupe", "Target"], (c.row() for c in comparisons))
+    print(json.dumps({"machine": machine(), "comparisons": [asdict(c) for c in comparisons], "met": met}))
+    sys.exit(0 if met else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,154 @@
+"""Run a run file of the `dataset` environment on TRL's GRPOTrainer, on the CPU, and print one JSON line.
+
+Needs requirements/peers.txt. TRL gets its fastest CPU settings:
+float32 (bfloat16 is emulated without AVX-512) and no activation checkpointing.
+
+    python benches/trl_peer.py examples/helpdesk/run.toml --steps 3 --eval-every 0
+"""
+
+import argparse
+import json
+import re
+import resource
+import statistics
+import tempfile
+import time
+import tomllib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+Table = dict[str, Any]
+
+
+def extract(pattern: str, text: str) -> str | None:
+    """The first match of `pattern` (its last group, if it has one), lower-cased."""
+    match = re.search(pattern, text)
+    return match.group(match.lastindex or 0).lower() if match else None
+
+
+def load_rows(path: Path, env: Table) -> list[Table]:
+    options = env["options"]
+    rows = [json.loads(line) for line in path.read_text().splitlines()]
+    return [
+        {
+            "prompt": [
+                {"role": "system", "content": env["system_prompt"]},
+                {"role": "user", "content": row[options["prompt_field"]]},
+            ],
+            "answer": extract(options.get("answer_pattern", ".+"), row[options["answer_field"]]),
+        }
+        for row in rows
+    ]
+
+
+def greedy_accuracy(trainer: GRPOTrainer, rows: list[Table], pattern: str, max_new_tokens: int) -> float:
+    tokenizer, correct = trainer.processing_class, 0
+    for start in range(0, len(rows), 20):
+        batch = rows[start : start + 20]
+        prompts = tokenizer.apply_chat_template(
+            [row["prompt"] for row in batch], add_generation_prompt=True, tokenize=False
+        )
+        inputs = tokenizer(prompts, return_tensors="pt", padding=True, padding_side="left", add_special_tokens=False)
+        output = trainer.model.generate(**inputs, do_sample=False, use_cache=True, max_new_tokens=max_new_tokens)
+        replies = tokenizer.batch_decode(output[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+        correct += sum(extract(pattern, reply) == row["answer"] for reply, row in zip(replies, batch, strict=True))
+    return round(correct / len(rows), 3)
+
+
+class Clock(TrainerCallback):  # type: ignore[misc]
+    """Times the training steps alone, and evaluates between them."""
+
+    def __init__(self, eval_every: int, evaluate: Callable[[], float]) -> None:
+        self.eval_every, self.evaluate = eval_every, evaluate
+        self.started = 0.0
+        self.step_seconds: list[float] = []
+        self.evals: list[Table] = []
+
+    def evaluate_if_due(self) -> None:
+        step = len(self.step_seconds)
+        if self.eval_every and step % self.eval_every == 0:
+            seconds = round(sum(self.step_seconds), 1)
+            self.evals.append({"step": step, "train_seconds": seconds, "reward_mean": self.evaluate()})
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.evaluate_if_due()
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self.started = time.perf_counter()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.step_seconds.append(time.perf_counter() - self.started)
+        self.evaluate_if_due()
+
+
+def trl_config(run: Table, steps: int, seed: int, output_dir: str) -> GRPOConfig:
+    return GRPOConfig(
+        output_dir=output_dir,
+        use_cpu=True,
+        bf16=False,
+        activation_checkpointing=False,
+        model_init_kwargs={"dtype": "float32"},
+        num_generations=run["train"]["group_size"],
+        per_device_train_batch_size=run["train"]["group_size"],
+        gradient_accumulation_steps=run["train"]["groups_per_step"],
+        learning_rate=run["train"]["learning_rate"],
+        lr_scheduler_type=run["train"]["lr_schedule"],
+        max_completion_length=run["sampling"]["max_new_tokens"],
+        temperature=run["sampling"]["temperature"],
+        max_steps=steps,
+        seed=seed,
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", type=Path)
+    for override in ("--steps", "--eval-every", "--seed"):
+        parser.add_argument(override, type=int, help="default: the workload's")
+    args = parser.parse_args()
+    run = tomllib.loads(args.workload.read_text())
+    env, folder = run["env"], args.workload.parent
+    pattern = env["options"]["reply_pattern"]
+
+    def reward(completions: list[list[Table]], answer: list[str], **_: Any) -> list[float]:
+        return [float(extract(pattern, c[0]["content"]) == a) for c, a in zip(completions, answer, strict=True)]
+
+    def evaluate() -> float:
+        rows = load_rows(folder / env["options"]["eval"], env)
+        return greedy_accuracy(trainer, rows, pattern, run["sampling"]["max_new_tokens"])
+
+    clock = Clock(run["eval"]["every"] if args.eval_every is None else args.eval_every, evaluate)
+    seed = run["seed"] if args.seed is None else args.seed
+    with tempfile.TemporaryDirectory() as output_dir:
+        trainer = GRPOTrainer(
+            model=run["model"]["name"],
+            reward_funcs=reward,
+            train_dataset=Dataset.from_list(load_rows(folder / env["options"]["train"], env)),
+            peft_config=LoraConfig(r=run["lora"]["rank"], lora_alpha=run["lora"]["alpha"], target_modules="all-linear"),
+            callbacks=[clock],
+            args=trl_config(run, args.steps or run["train"]["steps"], seed, output_dir),
+        )
+        trainer.train()
+    logs = [entry for entry in trainer.state.log_history if "reward" in entry]
+    result = {
+        "median_step_seconds": round(statistics.median(clock.step_seconds), 2),
+        "peak_rss_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
+        "mean_completion_tokens": round(statistics.mean(e["completions/mean_length"] for e in logs), 1),
+        "rewards": [round(entry["reward"], 3) for entry in logs],
+        "evals": clock.evals,
+    }
+    print(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main()
