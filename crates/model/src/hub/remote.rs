@@ -1,0 +1,206 @@
+//! The Hub's HTTP interface for one model: requests, redirects, retries, and what each answer means.
+
+use std::{error::Error, iter, net::IpAddr, thread, time::Duration};
+
+use reqwest::{
+    Method, StatusCode, Url,
+    blocking::{Client, RequestBuilder, Response},
+    header::{ACCEPT_ENCODING, AUTHORIZATION, HeaderValue, RANGE},
+    redirect::Policy,
+};
+
+use super::{Hub, HubError, names, snapshot::CONFIG};
+
+const ATTEMPTS: u32 = 4;
+const MAX_REDIRECTS: usize = 10;
+/// How long the check for a newer commit may delay a model that is cached.
+const QUICK: Duration = Duration::from_secs(3);
+
+/// A file of one commit, as the Hub describes it.
+pub struct Entry {
+    pub file: String,
+    /// Names the contents, and is safe as a file name.
+    pub etag: String,
+    pub size: u64,
+    url: Url,
+}
+
+pub struct Remote<'a> {
+    client: Client,
+    endpoint: Url,
+    authorization: Option<HeaderValue>,
+    retry_pause: Duration,
+    name: &'a str,
+    revision: &'a str,
+}
+
+impl<'a> Remote<'a> {
+    pub fn new(hub: &Hub, name: &'a str, revision: &'a str) -> Result<Self, HubError> {
+        let endpoint = Url::parse(&hub.endpoint).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
+        let endpoint = endpoint
+            .ok_or_else(|| HubError::Invalid("HF_ENDPOINT is not an address such as https://huggingface.co".into()))?;
+        let authorization = hub.token.as_deref().map(bearer).transpose()?;
+        // The blocking client's time-out applies to each read, so it limits stalls and not a whole download.
+        let mut builder = Client::builder()
+            .user_agent(concat!("troupe/", env!("CARGO_PKG_VERSION")))
+            .redirect(Policy::none())
+            .timeout(hub.stall_limit);
+        if endpoint.host_str().and_then(|host| host.parse::<IpAddr>().ok()).is_some_and(|host| host.is_loopback()) {
+            builder = builder.no_proxy();
+        }
+        let client = builder.build().map_err(|error| transfer(&endpoint, name, CONFIG, causes(&error)))?;
+        Ok(Self { client, endpoint, authorization, retry_pause: hub.retry_pause, name, revision })
+    }
+
+    /// The commit that the revision names now. If `quick`, there is one short attempt.
+    pub fn commit(&self, quick: bool) -> Result<String, HubError> {
+        let url = self.url(self.revision, CONFIG);
+        let attempt = || {
+            let limit = |request: RequestBuilder| if quick { request.timeout(QUICK) } else { request };
+            let response = self.send(Method::HEAD, &url, CONFIG, limit, &["x-repo-commit"])?;
+            let response = response.ok_or_else(|| self.no_model())?;
+            let commit = header(&response, "x-repo-commit").filter(|commit| names::is_commit(commit));
+            commit.map(str::to_owned).ok_or_else(|| self.failure(CONFIG, "the answer names no commit"))
+        };
+        if quick { attempt() } else { self.retry(attempt) }
+    }
+
+    /// Describes `file` of `commit`, if it exists.
+    pub fn entry(&self, commit: &str, file: &str) -> Result<Option<Entry>, HubError> {
+        let url = self.url(commit, file);
+        self.retry(|| {
+            // A large file is described by the redirect to its storage, which has an etag of its own.
+            let linked = ["x-linked-etag", "x-linked-size"];
+            let Some(response) = self.send(Method::HEAD, &url, file, |request| request, &linked)? else {
+                return Ok(None);
+            };
+            let etag = header(&response, "x-linked-etag").or_else(|| header(&response, "etag"));
+            let etag = etag.map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
+            let size = header(&response, "x-linked-size").or_else(|| header(&response, "content-length"));
+            match (etag.filter(|etag| names::is_plain(etag)), size.and_then(|size| size.parse().ok())) {
+                (Some(etag), Some(size)) => {
+                    Ok(Some(Entry { file: file.into(), etag: etag.into(), size, url: url.clone() }))
+                }
+                _ => Err(self.failure(file, "the answer has no valid etag and size")),
+            }
+        })
+    }
+
+    /// Asks once for the contents from `offset` on.
+    pub fn get(&self, entry: &Entry, offset: u64) -> Result<Response, HubError> {
+        let range = |request: RequestBuilder| match offset {
+            0 => request,
+            _ => request.header(RANGE, format!("bytes={offset}-")),
+        };
+        let response = self.send(Method::GET, &entry.url, &entry.file, range, &[])?;
+        response.ok_or_else(|| self.failure(&entry.file, "the Hub lists it but does not send it"))
+    }
+
+    /// Repeats `attempt` a few times, while it fails in transfer.
+    pub fn retry<T>(&self, mut attempt: impl FnMut() -> Result<T, HubError>) -> Result<T, HubError> {
+        for failures in 0..ATTEMPTS - 1 {
+            match attempt() {
+                Err(error @ HubError::Transfer { .. }) => tracing::warn!("{error}; trying again"),
+                result => return result,
+            }
+            thread::sleep(self.retry_pause.saturating_mul(1 << failures));
+        }
+        attempt()
+    }
+
+    pub fn failure(&self, file: &str, problem: impl Into<String>) -> HubError {
+        transfer(&self.endpoint, self.name, file, problem.into())
+    }
+
+    /// A failure of the connection.
+    pub fn broken(&self, file: &str, error: &dyn Error) -> HubError {
+        self.failure(file, causes(error))
+    }
+
+    pub fn no_model(&self) -> HubError {
+        HubError::NoModel { name: self.name.into(), revision: self.revision.into() }
+    }
+
+    pub fn unusable(&self, problem: String) -> HubError {
+        HubError::Unusable { name: self.name.into(), problem }
+    }
+
+    fn url(&self, revision: &str, file: &str) -> Url {
+        let mut url = self.endpoint.clone();
+        if let Ok(mut path) = url.path_segments_mut() {
+            path.pop_if_empty().extend(self.name.split('/')).extend(["resolve", revision, file]);
+        }
+        url
+    }
+
+    /// Follows redirects to the answer, or to one that has all the `wanted` headers. `None` means no such file.
+    fn send(
+        &self,
+        method: Method,
+        url: &Url,
+        file: &str,
+        adjust: impl Fn(RequestBuilder) -> RequestBuilder,
+        wanted: &[&str],
+    ) -> Result<Option<Response>, HubError> {
+        let mut url = url.clone();
+        for _ in 0..=MAX_REDIRECTS {
+            let is_hub = url.origin() == self.endpoint.origin();
+            let mut request = self.client.request(method.clone(), url.clone()).header(ACCEPT_ENCODING, "identity");
+            if is_hub && let Some(authorization) = &self.authorization {
+                request = request.header(AUTHORIZATION, authorization);
+            }
+            // The address of a stored file is signed, so it stays out of messages.
+            let response = adjust(request).send().map_err(|error| self.broken(file, &error.without_url()))?;
+            let status = response.status();
+            let suffices = !wanted.is_empty() && wanted.iter().all(|name| header(&response, name).is_some());
+            if status.is_success() || status.is_redirection() && suffices {
+                return Ok(Some(response));
+            }
+            if !status.is_redirection() {
+                return self.refusal(&response, file, is_hub).map_or(Ok(None), Err);
+            }
+            let target = header(&response, "location").and_then(|location| url.join(location).ok());
+            url = target.ok_or_else(|| self.failure(file, "a redirect leads nowhere"))?;
+        }
+        Err(self.failure(file, "too many redirects"))
+    }
+
+    /// The error that a failing status stands for, unless it only says that the file does not exist.
+    fn refusal(&self, response: &Response, file: &str, is_hub: bool) -> Option<HubError> {
+        let denied = |advice| HubError::Denied { name: self.name.into(), advice };
+        Some(match (header(response, "x-error-code"), response.status()) {
+            (Some("EntryNotFound"), _) => return None,
+            (Some("RevisionNotFound"), _) => {
+                HubError::NoRevision { name: self.name.into(), revision: self.revision.into() }
+            }
+            (Some("GatedRepo"), _) => denied("it is gated; accept its terms on its page, and set HF_TOKEN"),
+            (Some("RepoNotFound"), StatusCode::NOT_FOUND) => self.no_model(),
+            // From the storage behind the Hub, these statuses say nothing of the model.
+            (None, StatusCode::NOT_FOUND) if is_hub => return None,
+            (_, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) if is_hub => {
+                denied("check the spelling; if the model is private or gated, set HF_TOKEN to a token that can read it")
+            }
+            (_, status) => self.failure(file, format!("the server answered {status}")),
+        })
+    }
+}
+
+fn bearer(token: &str) -> Result<HeaderValue, HubError> {
+    let mut value = HeaderValue::from_str(&format!("Bearer {token}"))
+        .map_err(|_| HubError::Invalid("HF_TOKEN, or the token file, holds more than a token".into()))?;
+    value.set_sensitive(true);
+    Ok(value)
+}
+
+fn header<'r>(response: &'r Response, name: &str) -> Option<&'r str> {
+    response.headers().get(name)?.to_str().ok()
+}
+
+fn transfer(endpoint: &Url, name: &str, file: &str, problem: String) -> HubError {
+    HubError::Transfer { name: name.into(), file: file.into(), host: endpoint.origin().ascii_serialization(), problem }
+}
+
+/// An error with its causes, since the outermost one rarely says what happened.
+fn causes(error: &dyn Error) -> String {
+    iter::successors(Some(error), |&error| error.source()).map(ToString::to_string).collect::<Vec<_>>().join(": ")
+}
