@@ -1,1 +1,70 @@
 //! Messages to tokens and back: the tokenizer and chat templates.
+//!
+//! An episode's ids only grow: [`Chat::prompt`], a reply as it was sampled, [`Chat::next_turn`], the next reply, and
+//! so on. Every sampled token thus keeps the context it was sampled in, whatever the template does to earlier turns.
+
+mod chat;
+mod checkpoint;
+mod template;
+mod tojson;
+mod vocabulary;
+
+use std::{collections::BTreeMap, path::PathBuf};
+
+pub use chat::Chat;
+
+/// One message of a conversation.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Message {
+    /// "system", "user", "assistant" or "tool".
+    pub role: String,
+    /// Plain text, even where it spells a special token.
+    pub content: String,
+}
+
+impl Message {
+    /// A message from `role` that says `content`.
+    pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
+        Self { role: role.into(), content: content.into() }
+    }
+}
+
+/// All that a [`Chat`] needs besides `tokenizer.json`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Format {
+    /// The Jinja source of the chat template.
+    pub template: String,
+    /// The text of each token that the template may name, such as `bos_token`.
+    pub special_tokens: BTreeMap<String, String>,
+    /// The ids that end a reply.
+    pub stop_ids: Vec<u32>,
+}
+
+/// Why a checkpoint cannot chat, or a conversation cannot become tokens. Retrying never helps.
+#[derive(Debug, thiserror::Error)]
+pub enum ChatError {
+    /// A file of the checkpoint is missing, unreadable or malformed.
+    #[error("{}: {problem}", path.display())]
+    File {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        problem: String,
+    },
+    /// The checkpoint in this folder has no chat template.
+    #[error(
+        "{} has no chat template, in chat_template.jinja or tokenizer_config.json; \
+         choose an instruction-tuned model, or add a template",
+        .0.display()
+    )]
+    NoTemplate(PathBuf),
+    /// Nothing could end a reply.
+    #[error("the model has no end token; set eos_token_id in generation_config.json to an id of the tokenizer")]
+    NoStop,
+    /// The tokenizer is malformed, or cannot spell some text.
+    #[error("tokenizer.json: {0}")]
+    Tokenizer(String),
+    /// The template is malformed, or refuses the conversation.
+    #[error("chat template: {0}")]
+    Template(String),
+}

@@ -1,0 +1,70 @@
+//! Renders a chat template in the Jinja dialect that Transformers sets up.
+
+use jiff::{Timestamp, fmt::strtime};
+use minijinja::{Environment, Error, ErrorKind, Value, context, syntax::SyntaxConfig};
+
+use crate::{ChatError, Format, Message, tojson::tojson};
+
+/// Without an extension, so that nothing is escaped as HTML.
+const NAME: &str = "template";
+
+pub struct Template {
+    environment: Environment<'static>,
+}
+
+impl Template {
+    pub fn new(format: &Format) -> Result<Self, ChatError> {
+        let mut environment = Environment::new();
+        environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(failure)?);
+        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        environment.add_filter("tojson", tojson);
+        environment.add_function("raise_exception", raise_exception);
+        environment.add_function("strftime_now", strftime_now);
+        for (name, text) in &format.special_tokens {
+            environment.add_global(name.clone(), text.clone());
+        }
+        // Jinja reads every line ending as a line feed.
+        let source = format.template.replace("\r\n", "\n").replace('\r', "\n");
+        environment.add_template_owned(NAME, without_generation_tags(&source)).map_err(failure)?;
+        Ok(Self { environment })
+    }
+
+    pub fn render(&self, messages: &[Message], add_generation_prompt: bool) -> Result<String, ChatError> {
+        let messages: Vec<_> = messages
+            .iter()
+            .map(|Message { role, content }| context! { role => role.as_str(), content => content.as_str() })
+            .collect();
+        let variables = context! { messages, add_generation_prompt, tools => (), documents => () };
+        self.environment.get_template(NAME).and_then(|template| template.render(variables)).map_err(failure)
+    }
+}
+
+/// Transformers' own `{% generation %}` tag marks replies and prints its body, as a bare `{% with %}` does.
+fn without_generation_tags(source: &str) -> String {
+    let rewrite = |part: &str| {
+        let tag = part.split_once("%}").map(|(tag, _)| tag.trim_matches(['-', '+']).trim());
+        match tag {
+            Some("generation" | "endgeneration") => part.replacen("generation", "with", 1),
+            _ => part.to_owned(),
+        }
+    };
+    source.split_inclusive("{%").map(rewrite).collect()
+}
+
+fn raise_exception(message: String) -> Result<Value, Error> {
+    Err(Error::new(ErrorKind::InvalidOperation, message))
+}
+
+/// In UTC, so that actors in different time zones write the same prompt.
+fn strftime_now(format: &str) -> Result<String, Error> {
+    strtime::format(format, Timestamp::now())
+        .map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))
+}
+
+fn failure(error: Error) -> ChatError {
+    let problem = error.detail().map_or_else(|| error.kind().to_string(), str::to_owned);
+    ChatError::Template(match error.line() {
+        Some(line) => format!("line {line}: {problem}"),
+        None => problem,
+    })
+}

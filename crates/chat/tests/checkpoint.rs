@@ -1,0 +1,104 @@
+//! Reading the chat format from the files that Transformers saves.
+#![cfg(test)]
+
+mod common;
+
+use std::fs;
+
+use common::{END, EOS, TEMPLATE, byte_level, encode};
+use serde_json::{Value, json};
+use troupe_chat::{Chat, ChatError, Message};
+
+/// Loads a folder with a tokenizer and `files`. A string is written as it is, and null removes the file.
+fn load(files: Value) -> Result<Chat, ChatError> {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("tokenizer.json"), byte_level().to_string()).unwrap();
+    for (name, contents) in files.as_object().unwrap() {
+        let path = folder.path().join(name);
+        match contents {
+            Value::Null => fs::remove_file(path).unwrap(),
+            Value::String(text) => fs::write(path, text).unwrap(),
+            json => fs::write(path, json.to_string()).unwrap(),
+        }
+    }
+    Chat::from_checkpoint(folder.path())
+}
+
+#[test]
+fn the_template_is_found_wherever_transformers_puts_it() {
+    let named = json!([{"name": "tool_use", "template": "x"}, {"name": "default", "template": TEMPLATE}]);
+    for files in [
+        json!({"tokenizer_config.json": {"chat_template": TEMPLATE}}),
+        json!({"tokenizer_config.json": {"chat_template": named}}),
+        json!({"tokenizer_config.json": {"chat_template": "outdated"}, "chat_template.jinja": TEMPLATE}),
+        json!({"chat_template.jinja": format!("\u{feff}{TEMPLATE}")}),
+    ] {
+        assert_eq!(load(files).unwrap().format().template, TEMPLATE);
+    }
+}
+
+#[test]
+fn special_tokens_are_strings_or_objects_in_either_file() {
+    let tokens = |config: Value| {
+        let map = json!({"bos_token": {"content": "<bos>", "lstrip": false}, "eos_token": "<end>"});
+        let files =
+            json!({"chat_template.jinja": TEMPLATE, "tokenizer_config.json": config, "special_tokens_map.json": map});
+        json!(load(files).unwrap().format().special_tokens)
+    };
+    let mut config = json!({"eos_token": {"content": "<eos>"}, "pad_token": null, "add_bos_token": true});
+    assert_eq!(tokens(config.clone()), json!({"bos_token": "<bos>", "eos_token": "<end>"}));
+    config["added_tokens_decoder"] = json!({});
+    assert_eq!(tokens(config), json!({"bos_token": "<bos>", "eos_token": "<eos>"}));
+}
+
+#[test]
+fn every_end_token_stops_a_reply() {
+    let chat = load(json!({
+        "chat_template.jinja": TEMPLATE,
+        "generation_config.json": {"eos_token_id": [10, 11]},
+        "config.json": {"eos_token_id": 12},
+        "tokenizer_config.json": {"eos_token": "<eos>"},
+    }));
+    assert_eq!(chat.unwrap().format().stop_ids, [EOS, END, 10, 11, 12]);
+}
+
+#[test]
+fn an_end_token_that_also_pads_stops_a_reply() {
+    let chat = load(json!({
+        "config.json": {"eos_token_id": EOS, "pad_token_id": EOS},
+        "tokenizer_config.json": {"chat_template": TEMPLATE, "eos_token": "<eos>", "pad_token": "<eos>"},
+    }));
+    assert_eq!(chat.unwrap().format().stop_ids, [EOS, END]);
+}
+
+#[test]
+fn a_special_token_that_follows_other_text_closes_no_turn() {
+    let template = "{% for m in messages %}{{ m.content }} Next: <turn>{% endfor %}";
+    let chat = load(json!({"chat_template.jinja": template, "config.json": {"eos_token_id": EOS}}));
+    assert_eq!(chat.unwrap().format().stop_ids, [EOS]);
+}
+
+#[test]
+fn the_format_and_the_tokenizer_rebuild_the_chat() {
+    let loaded = load(json!({"tokenizer_config.json": {"chat_template": TEMPLATE, "bos_token": "<bos>"}})).unwrap();
+    let rebuilt = Chat::new(byte_level().to_string().as_bytes(), loaded.format().clone()).unwrap();
+    assert_eq!(rebuilt.format(), loaded.format());
+    let expected = encode(&byte_level(), "<bos><turn>user\nhi<end>\n<turn>assistant\n");
+    assert_eq!(rebuilt.prompt(&[Message::new("user", "hi")]).unwrap(), expected);
+}
+
+#[test]
+fn a_broken_checkpoint_names_the_file_and_the_cause() {
+    for (files, expected) in [
+        (json!({}), "has no chat template"),
+        (json!({"tokenizer.json": null}), "tokenizer.json: no such file"),
+        (json!({"tokenizer_config.json": "{\n,"}), "tokenizer_config.json: key must be a string at line 2"),
+        (json!({"tokenizer_config.json": []}), "tokenizer_config.json: invalid type"),
+        (json!({"tokenizer_config.json": {"chat_template": [{"name": "rag", "template": "x"}]}}), "named \"default\""),
+        (json!({"chat_template.jinja": "x", "config.json": {"eos_token_id": "2"}}), "config.json: eos_token_id must"),
+        (json!({"chat_template.jinja": "x", "config.json": {"eos_token_id": -1}}), "no end token"),
+    ] {
+        let error = load(files).err().unwrap().to_string();
+        assert!(error.contains(expected), "{error}");
+    }
+}
