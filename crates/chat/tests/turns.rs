@@ -211,6 +211,7 @@ fn the_vocabulary_size_covers_gaps() {
 fn templates_have_the_dialect_of_transformers() {
     assert_eq!(rendered("  {% if tools is none %}\r\nx\r\n  {% endif %}\ny\n"), "x\ny");
     assert_eq!(rendered("a {%- generation %}generation{% endgeneration -%} b"), "agenerationb");
+    assert_eq!(rendered("{{ tools is iterable }} {{ messages is iterable }} {{ none }}"), "False True None");
     assert_eq!(rendered("{% for n in [1, 2] %}{{ n }}{% break %}{% endfor %}"), "1");
     assert_eq!(rendered("{{ strftime_now('%d %b %Y').split() | map('length') | join }}"), "234");
 }
