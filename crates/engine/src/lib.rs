@@ -1,1 +1,44 @@
 //! Generation: the scheduler, the prefix cache, the sampler and the CPU backend.
+//!
+//! A generation depends only on its request. On one instruction set, its tokens and log-probabilities are
+//! bit-identical whatever shares its batch, however many threads run, and whatever the cache holds.
+
+mod backend;
+mod cpu;
+mod engine;
+mod kernels;
+mod prefix_cache;
+mod sampler;
+mod scheduler;
+
+pub use backend::{AdapterId, BLOCK_TOKENS, Backend, Batch, BlockCopy, BlockId, Logits, Span};
+pub use cpu::{CpuBackend, CpuOptions};
+pub use engine::{Engine, Policy};
+pub use kernels::Isa;
+pub use sampler::{MAX_KEPT, Sampling};
+pub use scheduler::{Counts, Generation, Request, Vocabulary};
+
+/// Why the engine gave no reply. None of these is the model's doing, so none may be scored.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum EngineError {
+    /// The request or adapter does not fit the model.
+    #[error("{0}")]
+    Invalid(String),
+    /// The request could never be held in the KV cache.
+    #[error("a sequence of {tokens} tokens does not fit the KV cache, which holds {capacity}; give the actor a larger one")]
+    CacheTooSmall {
+        /// The prompt and the longest reply.
+        tokens: usize,
+        /// The longest sequence that fits.
+        capacity: usize,
+    },
+    /// The model's output is NaN or infinite.
+    #[error("the model's logits are not finite")]
+    NotFinite,
+    /// The backend failed.
+    #[error("{0}")]
+    Backend(String),
+    /// The engine's thread has ended.
+    #[error("the engine has stopped")]
+    Stopped,
+}

@@ -1,0 +1,170 @@
+//! Projections in two phases: threads first split the rows, to prepare the input and apply the adapters,
+//! and then split the base model's weights, so that each weight is read once for the whole pass.
+
+use troupe_model::{
+    LoraLayout, Projection,
+    int8::{self, BLOCK, PANEL},
+};
+
+use super::Token;
+use crate::kernels::{Isa, Pool, QuantizedBlock, Strided, int8_gemm, quantize};
+
+/// The most rows that one task of the first phase takes.
+const ROWS_PER_TASK: usize = 24;
+
+const _: () = assert!(PANEL == BLOCK, "one padding serves a projection's input and its output");
+
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C, align(64))]
+struct Aligned([f32; BLOCK]);
+
+/// A matrix of activations. Its rows start on cache lines, and are padded to whole blocks.
+#[derive(Default)]
+pub(super) struct Rows {
+    storage: Vec<Aligned>,
+    count: usize,
+    width: usize,
+}
+
+impl Rows {
+    /// Sets the shape, and leaves the contents arbitrary.
+    fn reshape(&mut self, count: usize, width: usize) {
+        (self.count, self.width) = (count, width);
+        let blocks = count * width.div_ceil(BLOCK);
+        if self.storage.len() < blocks {
+            self.storage.resize(blocks, Aligned([0.0; BLOCK]));
+        }
+    }
+
+    pub fn zero(&mut self, count: usize, width: usize) {
+        self.reshape(count, width);
+        self.values_mut().fill(0.0);
+    }
+
+    pub fn stride(&self) -> usize {
+        self.width.next_multiple_of(BLOCK)
+    }
+
+    pub fn values(&self) -> &[f32] {
+        &bytemuck::cast_slice(&self.storage)[..self.count * self.stride()]
+    }
+
+    fn values_mut(&mut self) -> &mut [f32] {
+        let length = self.count * self.stride();
+        &mut bytemuck::cast_slice_mut(&mut self.storage)[..length]
+    }
+
+    pub fn row(&self, index: usize) -> &[f32] {
+        &self.values()[index * self.stride()..][..self.width]
+    }
+
+    pub fn row_mut(&mut self, index: usize) -> &mut [f32] {
+        let (start, width) = (index * self.stride(), self.width);
+        &mut self.values_mut()[start..][..width]
+    }
+}
+
+/// A projection's input, in both forms.
+#[derive(Default)]
+pub(super) struct Scratch {
+    floats: Rows,
+    quantized: Vec<QuantizedBlock>,
+}
+
+/// One weight to apply, the index of the adapter's pair on it if there is one, and where the result goes.
+struct Target<'a> {
+    weight: String,
+    pair: Option<usize>,
+    out: &'a mut Rows,
+}
+
+/// The projections of one pass. Each takes a function that writes one row of its input.
+pub(super) struct Linear<'a> {
+    pub isa: Isa,
+    pub pool: &'a Pool,
+    pub model: &'a int8::Model,
+    pub tokens: &'a [Token<'a>],
+    pub scratch: &'a mut Scratch,
+}
+
+impl Linear<'_> {
+    /// Overwrites each output with its projection of the same input.
+    pub fn write<const N: usize>(
+        &mut self,
+        layer: usize,
+        outputs: [(Projection, &mut Rows); N],
+        input: impl Fn(usize, &mut [f32]) + Sync,
+    ) {
+        let architecture = self.model.architecture();
+        let [_, width] = architecture.shape(outputs[0].0);
+        let targets = outputs.map(|(projection, out)| {
+            out.reshape(self.tokens.len(), architecture.shape(projection)[0]);
+            target(layer, projection, out)
+        });
+        self.project(width, targets, true, input);
+    }
+
+    /// Adds a projection to the residual stream.
+    pub fn add(&mut self, layer: usize, projection: Projection, residual: &mut Rows, input: impl Fn(usize, &mut [f32]) + Sync) {
+        let [_, width] = self.model.architecture().shape(projection);
+        self.project(width, [target(layer, projection, residual)], false, input);
+    }
+
+    /// Projects `rows` rows to the vocabulary.
+    pub fn head(&mut self, rows: usize, out: &mut Rows, input: impl Fn(usize, &mut [f32]) + Sync) {
+        let architecture = self.model.architecture();
+        out.reshape(rows, architecture.vocab);
+        if rows > 0 {
+            self.project(architecture.hidden, [Target { weight: architecture.head().into(), pair: None, out }], true, input);
+        }
+    }
+
+    fn project<const N: usize>(
+        &mut self,
+        width: usize,
+        mut targets: [Target; N],
+        overwrite: bool,
+        input: impl Fn(usize, &mut [f32]) + Sync,
+    ) {
+        let (isa, tokens, rows) = (self.isa, self.tokens, targets[0].out.count);
+        let Scratch { floats, quantized } = &mut *self.scratch;
+        floats.reshape(rows, width);
+        let (stride, blocks) = (floats.stride(), width.div_ceil(BLOCK));
+        quantized.resize(quantized.len().max(rows * blocks), bytemuck::Zeroable::zeroed());
+        let quantized = &mut quantized[..rows * blocks];
+
+        let size = rows.div_ceil(self.pool.threads()).min(ROWS_PER_TASK);
+        let mut outputs = targets.each_mut().map(|Target { pair, out, .. }| {
+            let stride = out.stride();
+            (*pair, stride, out.values_mut().chunks_mut(size * stride))
+        });
+        let inputs = floats.values_mut().chunks_mut(size * stride).zip(quantized.chunks_mut(size * blocks));
+        let tasks = inputs.enumerate().map(|(index, input)| {
+            (index * size, input, outputs.each_mut().map(|(pair, stride, chunks)| (*pair, *stride, chunks.next().unwrap_or_default())))
+        });
+        self.pool.for_each(tasks, |(first, (floats, quantized), outputs)| {
+            for (row, floats) in (first..).zip(floats.chunks_mut(stride)) {
+                input(row, &mut floats[..width]);
+                floats[width..].fill(0.0);
+            }
+            quantize(isa, floats, quantized);
+            for (pair, out_stride, out) in outputs {
+                if overwrite {
+                    out.fill(0.0);
+                }
+                let Some(pair) = pair else { continue };
+                let mut row = 0;
+                for run in tokens[first..][..floats.len() / stride].chunk_by(|a, b| std::ptr::eq(a.adapter, b.adapter)) {
+                    let (input, out) = (Strided(&floats[row * stride..], stride), Strided(&mut out[row * out_stride..], out_stride));
+                    run[0].adapter.apply(isa, pair, run.len(), input, out);
+                    row += run.len();
+                }
+            }
+        });
+        int8_gemm(isa, self.pool, quantized, targets.map(|target| (self.model.matrix(&target.weight), target.out.values_mut())));
+    }
+}
+
+fn target(layer: usize, projection: Projection, out: &mut Rows) -> Target<'_> {
+    Target { weight: projection.weight(layer), pair: Some(LoraLayout::index(layer, projection)), out }
+}

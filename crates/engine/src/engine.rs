@@ -1,0 +1,124 @@
+//! The handle that async code holds, and the one thread that owns the scheduler and the backend.
+
+use std::{
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    thread,
+};
+
+use half::bf16;
+use tokio::sync::{mpsc, oneshot};
+
+use crate::{
+    AdapterId, Backend, Counts, EngineError, Generation, Request, Vocabulary,
+    scheduler::{Reply, Scheduler},
+};
+
+type Values = Box<dyn AsRef<[bf16]> + Send>;
+
+enum Command {
+    Load(Policy, Values, oneshot::Sender<Result<Policy, EngineError>>),
+    Unload(AdapterId),
+    Generate(Request, Reply),
+    Count(oneshot::Sender<Counts>),
+}
+
+/// The base model with one adapter. When the last clone is dropped, the adapter and its cached prefixes are freed.
+#[derive(Clone, Debug)]
+pub struct Policy(Arc<Loaded>);
+
+#[derive(Debug)]
+struct Loaded {
+    id: AdapterId,
+    engine: mpsc::WeakUnboundedSender<Command>,
+}
+
+impl Policy {
+    pub(crate) fn id(&self) -> AdapterId {
+        self.0.id
+    }
+}
+
+impl Drop for Loaded {
+    fn drop(&mut self) {
+        if let Some(engine) = self.engine.upgrade() {
+            drop(engine.send(Command::Unload(self.id)));
+        }
+    }
+}
+
+/// Generates replies for any number of callers, batched together. Its thread ends with the last clone.
+#[derive(Clone, Debug)]
+pub struct Engine {
+    // Every caller awaits its answer, so callers bound this queue.
+    commands: mpsc::UnboundedSender<Command>,
+}
+
+impl Engine {
+    /// Starts the engine's thread.
+    pub fn start(backend: impl Backend, mut vocabulary: Vocabulary) -> io::Result<Self> {
+        let (commands, inbox) = mpsc::unbounded_channel();
+        vocabulary.size = vocabulary.size.min(backend.vocab());
+        let scheduler = Scheduler::new(vocabulary, backend.blocks());
+        thread::Builder::new().name("engine".into()).spawn(|| {
+            if let Err(error) = run(scheduler, backend, inbox) {
+                tracing::error!("the engine failed: {error}");
+            }
+        })?;
+        Ok(Self { commands })
+    }
+
+    /// Loads an adapter between two passes. Replies in progress go on with the policies that they have.
+    pub async fn load(&self, values: impl AsRef<[bf16]> + Send + 'static) -> Result<Policy, EngineError> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let loaded = Loaded { id: NEXT_ID.fetch_add(1, Ordering::Relaxed), engine: self.commands.downgrade() };
+        self.ask(|answer| Command::Load(Policy(Arc::new(loaded)), Box::new(values), answer)).await?
+    }
+
+    /// Generates one reply. Dropping the future cancels it.
+    pub async fn generate(&self, request: Request) -> Result<Generation, EngineError> {
+        self.ask(|answer| Command::Generate(request, answer)).await?
+    }
+
+    /// The work done so far.
+    pub async fn counts(&self) -> Result<Counts, EngineError> {
+        self.ask(Command::Count).await
+    }
+
+    /// Returns if the engine fails, after which it serves nothing.
+    pub async fn stopped(&self) {
+        self.commands.closed().await;
+    }
+
+    async fn ask<T>(&self, command: impl FnOnce(oneshot::Sender<T>) -> Command) -> Result<T, EngineError> {
+        let (answer, answered) = oneshot::channel();
+        self.commands.send(command(answer)).map_err(|_| EngineError::Stopped)?;
+        answered.await.map_err(|_| EngineError::Stopped)
+    }
+}
+
+fn run(
+    mut scheduler: Scheduler,
+    mut backend: impl Backend,
+    mut inbox: mpsc::UnboundedReceiver<Command>,
+) -> Result<(), EngineError> {
+    loop {
+        let command = if scheduler.is_idle() { inbox.blocking_recv() } else { inbox.try_recv().ok() };
+        match command {
+            Some(Command::Load(policy, values, answer)) => {
+                drop(answer.send(backend.load_adapter(policy.id(), (*values).as_ref()).map(|()| policy)));
+            }
+            Some(Command::Unload(id)) => {
+                scheduler.forget(id);
+                backend.unload_adapter(id);
+            }
+            Some(Command::Generate(request, reply)) => scheduler.submit(request, reply),
+            Some(Command::Count(answer)) => drop(answer.send(scheduler.counts)),
+            None if scheduler.is_idle() => return Ok(()),
+            None => scheduler.step(&mut backend)?,
+        }
+    }
+}

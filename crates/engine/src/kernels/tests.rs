@@ -1,0 +1,152 @@
+//! Every kernel, on every instruction set that this CPU has, against an obvious loop in float64.
+
+use half::{bf16, f16};
+use proptest::{collection::vec, prelude::*};
+use troupe_model::int8::{self, BLOCK, Matrix, PANEL};
+
+use super::{float_gemm::Narrow, *};
+
+/// Mostly ordinary values, with zeros, outliers, and runs at full scale that would saturate a careless kernel.
+fn floats(count: usize) -> impl Strategy<Value = Vec<f32>> {
+    let mixed = prop_oneof![12 => -2f32..2.0, 1 => Just(0.0), 1 => -100f32..100.0];
+    prop_oneof![4 => vec(mixed, count), 1 => vec(prop_oneof![Just(1f32), Just(-1.0)], count), 1 => Just(vec![1.0; count])]
+}
+
+fn row() -> impl Strategy<Value = Vec<f32>> {
+    (1..100usize).prop_flat_map(floats)
+}
+
+/// `[m, k, n]` from the ranges, with an `m × k`, a `k × n` and an `m × n` matrix.
+fn product(k: impl Strategy<Value = usize>, n: impl Strategy<Value = usize>) -> impl Strategy<Value = Product> {
+    (1..20usize, k, n).prop_flat_map(|(m, k, n)| (Just([m, k, n]), floats(m * k), floats(k * n), floats(m * n)))
+}
+type Product = ([usize; 3], Vec<f32>, Vec<f32>, Vec<f32>);
+
+#[track_caller]
+fn assert_sum(isa: Isa, found: f32, terms: impl Iterator<Item = f64>) {
+    let (sum, size) = terms.fold((0.0, 0.0), |(sum, size), term| (sum + term, size + term.abs()));
+    assert!((f64::from(found) - sum).abs() <= 4e-6 * size + 1e-30, "{}: {found} against {sum}", isa.name());
+}
+
+fn quantized(isa: Isa, activations: &[f32]) -> Vec<QuantizedBlock> {
+    let mut blocks = bytemuck::zeroed_vec(activations.len() / BLOCK);
+    quantize(isa, activations, &mut blocks);
+    blocks
+}
+
+fn dequantized(blocks: &[QuantizedBlock]) -> Vec<f64> {
+    blocks.iter().flat_map(|block| block.values.as_flattened().iter().map(|&v| f64::from(v) * f64::from(block.scale))).collect()
+}
+
+fn check_float_gemm<B: Narrow + Into<f64>>(([m, k, n], a, b, c): &Product, narrow: fn(f32) -> B) {
+    let b: Vec<B> = b.iter().copied().map(narrow).collect();
+    for isa in Isa::available() {
+        let mut out = c.clone();
+        float_gemm(isa, [*m, *k, *n], Strided(a, *k), Strided(&b, *n), Strided(&mut out, *n));
+        for (index, &found) in out.iter().enumerate() {
+            let terms = (0..*k).map(|i| f64::from(a[index / n * k + i]) * b[i * n + index % n].into());
+            assert_sum(isa, found, terms.chain([c[index].into()]));
+        }
+        // The last row alone, in two parts.
+        let (a, mut alone, half) = (&a[(m - 1) * k..], c[(m - 1) * n..].to_vec(), k / 2);
+        float_gemm(isa, [1, half, *n], Strided(a, 0), Strided(&b, *n), Strided(&mut alone, 0));
+        float_gemm(isa, [1, k - half, *n], Strided(&a[half..], 0), Strided(&b[half * n..], *n), Strided(&mut alone, 0));
+        assert_eq!(alone, out[(m - 1) * n..]);
+    }
+}
+
+proptest! {
+    #[test]
+    fn int8_gemm_matches_the_plain_loop(
+        ([m, k, n], a, b, c) in product((1..5usize).prop_map(|k| k * BLOCK), (1..4usize).prop_map(|n| n * PANEL)),
+        threads in 1..4usize,
+    ) {
+        let (values, scales) = int8::quantize(&b, k).unwrap();
+        let matrix = Matrix { blocks: k / BLOCK, values: &values, scales: &scales };
+        let pool = Pool::new(threads).unwrap();
+        for isa in Isa::available() {
+            let (input, mut out) = (quantized(isa, &a), c.clone());
+            int8_gemm(isa, &pool, &input, [(matrix, &mut out)]);
+            let exact = dequantized(&input);
+            for (index, &found) in out.iter().enumerate() {
+                let terms = (0..k).map(|i| exact[index / n * k + i] * f64::from(matrix.get(index % n, i)));
+                assert_sum(isa, found, terms.chain([c[index].into()]));
+            }
+            let mut alone = c[(m - 1) * n..].to_vec();
+            int8_gemm(isa, &pool, &input[(m - 1) * matrix.blocks..], [(matrix, &mut alone)]);
+            prop_assert_eq!(&alone, &out[(m - 1) * n..]);
+        }
+    }
+
+    #[test]
+    fn float_gemm_matches_the_plain_loop(product in product(1..40usize, (1..9usize).prop_map(|n| n * LANES))) {
+        check_float_gemm(&product, f16::from_f32);
+        check_float_gemm(&product, bf16::from_f32);
+    }
+
+    #[test]
+    fn activations_are_rounded_to_the_nearest_step(activations in floats(3 * BLOCK)) {
+        for isa in Isa::available() {
+            let blocks = quantized(isa, &activations);
+            for (index, rounded) in dequantized(&blocks).into_iter().enumerate() {
+                let largest = activations[index / BLOCK * BLOCK..][..BLOCK].iter().fold(0f32, |a, b| a.max(b.abs()));
+                prop_assert!((rounded - f64::from(activations[index])).abs() <= f64::from(largest) / 127.0 * 0.5001);
+            }
+        }
+    }
+
+    #[test]
+    fn softmax_kernels_match_the_plain_loop(values in row()) {
+        let largest = values.iter().copied().fold(f32::MIN, f32::max);
+        let expected: Vec<f64> = values.iter().map(|x| f64::from((x - largest) * 0.7).exp()).collect();
+        for isa in Isa::available() {
+            prop_assert_eq!(max(isa, &values), largest);
+            let mut out = values.clone();
+            assert_sum(isa, exp_sum(isa, &mut out, largest, 0.7), expected.iter().copied());
+            out.iter().zip(&expected).for_each(|(&found, &expected)| assert_sum(isa, found, [expected].into_iter()));
+        }
+    }
+
+    #[test]
+    fn row_kernels_match_the_plain_loop((x, y) in (1..50usize).prop_flat_map(|half| (floats(2 * half), floats(2 * half)))) {
+        let (width, half) = (x.len(), x.len() / 2);
+        let wide = |values: &[f32], i: usize| f64::from(values[i]);
+        let root = ((0..width).map(|i| wide(&x, i).powi(2)).sum::<f64>() / width as f64 + 1e-5).sqrt();
+        for isa in Isa::available() {
+            let [mut normed, mut gated, mut rotated] = [(); 3].map(|()| vec![0.0; width]);
+            rms_norm(isa, &x, &y, 1e-5, &mut normed);
+            silu_gate(isa, &x, &y, &mut gated);
+            rotate(isa, &x, &y, &mut rotated);
+            for i in 0..width {
+                assert_sum(isa, normed[i], [wide(&x, i) / root * wide(&y, i)].into_iter());
+                assert_sum(isa, gated[i], [wide(&x, i) / (1.0 + (-wide(&x, i)).exp()) * wide(&y, i)].into_iter());
+                let partner = if i < half { -wide(&x, i + half) } else { wide(&x, i - half) };
+                assert_sum(isa, rotated[i], [wide(&x, i) * wide(&y, i % half), partner * wide(&y, half + i % half)].into_iter());
+            }
+        }
+    }
+}
+
+#[test]
+fn int8_gemm_covers_more_rows_than_one_sweep() {
+    let (m, k) = (100, 4096);
+    let wave = |count: usize, pace: f32| (0..count).map(|i| (i as f32 * pace).sin()).collect::<Vec<_>>();
+    let (values, scales) = int8::quantize(&wave(3 * PANEL * k, 0.37), k).unwrap();
+    let (matrix, pool) = (Matrix { blocks: k / BLOCK, values: &values, scales: &scales }, Pool::new(2).unwrap());
+    for isa in Isa::available() {
+        let input = quantized(isa, &wave(m * k, 0.11));
+        let (mut together, mut apart) = (vec![0.0; m * 3 * PANEL], vec![0.0; m * 3 * PANEL]);
+        int8_gemm(isa, &pool, &input, [(matrix, &mut together)]);
+        for (input, out) in input.chunks(matrix.blocks).zip(apart.chunks_mut(3 * PANEL)) {
+            int8_gemm(isa, &pool, input, [(matrix, out)]);
+        }
+        assert_eq!(together, apart);
+    }
+}
+
+#[test]
+fn a_nan_is_not_quantized_away() {
+    let mut activations = [1.0; BLOCK];
+    activations[5] = f32::NAN;
+    assert!(Isa::available().into_iter().all(|isa| quantized(isa, &activations)[0].scale.is_nan()));
+}

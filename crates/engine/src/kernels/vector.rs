@@ -1,0 +1,84 @@
+//! Kernels over one row. They are plain loops with lane-wise sums, which the compiler vectorizes without
+//! reordering, so every instruction set gives the same bits.
+
+use std::f32::consts::LOG2_E;
+
+use super::{Isa, dispatch, simd::LANES};
+
+/// Folds element `i` into lane `i % LANES`, and then the lanes together.
+#[inline(always)]
+fn reduce(values: &[f32], start: f32, map: impl Fn(f32) -> f32, combine: impl Fn(f32, f32) -> f32) -> f32 {
+    let mut lanes = [start; LANES];
+    let (vectors, rest) = values.as_chunks::<LANES>();
+    for vector in vectors {
+        for (lane, &value) in lanes.iter_mut().zip(vector) {
+            *lane = combine(*lane, map(value));
+        }
+    }
+    for (lane, &value) in lanes.iter_mut().zip(rest) {
+        *lane = combine(*lane, map(value));
+    }
+    lanes.into_iter().fold(start, combine)
+}
+
+/// `eˣ` to a few units in the last place. It is exactly 0 below −87, and stops growing at 88.
+#[inline(always)]
+fn exp(x: f32) -> f32 {
+    const ROUND: f32 = 12_582_912.0;
+    // ln 2 in two parts, the first so short that multiplying it by `n` is exact.
+    const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
+    let bounded = x.clamp(-87.0, 88.0);
+    let rounded = bounded * LOG2_E + ROUND;
+    let n = rounded - ROUND;
+    let r = bounded - n * LN_2[0] - n * LN_2[1];
+    let series = 1.0 + r * (1.0 + r * (0.5 + r * (1.0 / 6.0 + r * (1.0 / 24.0 + r * (1.0 / 120.0 + r * (1.0 / 720.0))))));
+    let power = f32::from_bits(rounded.to_bits().wrapping_add(127) << 23);
+    if x < -87.0 { 0.0 } else { series * power }
+}
+
+/// The largest value, NaN aside.
+pub(crate) fn max(isa: Isa, values: &[f32]) -> f32 {
+    dispatch!(isa, |_| reduce(values, f32::NEG_INFINITY, |x| x, |a, b| if b > a { b } else { a }))
+}
+
+/// Replaces each value with `exp((value − shift) · scale)`, and returns their sum.
+pub(crate) fn exp_sum(isa: Isa, values: &mut [f32], shift: f32, scale: f32) -> f32 {
+    dispatch!(isa, |_| {
+        for value in values.iter_mut() {
+            *value = exp((*value - shift) * scale);
+        }
+        reduce(values, 0.0, |x| x, |a, b| a + b)
+    })
+}
+
+/// Writes the first `weight.len()` of `input`, divided by their root mean square and times `weight`.
+pub(crate) fn rms_norm(isa: Isa, input: &[f32], weight: &[f32], epsilon: f32, out: &mut [f32]) {
+    dispatch!(isa, |_| {
+        let squares = reduce(&input[..weight.len()], 0.0, |x| x * x, |a, b| a + b);
+        let inverse = (squares / weight.len() as f32 + epsilon).sqrt().recip();
+        for ((out, input), weight) in out.iter_mut().zip(input).zip(weight) {
+            *out = input * inverse * weight;
+        }
+    });
+}
+
+/// Writes `silu(gate) · up`.
+pub(crate) fn silu_gate(isa: Isa, gate: &[f32], up: &[f32], out: &mut [f32]) {
+    dispatch!(isa, |_| {
+        for ((out, gate), up) in out.iter_mut().zip(gate).zip(up) {
+            *out = gate / (1.0 + exp(-gate)) * up;
+        }
+    });
+}
+
+/// Writes one head, rotated for its position. `rotation` holds the cosines, then the sines.
+pub(crate) fn rotate(isa: Isa, head: &[f32], rotation: &[f32], out: &mut [f32]) {
+    let half = rotation.len() / 2;
+    let (cos, sin, x, y) = (&rotation[..half], &rotation[half..][..half], &head[..half], &head[half..][..half]);
+    let (out_x, out_y) = out[..2 * half].split_at_mut(half);
+    dispatch!(isa, |_| {
+        for (i, (out_x, out_y)) in out_x.iter_mut().zip(out_y).enumerate() {
+            (*out_x, *out_y) = (x[i] * cos[i] - y[i] * sin[i], y[i] * cos[i] + x[i] * sin[i]);
+        }
+    });
+}

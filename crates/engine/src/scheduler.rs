@@ -1,0 +1,280 @@
+//! Continuous batching: chooses the tokens of each forward pass, and touches no tensor.
+//!
+//! Running sequences go first, oldest first; waiting ones fill what is left of the pass. When the cache is full the
+//! youngest sequence waits and is prefilled again later, so the oldest always advances.
+
+use std::{collections::VecDeque, ops::Range};
+
+use tokio::sync::oneshot;
+
+use crate::{
+    EngineError, Policy, Sampling,
+    backend::{AdapterId, BLOCK_TOKENS, Backend, Batch, BlockCopy, BlockId, Span},
+    prefix_cache::PrefixCache,
+    sampler::{Sampler, uniform},
+};
+
+/// Enough for the kernels to reach full speed, and few enough that a long prompt does not stall decoding.
+const PASS_TOKENS: usize = 256;
+
+/// What the tokenizer says about the model's ids.
+#[derive(Clone, Debug)]
+pub struct Vocabulary {
+    /// Ids from this one on have no token, and are never sampled.
+    pub size: usize,
+    /// Any of these ends a reply.
+    pub stop_ids: Vec<u32>,
+}
+
+/// One reply to generate.
+#[derive(Clone, Debug)]
+pub struct Request {
+    /// The weights to sample from.
+    pub policy: Policy,
+    /// Everything that the model has read and written so far.
+    pub prompt: Vec<u32>,
+    /// How to draw.
+    pub sampling: Sampling,
+    /// The longest reply.
+    pub max_new_tokens: usize,
+    /// With a token's position, this fixes its draw.
+    pub seed: u64,
+}
+
+/// A reply.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Generation {
+    /// The sampled ids, with the stop id if there was one.
+    pub ids: Vec<u32>,
+    /// Of each id, under the distribution that it was drawn from.
+    pub log_probs: Vec<f32>,
+    /// Under top-k or top-p, the ids that each token was drawn from. Otherwise empty.
+    pub kept: Vec<Vec<u32>>,
+    /// The limit ended the reply before the model did.
+    pub cut_off: bool,
+}
+
+/// The engine's work so far.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counts {
+    /// Forward passes.
+    pub passes: u64,
+    /// Tokens run through the model.
+    pub computed_tokens: u64,
+    /// Prompt tokens that came from the cache instead.
+    pub reused_tokens: u64,
+    /// Times that a sequence gave up its blocks to an older one.
+    pub evictions: u64,
+}
+
+pub(crate) type Reply = oneshot::Sender<Result<Generation, EngineError>>;
+
+#[derive(Debug)]
+struct Sequence {
+    /// Its prompt grows by each sampled token.
+    request: Request,
+    generation: Generation,
+    /// Tokens that are in the cache, or will be after the pass being planned.
+    cached: usize,
+    blocks: Vec<BlockId>,
+    reply: Reply,
+}
+
+impl Sequence {
+    fn tokens(&self) -> &[u32] {
+        &self.request.prompt
+    }
+
+    fn adapter(&self) -> AdapterId {
+        self.request.policy.id()
+    }
+
+    /// Whether the pass being planned brings the cache up to its last token, so that it can draw the next.
+    fn is_caught_up(&self) -> bool {
+        self.cached == self.tokens().len()
+    }
+}
+
+#[derive(Debug, Default)]
+struct Plan {
+    /// Indices into `running`, with the positions to run.
+    spans: Vec<(usize, Range<usize>)>,
+    copies: Vec<BlockCopy>,
+    /// Indices into `running`, with the row of logits that each draws from.
+    draws: Vec<(usize, usize)>,
+    rows: usize,
+    tokens: usize,
+}
+
+#[derive(Debug)]
+pub(crate) struct Scheduler {
+    vocabulary: Vocabulary,
+    cache: PrefixCache,
+    sampler: Sampler,
+    /// Oldest first.
+    running: Vec<Sequence>,
+    waiting: VecDeque<Sequence>,
+    pub counts: Counts,
+}
+
+impl Scheduler {
+    pub fn new(vocabulary: Vocabulary, blocks: usize) -> Self {
+        let (cache, sampler) = (PrefixCache::new(blocks), Sampler::new());
+        Self { vocabulary, cache, sampler, running: Vec::new(), waiting: VecDeque::new(), counts: Counts::default() }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.running.is_empty() && self.waiting.is_empty()
+    }
+
+    pub fn submit(&mut self, request: Request, reply: Reply) {
+        match self.check(&request) {
+            Ok(()) => {
+                let generation = Generation::default();
+                self.waiting.push_back(Sequence { request, generation, cached: 0, blocks: Vec::new(), reply });
+            }
+            Err(error) => drop(reply.send(Err(error))),
+        }
+    }
+
+    pub fn forget(&mut self, adapter: AdapterId) {
+        self.cache.forget(adapter);
+    }
+
+    /// Runs one forward pass, and draws a token for every sequence that is ready for one.
+    pub fn step(&mut self, backend: &mut impl Backend) -> Result<(), EngineError> {
+        self.drop_abandoned();
+        let plan = self.plan();
+        if plan.spans.is_empty() {
+            return Ok(());
+        }
+        let spans = plan.spans.iter().map(|(index, positions)| {
+            let sequence = &self.running[*index];
+            Span {
+                tokens: &sequence.tokens()[positions.clone()],
+                start: positions.start,
+                blocks: &sequence.blocks,
+                adapter: sequence.adapter(),
+                logits: sequence.is_caught_up(),
+            }
+        });
+        let logits = backend.forward(&Batch { spans: spans.collect(), copies: &plan.copies })?;
+        self.counts.passes += 1;
+        self.counts.computed_tokens += plan.tokens as u64;
+        for copy in &plan.copies {
+            self.cache.release(&[copy.from]);
+        }
+        // Backwards, so that removing a finished sequence leaves the other indices valid.
+        for &(index, row) in plan.draws.iter().rev() {
+            let logits = &logits.values[row * logits.stride..][..self.vocabulary.size];
+            let finished = self.draw(index, logits);
+            if finished != Ok(false) {
+                let sequence = self.running.remove(index);
+                self.cache.release(&sequence.blocks);
+                drop(sequence.reply.send(finished.map(|_| sequence.generation)));
+            }
+        }
+        Ok(())
+    }
+
+    fn check(&self, request: &Request) -> Result<(), EngineError> {
+        let tokens = request.prompt.len().saturating_add(request.max_new_tokens);
+        // One block is set aside for the source of a copy.
+        let capacity = self.cache.capacity().saturating_sub(1) * BLOCK_TOKENS;
+        if request.prompt.is_empty() || request.max_new_tokens == 0 || !request.sampling.is_valid() {
+            Err(EngineError::Invalid("a request needs a prompt, room for a reply and valid sampling settings".into()))
+        } else if let Some(id) = request.prompt.iter().find(|&&id| id as usize >= self.vocabulary.size) {
+            Err(EngineError::Invalid(format!("the prompt holds token {id}, which the model does not have")))
+        } else if tokens > capacity {
+            Err(EngineError::CacheTooSmall { tokens, capacity })
+        } else {
+            Ok(())
+        }
+    }
+
+    fn drop_abandoned(&mut self) {
+        self.waiting.retain(|sequence| !sequence.reply.is_closed());
+        for sequence in self.running.extract_if(.., |sequence| sequence.reply.is_closed()) {
+            self.cache.release(&sequence.blocks);
+        }
+    }
+
+    fn plan(&mut self) -> Plan {
+        let mut plan = Plan::default();
+        let evictions = self.counts.evictions;
+        let mut index = 0;
+        while index < self.running.len() && plan.tokens < PASS_TOKENS {
+            if self.advance(index, &mut plan) {
+                index += 1;
+            } else if let Some(mut youngest) = self.running.pop() {
+                self.cache.release(&std::mem::take(&mut youngest.blocks));
+                self.waiting.push_front(youngest);
+                self.counts.evictions += 1;
+            }
+        }
+        while plan.tokens < PASS_TOKENS && self.counts.evictions == evictions && self.admit(&mut plan) {}
+        plan
+    }
+
+    /// Adds as much of a running sequence as the pass has room for. False if the cache lacks the blocks.
+    fn advance(&mut self, index: usize, plan: &mut Plan) -> bool {
+        let sequence = &mut self.running[index];
+        let positions = sequence.cached..sequence.tokens().len().min(sequence.cached + PASS_TOKENS - plan.tokens);
+        if positions.end.div_ceil(BLOCK_TOKENS) - sequence.blocks.len() > self.cache.available() {
+            return false;
+        }
+        self.cache.extend(sequence.adapter(), &mut sequence.blocks, &sequence.request.prompt[positions.clone()]);
+        sequence.cached = positions.end;
+        plan.tokens += positions.len();
+        plan.spans.push((index, positions));
+        if sequence.is_caught_up() {
+            plan.draws.push((index, plan.rows));
+            plan.rows += 1;
+        }
+        true
+    }
+
+    /// Starts the first waiting sequence from its longest cached prefix, if the cache can hold all its tokens.
+    fn admit(&mut self, plan: &mut Plan) -> bool {
+        let Some(next) = self.waiting.front() else { return false };
+        // Logits are not cached, so the last token is run again, unless this very pass runs it for a twin.
+        let is_twin = |other: &Sequence| other.adapter() == next.adapter() && other.tokens() == next.tokens();
+        let twin_row = plan.draws.iter().find(|(index, _)| is_twin(&self.running[*index])).map(|&(_, row)| row);
+        let reusable = next.tokens().len() - usize::from(twin_row.is_none());
+        let prefix = self.cache.longest_prefix(next.adapter(), &next.tokens()[..reusable]);
+        let shared = prefix.tokens / BLOCK_TOKENS;
+        let needed = next.tokens().len().div_ceil(BLOCK_TOKENS) - shared + self.cache.idle_among(&prefix.blocks);
+        let Some(mut sequence) = self.waiting.pop_front_if(|_| needed <= self.cache.available()) else { return false };
+
+        // This also holds the source of the copy, if there is one, until the pass has run.
+        self.cache.hold(&prefix.blocks);
+        sequence.blocks = prefix.blocks[..shared].to_vec();
+        if let Some(&from) = prefix.blocks.get(shared) {
+            let tail = &sequence.request.prompt[shared * BLOCK_TOKENS..prefix.tokens];
+            self.cache.extend(sequence.adapter(), &mut sequence.blocks, tail);
+            plan.copies.push(BlockCopy { from, to: sequence.blocks[shared], tokens: tail.len() });
+        }
+        sequence.cached = prefix.tokens;
+        self.counts.reused_tokens += prefix.tokens as u64;
+        self.running.push(sequence);
+        let index = self.running.len() - 1;
+        match twin_row {
+            Some(row) => plan.draws.push((index, row)),
+            None => assert!(self.advance(index, plan), "its blocks were counted"),
+        }
+        true
+    }
+
+    /// Appends a token to a running sequence. True if that ends its reply.
+    fn draw(&mut self, index: usize, logits: &[f32]) -> Result<bool, EngineError> {
+        let Sequence { request, generation, .. } = &mut self.running[index];
+        let draw = self.sampler.draw(logits, request.sampling, uniform(request.seed, request.prompt.len()))?;
+        request.prompt.push(draw.id);
+        generation.ids.push(draw.id);
+        generation.log_probs.push(draw.log_prob);
+        generation.kept.extend(draw.kept);
+        let stopped = self.vocabulary.stop_ids.contains(&draw.id);
+        generation.cut_off = !stopped && generation.ids.len() == request.max_new_tokens;
+        Ok(stopped || generation.cut_off)
+    }
+}
