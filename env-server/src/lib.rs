@@ -1,1 +1,15 @@
-//! Serves environments over gRPC, one stream for each episode.
+//! Environments, and the gRPC service that plays their episodes.
+//!
+//! [`build`] makes the [`Environment`] that a run file names, and [`service()`] serves it.
+
+mod dataset;
+mod environment;
+mod fingerprint;
+mod registry;
+mod rows;
+mod service;
+mod system_prompt;
+
+pub use environment::{EnvError, Environment, Episode};
+pub use registry::build;
+pub use service::{EnvironmentService, SERVICE_NAME, service};

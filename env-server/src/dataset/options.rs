@@ -1,0 +1,68 @@
+//! The dataset's `[env.options]`. `docs/environments.md` describes them for users.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use troupe_service::{InputError, RunFile};
+
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Options {
+    pub train: PathBuf,
+    pub eval: Option<PathBuf>,
+    /// Used only when there is no `eval` file.
+    pub eval_fraction: f64,
+    pub prompt_field: String,
+    pub answer_field: String,
+    pub reply_pattern: Option<String>,
+    pub answer_pattern: Option<String>,
+    #[serde(rename = "match")]
+    pub matching: Matching,
+    pub tolerance: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Matching {
+    Text,
+    Numeric,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            train: PathBuf::new(),
+            eval: None,
+            eval_fraction: 0.2,
+            prompt_field: "prompt".into(),
+            answer_field: "answer".into(),
+            reply_pattern: None,
+            answer_pattern: None,
+            matching: Matching::Text,
+            tolerance: 0.0,
+        }
+    }
+}
+
+impl Options {
+    /// The run's options, with paths made absolute.
+    pub fn read(run: &RunFile) -> Result<Self, InputError> {
+        let mut options: Self = run.env_options()?;
+        if options.train.as_os_str().is_empty() {
+            return Err(run.error("env.options.train", "this setting is required: it names a JSONL, JSON or CSV file"));
+        }
+        let fraction = options.eval_fraction;
+        if !(0.0..1.0).contains(&fraction) {
+            return Err(
+                run.error("env.options.eval_fraction", format!("must be from 0 to just under 1, not {fraction}"))
+            );
+        }
+        if fraction == 0.0 && options.eval.is_none() && run.settings.eval.every != 0 {
+            let problem = "0 leaves nothing to evaluate on; give an `eval` file, or set eval.every = 0";
+            return Err(run.error("env.options.eval_fraction", problem));
+        }
+        options.train = run.resolve("env.options.train", &options.train);
+        options.eval = options.eval.map(|path| run.resolve("env.options.eval", path));
+        Ok(options)
+    }
+}

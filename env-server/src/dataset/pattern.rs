@@ -1,0 +1,129 @@
+//! Regular expressions as Python's `re` reads them, since that is where users write and try theirs.
+
+use fancy_regex::{Error, Expr, Regex};
+
+pub(super) struct Pattern {
+    regex: Regex,
+    /// The capture groups, in the order of their closing parentheses.
+    groups: Vec<usize>,
+}
+
+impl Pattern {
+    pub fn new(source: &str) -> Result<Self, String> {
+        let explain = |error| match error {
+            // Its position is in the translation, which the user never saw.
+            Error::ParseError(_, cause) => format!("`{source}` is not a regular expression: {cause}"),
+            error => format!("`{source}` is not a regular expression: {error}"),
+        };
+        // In a TOML string with double quotes, `\b` is a backspace, and such a pattern would match no reply.
+        if source.contains('\u{8}') {
+            return Err("this holds a backspace; write the pattern in single quotes, so that `\\b` stays".into());
+        }
+        let translated = translate(source);
+        let regex = Regex::new(&translated).map_err(explain)?;
+        let mut groups = Vec::new();
+        close_groups(&Expr::parse_tree(&translated).map_err(explain)?.expr, &mut 0, &mut groups);
+        Ok(Self { regex, groups })
+    }
+
+    pub fn as_str(&self) -> &str {
+        self.regex.as_str()
+    }
+
+    /// The first match, or its last group if it has one: of those that took part, the last to close, like Python's
+    /// `lastindex`. Too much backtracking is an error.
+    pub fn extract<'t>(&self, text: &'t str) -> Result<Option<&'t str>, String> {
+        let Some(captures) = self.regex.captures(text).map_err(|error| error.to_string())? else { return Ok(None) };
+        Ok(self.groups.iter().rev().chain(&[0]).find_map(|&group| captures.get(group)).map(|found| found.as_str()))
+    }
+}
+
+fn close_groups(expr: &Expr, opened: &mut usize, closed: &mut Vec<usize>) {
+    match expr {
+        Expr::Group(inner) => {
+            *opened += 1;
+            let group = *opened;
+            close_groups(inner, opened, closed);
+            closed.push(group);
+        }
+        Expr::Concat(parts) | Expr::Alt(parts) => parts.iter().for_each(|part| close_groups(part, opened, closed)),
+        Expr::LookAround(inner, _) | Expr::AtomicGroup(inner) | Expr::Repeat { child: inner, .. } => {
+            close_groups(inner, opened, closed);
+        }
+        Expr::Conditional { condition, true_branch, false_branch } => {
+            [condition, true_branch, false_branch].into_iter().for_each(|part| close_groups(part, opened, closed));
+        }
+        _ => {}
+    }
+}
+
+/// Rewrites what both dialects accept but read differently.
+fn translate(source: &str) -> String {
+    let mut out = String::new();
+    let mut chars = source.chars().peekable();
+    let mut in_class = false;
+    while let Some(c) = chars.next() {
+        match c {
+            '\\' => match chars.next() {
+                Some('Z') => out.push_str(r"\z"),
+                Some('<') => out.push_str(r"\x3c"),
+                Some('>') => out.push_str(r"\x3e"),
+                next => out.extend([c].into_iter().chain(next)),
+            },
+            // Python has no nested classes or set operations.
+            '[' | '&' | '~' if in_class => out.extend(['\\', c]),
+            '[' => {
+                in_class = true;
+                out.extend([Some(c), chars.next_if_eq(&'^'), chars.next_if_eq(&']')].into_iter().flatten());
+            }
+            ']' => {
+                in_class = false;
+                out.push(c);
+            }
+            // Python's `$` also matches before a final newline. Taking that newline, which scoring trims anyway,
+            // needs no look-ahead and so keeps the pattern on the engine that runs in linear time.
+            '$' if !in_class => out.push_str(r"(?:$|\n\z)"),
+            _ => out.push(c),
+        }
+    }
+    out
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn extracts_what_python_does() {
+        for (pattern, text, expected) in [
+            (r"\d+", "a 12 b 34", Some("12")),
+            (r"\d+", "none", None),
+            (r"(?i)\b(pin|refund)\b", "spin, REFUND, pin", Some("REFUND")),
+            (r"(-?\d[\d,]*)\D*$", "3 eggs make 1,200 dollars.", Some("1,200")),
+            (r"(\w+)=(\w+)", "a=b", Some("b")),
+            (r"(\d+(\.\d+)?)", "pay 2.50", Some("2.50")),
+            (r"(\d+(\.?\d*))", "pay 2", Some("2")),
+            (r"(yes)|(no)", "yes", Some("yes")),
+            (r"x(y)?", "x", Some("x")),
+            (r"(?P<n>\d)(?P=n)", "1 22", Some("2")),
+            (r"(?<=is )\w+(?!\w|\?)", "is it? is so", Some("so")),
+            (r"(\d+)$", "1 2\n", Some("2")),
+            (r"(\d+)$", "1\n2 x", None),
+            (r"(?m)(\d+)$", "1\n2", Some("1")),
+            (r"(\d+)\Z", "2\n", None),
+            (r"\<a\>(.*)\</a\>", "<a>x</a>", Some("x")),
+            (r"\[([^[\]]+)]", "[[x]]", Some("x")),
+            (r"[]$&~]+", "a]$&~", Some("]$&~")),
+            (r"\$(\d{,2})", "$123", Some("12")),
+            (r"\\boxed{(.*?)}", r"\boxed{7}", Some("7")),
+        ] {
+            assert_eq!(Pattern::new(pattern).unwrap().extract(text).unwrap(), expected, "{pattern} on {text:?}");
+        }
+    }
+
+    #[test]
+    fn a_long_run_of_digits_does_not_exhaust_a_plain_pattern() {
+        let reply = format!("{} and 7", "0".repeat(20_000));
+        assert_eq!(Pattern::new(r"(-?\d[\d,]*)\D*$").unwrap().extract(&reply).unwrap(), Some("7"));
+    }
+}

@@ -1,0 +1,148 @@
+//! Which replies a row's answer accepts.
+
+use bigdecimal::{BigDecimal, Signed, Zero};
+use troupe_service::{InputError, RunFile};
+
+use super::{
+    number,
+    options::{Matching, Options},
+    pattern::Pattern,
+};
+use crate::{
+    EnvError,
+    fingerprint::Fingerprint,
+    rows::{Value, json, quote},
+};
+
+/// A row's answer, ready to compare.
+#[derive(Clone, Debug)]
+pub(super) enum Answer {
+    /// Any of these, in lower case. Only a JSON number such as `18.0` has two: itself and `18`.
+    Text(Vec<String>),
+    Number(BigDecimal),
+}
+
+impl Answer {
+    pub fn add_to(&self, fingerprint: &mut Fingerprint) {
+        match self {
+            Self::Text(spellings) => {
+                spellings.iter().fold(fingerprint.add(&spellings.len().to_string()), |sum, text| sum.add(text))
+            }
+            Self::Number(number) => fingerprint.add(&number.to_plain_string()),
+        };
+    }
+}
+
+pub(super) struct Scoring {
+    reply_pattern: Option<Pattern>,
+    answer_pattern: Option<Pattern>,
+    matching: Matching,
+    tolerance: BigDecimal,
+}
+
+impl Scoring {
+    pub fn new(run: &RunFile, options: &Options) -> Result<Self, InputError> {
+        let pattern = |key: &str, source: &Option<String>| {
+            let source = source.as_deref().filter(|source| !source.is_empty());
+            source.map(Pattern::new).transpose().map_err(|problem| run.error(key, problem))
+        };
+        // Through its shortest text, so that 0.1 is exactly a tenth.
+        let tolerance =
+            number::parse(&options.tolerance.to_string()).filter(|tolerance| !tolerance.is_negative()).ok_or_else(
+                || run.error("env.options.tolerance", format!("must be 0 or more, not {}", options.tolerance)),
+            )?;
+        if options.matching == Matching::Text && !tolerance.is_zero() {
+            return Err(run.error("env.options.tolerance", "has no effect without match = \"numeric\""));
+        }
+        Ok(Self {
+            reply_pattern: pattern("env.options.reply_pattern", &options.reply_pattern)?,
+            answer_pattern: pattern("env.options.answer_pattern", &options.answer_pattern)?,
+            matching: options.matching,
+            tolerance,
+        })
+    }
+
+    /// `answer_pattern` is left out, because the answers already show its effect.
+    pub fn add_to(&self, fingerprint: &mut Fingerprint) {
+        let matching = match self.matching {
+            Matching::Text => "text",
+            Matching::Numeric => "numeric",
+        };
+        let reply_pattern = self.reply_pattern.as_ref().map_or("", Pattern::as_str);
+        fingerprint.add(matching).add(reply_pattern).add(&self.tolerance.to_plain_string());
+    }
+
+    /// Reads a row's answer. With `unsure_of_marks`, a number such as `1,500` is refused, not guessed at.
+    /// An error completes the sentence "the answer …".
+    pub fn answer(&self, value: &Value, unsure_of_marks: bool) -> Result<Answer, String> {
+        let (written, plain) = spellings(value)?;
+        let text = self.narrow(&written)?;
+        if self.matching == Matching::Text {
+            let plain = plain.and_then(|plain| self.narrow(&plain).map(str::to_lowercase).ok());
+            let mut spellings: Vec<String> = plain.into_iter().chain([text.to_lowercase()]).collect();
+            spellings.dedup();
+            return Ok(Answer::Text(spellings));
+        }
+        match number::parse(text) {
+            Some(_) if unsure_of_marks && number::depends_on_locale(text) => Err(format!(
+                "{} is ambiguous in a file with semicolons, where a comma is often the decimal mark; \
+                 write it as 1500 or 1.5 would be, or save the file with commas",
+                quote(text)
+            )),
+            Some(number) => Ok(Answer::Number(number)),
+            None if number::parse(&text.replace('.', "").replace(',', ".")).is_some() && text.contains(',') => {
+                Err(format!("{} seems to have a decimal comma; write it with a decimal point", quote(text)))
+            }
+            None => Err(format!("{} is not a number, which match = \"numeric\" needs", quote(text))),
+        }
+    }
+
+    /// Whether this answer proves that its file's decimal mark is the point, as `2.5` and `1,000,000` do.
+    pub fn shows_decimal_point(&self, value: &Value) -> bool {
+        let Value::Untyped(written) = value else { return false };
+        self.narrow(written).is_ok_and(|text| {
+            let marked = text.trim_end_matches(['.', ',']).contains(['.', ',']);
+            marked && number::parse(text).is_some() && !number::depends_on_locale(text)
+        })
+    }
+
+    pub fn accepts(&self, answer: &Answer, reply: &str) -> Result<bool, EnvError> {
+        let found = self.reply_pattern.as_ref().map_or(Ok(Some(reply)), |pattern| pattern.extract(reply));
+        let found = found.map_err(|error| EnvError::Failed(format!("reply_pattern gave up on a reply: {error}")))?;
+        Ok(found.is_some_and(|given| match answer {
+            Answer::Text(spellings) => spellings.contains(&given.trim().to_lowercase()),
+            Answer::Number(right) => {
+                number::parse(given.trim()).is_some_and(|given| (given - right).abs() <= self.tolerance)
+            }
+        }))
+    }
+
+    /// The part of `written` that a reply must give.
+    fn narrow<'t>(&self, written: &'t str) -> Result<&'t str, String> {
+        if written.trim().is_empty() {
+            return Err("is empty".into());
+        }
+        let Some(pattern) = &self.answer_pattern else { return Ok(written.trim()) };
+        match pattern.extract(written).map_err(|error| format!("is too much for answer_pattern: {error}"))? {
+            None => Err(format!("does not match answer_pattern: {}", quote(written))),
+            Some(part) if part.trim().is_empty() => Err(format!("is empty after answer_pattern: {}", quote(written))),
+            Some(part) => Ok(part.trim()),
+        }
+    }
+}
+
+/// A value as text. A JSON number also gets its plain form, since `18.0` is often a program's way to write 18.
+fn spellings(value: &Value) -> Result<(String, Option<String>), String> {
+    let raw = match value {
+        Value::Untyped(text) => return Ok((text.clone(), None)),
+        Value::Json(raw) => raw,
+    };
+    match raw.get().as_bytes().first() {
+        Some(b'"') => match serde_json::from_str(raw.get()) {
+            Ok(text) => Ok((text, None)),
+            Err(error) => Err(format!("is not valid JSON: {}", json::cause(&error))),
+        },
+        Some(b'{' | b'[' | b'n') => Err(format!("is {}, but must be text, a number or a boolean", json::kind(raw))),
+        _ => Ok((raw.get().into(), number::parse(raw.get()).map(|number| number.to_plain_string()))),
+    }
+}

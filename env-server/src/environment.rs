@@ -1,0 +1,36 @@
+//! What an environment must do.
+
+use troupe_proto::{Description, Observation, Reply, Task};
+
+/// A source of tasks. It sees messages, never tokens, and starts many episodes at once.
+#[tonic::async_trait]
+pub trait Environment: Send + Sync + 'static {
+    /// Says which tasks there are and how they are scored.
+    fn describe(&self) -> Description;
+
+    /// `[env.options]` as resolved, with defaults filled in and paths absolute.
+    fn options(&self) -> toml::Table {
+        toml::Table::new()
+    }
+
+    /// Starts an episode and gives its opening messages. The same task must always start the same way.
+    async fn start(&self, task: &Task) -> Result<(Box<dyn Episode>, Observation), EnvError>;
+}
+
+/// One play of a task. It is dropped when it is done, or at any await point once its client has gone.
+#[tonic::async_trait]
+pub trait Episode: Send {
+    /// Scores one reply and answers it. It is not called again after an observation that is `done`.
+    async fn step(&mut self, reply: Reply) -> Result<Observation, EnvError>;
+}
+
+/// Why an episode cannot go on. It is never scored: what the model did wrong belongs in the rewards.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum EnvError {
+    /// The task is not one that [`Environment::describe`] lists.
+    #[error("unknown task: {0}")]
+    UnknownTask(String),
+    /// The environment itself broke.
+    #[error("the environment failed: {0}")]
+    Failed(String),
+}

@@ -1,0 +1,34 @@
+//! The environments that `env.name` can name.
+
+use std::sync::Arc;
+
+use troupe_service::{InputError, RunFile, nearest};
+
+use crate::{Environment, system_prompt::WithSystemPrompt};
+
+type Builder = fn(&RunFile) -> Result<Arc<dyn Environment>, InputError>;
+
+/// A new environment is a module and a line here.
+const ENVIRONMENTS: &[(&str, Builder)] = &[("dataset", crate::dataset::build)];
+
+/// Builds the environment that `run` names, under its `env.system_prompt`. All input is read and checked here.
+pub fn build(run: &RunFile) -> Result<Arc<dyn Environment>, InputError> {
+    let env = &run.settings.env;
+    let Some((_, builder)) = ENVIRONMENTS.iter().find(|(name, _)| *name == env.name) else {
+        return Err(run.error("env.name", unknown(&env.name)));
+    };
+    let inner = builder(run)?;
+    Ok(match env.system_prompt.clone() {
+        Some(prompt) => Arc::new(WithSystemPrompt { inner, prompt }),
+        None => inner,
+    })
+}
+
+fn unknown(name: &str) -> String {
+    let known: Vec<&str> = ENVIRONMENTS.iter().map(|(name, _)| *name).collect();
+    let problem = match nearest(name, known.iter().copied()) {
+        Some(near) if !name.is_empty() => format!("there is no environment `{name}` (the nearest is `{near}`)"),
+        _ => "this setting is required".into(),
+    };
+    format!("{problem}; the known environments are `{}`", known.join("`, `"))
+}

@@ -1,0 +1,52 @@
+//! From a file's bytes to text whose lines end in `\n`.
+
+use std::{borrow::Cow, path::Path};
+
+use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
+
+use super::Flaw;
+
+pub(super) fn decode(path: &Path, bytes: &[u8]) -> Result<String, Flaw> {
+    let binary: [&[u8]; 5] = [b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1\x15", b"ARROW1", b"\x1f\x8b"];
+    if binary.iter().any(|magic| bytes.starts_with(magic)) {
+        return Err(Flaw::new(1, "this is a workbook, an archive or another binary file; save it as CSV or JSONL"));
+    }
+    let (encoding, mark) = Encoding::for_bom(bytes).unwrap_or_else(|| (guess(bytes), 0));
+    let (text, malformed) = encoding.decode_without_bom_handling(&bytes[mark..]);
+    let text = plain_lines(text);
+    if let Some(offset) = text.find(|c| c == '\0' || (malformed && c == char::REPLACEMENT_CHARACTER)) {
+        let cause = format!("this is not {} text; save the file as UTF-8", encoding.name());
+        return Err(Flaw::new(1 + newlines(&text[..offset]), cause));
+    }
+    if encoding == WINDOWS_1252 {
+        tracing::warn!("{} is not UTF-8, so it is read as Windows-1252", path.display());
+    }
+    Ok(text)
+}
+
+pub(super) fn newlines(text: &str) -> usize {
+    text.bytes().filter(|&byte| byte == b'\n').count()
+}
+
+/// The encoding of a file with no byte-order mark.
+fn guess(bytes: &[u8]) -> &'static Encoding {
+    match bytes {
+        [1..=127, 0, _, 0, ..] => UTF_16LE,
+        [0, 1..=127, 0, ..] => UTF_16BE,
+        _ if str::from_utf8(bytes).is_err() && looks_western(bytes) => WINDOWS_1252,
+        _ => UTF_8,
+    }
+}
+
+/// Any bytes decode as Windows-1252, so this rules out what would be garbled: UTF-8 with a damaged part, and the
+/// code pages of other scripts, in which whole words are outside ASCII.
+fn looks_western(bytes: &[u8]) -> bool {
+    let letters_only = |run: &[u8]| run.iter().all(|&byte| !byte.is_ascii() && !matches!(byte, 0x96 | 0x97 | 0xa0));
+    bytes.utf8_chunks().all(|chunk| chunk.valid().is_ascii()) && !bytes.windows(4).any(letters_only)
+}
+
+/// Also drops the byte-order marks that joining files leaves, and the end-of-file character of DOS.
+fn plain_lines(text: Cow<str>) -> String {
+    let text = text.trim_start_matches('\u{feff}').trim_end_matches('\u{1a}');
+    text.replace("\r\n", "\n").replace('\r', "\n").replace("\n\u{feff}", "\n")
+}

@@ -1,0 +1,110 @@
+//! The `troupe.v1.Environment` service.
+//!
+//! Whatever goes wrong in an episode, a panic included, ends its own stream with an error status. It is never a
+//! score, and never touches another episode.
+
+use std::{
+    any::Any,
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::Arc,
+};
+
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Request, Response, Status, Streaming};
+use troupe_proto::{
+    DescribeRequest, Description, MAX_MESSAGE_BYTES, Observation, PlayRequest,
+    environment_server::{self, EnvironmentServer},
+    play_request::Request::{Reply, Task},
+};
+
+use crate::{EnvError, Environment};
+
+/// The service's name in health checks and reflection.
+pub const SERVICE_NAME: &str = environment_server::SERVICE_NAME;
+
+/// Serves `env` over gRPC.
+pub fn service(env: Arc<dyn Environment>) -> EnvironmentServer<EnvironmentService> {
+    EnvironmentServer::new(EnvironmentService { env })
+        .max_decoding_message_size(MAX_MESSAGE_BYTES)
+        .max_encoding_message_size(MAX_MESSAGE_BYTES)
+}
+
+/// The handler inside [`service()`].
+pub struct EnvironmentService {
+    env: Arc<dyn Environment>,
+}
+
+impl From<EnvError> for Status {
+    fn from(error: EnvError) -> Self {
+        match error {
+            EnvError::UnknownTask(_) => Self::not_found(error.to_string()),
+            EnvError::Failed(_) => Self::internal(error.to_string()),
+        }
+    }
+}
+
+#[tonic::async_trait]
+impl environment_server::Environment for EnvironmentService {
+    type PlayStream = ReceiverStream<Result<Observation, Status>>;
+
+    async fn describe(&self, _: Request<DescribeRequest>) -> Result<Response<Description>, Status> {
+        Ok(Response::new(catch_unwind(AssertUnwindSafe(|| self.env.describe())).map_err(panicked)?))
+    }
+
+    async fn play(&self, request: Request<Streaming<PlayRequest>>) -> Result<Response<Self::PlayStream>, Status> {
+        let (client, observations) = mpsc::channel(1);
+        // The episode has a task to itself, so that this one outlives a panic and can report it.
+        let mut episode = tokio::spawn(play(self.env.clone(), request.into_inner(), client.clone()));
+        tokio::spawn(async move {
+            let outcome = tokio::select! {
+                outcome = &mut episode => outcome,
+                () = client.closed() => return episode.abort(),
+            };
+            let status = match outcome {
+                Ok(Ok(())) => return,
+                Ok(Err(status)) => status,
+                Err(error) => {
+                    error.try_into_panic().map_or(Status::unavailable("the server is stopping"), |p| panicked(p).into())
+                }
+            };
+            if status.code() == tonic::Code::Internal {
+                tracing::warn!("{}", status.message());
+            }
+            let _ = client.send(Err(status)).await;
+        });
+        Ok(Response::new(ReceiverStream::new(observations)))
+    }
+}
+
+/// Plays one episode until it is done or the client stops, as it does at a turn limit.
+async fn play(
+    env: Arc<dyn Environment>,
+    mut requests: Streaming<PlayRequest>,
+    client: mpsc::Sender<Result<Observation, Status>>,
+) -> Result<(), Status> {
+    let Some(PlayRequest { request: Some(Task(task)) }) = requests.message().await? else {
+        return Err(Status::invalid_argument("a Play stream must open with a task"));
+    };
+    let (mut episode, mut observation) = env.start(&task).await?;
+    loop {
+        if let Some((name, value)) = observation.rewards.iter().find(|(_, value)| !value.is_finite()) {
+            return Err(EnvError::Failed(format!("the reward `{name}` is {value}, which is not finite")).into());
+        }
+        let done = observation.done;
+        if client.send(Ok(observation)).await.is_err() || done {
+            return Ok(());
+        }
+        let Some(PlayRequest { request }) = requests.message().await? else { return Ok(()) };
+        observation = match request {
+            Some(Reply(reply)) => episode.step(reply).await?,
+            Some(Task(_)) => return Err(Status::invalid_argument("a Play stream carries one task; open another")),
+            None => return Err(Status::invalid_argument("expected a reply, but the request is empty")),
+        };
+    }
+}
+
+fn panicked(payload: Box<dyn Any + Send>) -> EnvError {
+    let text = payload.downcast_ref::<String>().map(String::as_str).or(payload.downcast_ref::<&str>().copied());
+    EnvError::Failed(format!("it panicked: {}", text.unwrap_or("no message")))
+}

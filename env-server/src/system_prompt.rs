@@ -1,0 +1,34 @@
+//! `env.system_prompt`, for any environment.
+
+use std::sync::Arc;
+
+use troupe_proto::{Description, Message, Observation, Task};
+
+use crate::{EnvError, Environment, Episode, fingerprint::Fingerprint};
+
+/// Opens each episode with `prompt`, unless it opens with a system message of its own.
+pub(crate) struct WithSystemPrompt {
+    pub inner: Arc<dyn Environment>,
+    pub prompt: String,
+}
+
+#[tonic::async_trait]
+impl Environment for WithSystemPrompt {
+    fn describe(&self) -> Description {
+        let inner = self.inner.describe();
+        let fingerprint = Fingerprint::default().add(&inner.fingerprint).add(&self.prompt).finish().to_string();
+        Description { fingerprint, ..inner }
+    }
+
+    fn options(&self) -> toml::Table {
+        self.inner.options()
+    }
+
+    async fn start(&self, task: &Task) -> Result<(Box<dyn Episode>, Observation), EnvError> {
+        let (episode, mut opening) = self.inner.start(task).await?;
+        if !opening.messages.iter().any(|message| message.role == "system") {
+            opening.messages.insert(0, Message::new("system", &self.prompt));
+        }
+        Ok((episode, opening))
+    }
+}
