@@ -71,16 +71,29 @@ fn read_rows(path: &Path, bytes: &[u8], options: &Options, scoring: &Scoring) ->
     let Options { prompt_field, answer_field, .. } = options;
     let Rows { rows, semicolons } = rows::parse(path, bytes, [prompt_field, answer_field])?;
     let unsure_of_marks = semicolons && !rows.iter().any(|[_, answer]| scoring.shows_decimal_point(&answer.value));
-    let row = |[prompt, answer]: [rows::Cell; 2]| {
-        Ok(Row {
-            prompt: prompt::read(prompt.value)
-                .map_err(|cause| Flaw::new(prompt.line, format!("the prompt (field `{prompt_field}`) {cause}")))?,
-            answer: scoring
-                .answer(&answer.value, unsure_of_marks)
-                .map_err(|cause| Flaw::new(answer.line, format!("the answer (field `{answer_field}`) {cause}")))?,
-        })
-    };
-    rows.into_iter().map(row).collect()
+    let (mut read, mut out_of_reach) = (Vec::new(), Vec::new());
+    for [prompt, cell] in rows {
+        let prompt = prompt::read(prompt.value)
+            .map_err(|cause| Flaw::new(prompt.line, format!("the prompt (field `{prompt_field}`) {cause}")))?;
+        let answer = scoring
+            .answer(&cell.value, unsure_of_marks)
+            .map_err(|cause| Flaw::new(cell.line, format!("the answer (field `{answer_field}`) {cause}")))?;
+        if !scoring.accepts_itself(&answer, &cell.value) {
+            out_of_reach.push(cell.line);
+        }
+        read.push(Row { prompt, answer });
+    }
+    // A pattern that finds no bare answer at all just wants words or tags around it.
+    if let Some(line) = out_of_reach.first().filter(|_| out_of_reach.len() < read.len()) {
+        tracing::warn!(
+            "{}:{line}: reply_pattern would reject a reply that repeats this answer, so it may never be earned \
+             ({} of {} rows are like this)",
+            path.display(),
+            out_of_reach.len(),
+            read.len()
+        );
+    }
+    Ok(read)
 }
 
 /// Covers what the model reads and how it is scored, and nothing about where or how the files were saved.

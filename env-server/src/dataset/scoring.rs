@@ -117,6 +117,16 @@ impl Scoring {
         }))
     }
 
+    /// Whether `answer`, read from `value`, accepts a reply that repeats it.
+    pub fn accepts_itself(&self, answer: &Answer, value: &Value) -> bool {
+        let accepts = |reply: &str| self.accepts(answer, reply) == Ok(true);
+        let as_read = match answer {
+            Answer::Text(spellings) => spellings.iter().any(|text| accepts(text)),
+            Answer::Number(number) => accepts(&number.to_plain_string()),
+        };
+        as_read || spellings(value).is_ok_and(|(written, _)| self.narrow(&written).is_ok_and(accepts))
+    }
+
     /// The part of `written` that a reply must give.
     fn narrow<'t>(&self, written: &'t str) -> Result<&'t str, String> {
         if written.trim().is_empty() {

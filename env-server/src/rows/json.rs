@@ -38,6 +38,13 @@ pub(crate) fn cause(error: &serde_json::Error) -> String {
     message.rsplit_once(" at line ").map_or(message.as_str(), |(cause, _)| cause).to_owned()
 }
 
+/// The parser reports this common slip only as a missing value.
+fn is_trailing_comma(parsed: &str, error: &serde_json::Error) -> bool {
+    let line_start: usize = parsed.split_inclusive('\n').take(error.line().saturating_sub(1)).map(str::len).sum();
+    let consumed = parsed.get(..line_start + error.column()).unwrap_or_default();
+    consumed.strip_suffix([']', '}']).is_some_and(|before| before.trim_end().ends_with(','))
+}
+
 /// A file's text. Values are slices of it, so each one knows its line.
 struct Source<'a> {
     text: &'a str,
@@ -80,7 +87,12 @@ impl<'a> Source<'a> {
             None => (error.line().clamp(1, self.text.trim_end().lines().count().max(1)), error),
         };
         let source = quote(self.text.lines().nth(line - 1).unwrap_or_default());
-        let cause = if error.is_eof() { "it ends too soon".into() } else { cause(error) };
+        let parsed = if alone.is_some() { first } else { self.text };
+        let cause = match error.is_eof() {
+            true => "it ends too soon".into(),
+            false if is_trailing_comma(parsed, error) => "a comma comes just before the closing bracket".into(),
+            false => cause(error),
+        };
         Flaw::new(line, format!("this is not valid JSON: {cause}, in {source}"))
     }
 

@@ -15,8 +15,13 @@ pub(super) fn decode(path: &Path, bytes: &[u8]) -> Result<String, Flaw> {
     let (text, malformed) = encoding.decode_without_bom_handling(&bytes[mark..]);
     let text = plain_lines(text);
     if let Some(offset) = text.find(|c| c == '\0' || (malformed && c == char::REPLACEMENT_CHARACTER)) {
-        let cause = format!("this is not {} text; save the file as UTF-8", encoding.name());
-        return Err(Flaw::new(1 + newlines(&text[..offset]), cause));
+        let (before, from) = text.split_at(offset);
+        let cause = if from.starts_with('\0') {
+            "there is a NUL character here; remove it, or save the file as UTF-8 text".into()
+        } else {
+            format!("this is not {} text; save the file as UTF-8", encoding.name())
+        };
+        return Err(Flaw::new(1 + newlines(before), cause));
     }
     if encoding == WINDOWS_1252 {
         tracing::warn!("{} is not UTF-8, so it is read as Windows-1252", path.display());

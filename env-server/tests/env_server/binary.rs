@@ -118,6 +118,14 @@ async fn it_warns_when_the_splits_overlap() {
     assert!(Server::start(&folder, &["--set", &same]).logs("WARN").await.contains("not held out"));
 }
 
+#[tokio::test]
+async fn it_warns_of_an_answer_that_the_pattern_cannot_give() {
+    let rows = "prompt,answer\na,Pin\nb,pin.\nc,Refund\n";
+    let folder = folder("train = 'a.csv'\nreply_pattern = '[A-Z][a-z]+'", &[("a.csv", rows)]);
+    let warning = Server::start(&folder, &[]).logs("WARN").await;
+    assert!(warning.contains("a.csv:3: reply_pattern") && warning.contains("1 of 3 rows"), "{warning}");
+}
+
 /// A learner that gives each call to `AwaitEnd` the next outcome that the test sends.
 struct Scripted(Mutex<mpsc::Receiver<Result<RunEnd, Status>>>);
 
