@@ -1,1 +1,90 @@
 //! Turns leases into episodes, between an engine and an environment.
+//!
+//! Every episode of a lease is answered exactly once, with the episode or with a failure, unless the lease is revoked
+//! or the connection is lost. A failure is only ever reported: the learner decides what is played again.
+
+mod environments;
+mod episode;
+mod model;
+mod session;
+mod versions;
+
+use anyhow::{Context, bail};
+use tokio_util::sync::CancellationToken;
+use tonic::{
+    Code, Status,
+    transport::{Channel, Endpoint},
+};
+use tracing::{debug, warn};
+use troupe_engine::CpuOptions;
+use troupe_proto::{DescribeRunRequest, MAX_MESSAGE_BYTES, PROTOCOL, learner_client::LearnerClient};
+use troupe_service::{
+    InputError,
+    net::{self, Backoff},
+};
+
+use crate::{environments::Environments, model::Model, session::Session};
+
+type Learner = LearnerClient<Channel>;
+
+/// What an actor is told. Everything else reaches it from the learner.
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// For the learner's logs.
+    pub name: String,
+    /// Where the learner is.
+    pub learner: Endpoint,
+    /// Where the environment is, if not where the learner says.
+    pub environments: Vec<Endpoint>,
+    /// How many episodes to play at once.
+    pub episodes: u32,
+    /// What the engine may use.
+    pub cpu: CpuOptions,
+}
+
+/// Works for the learner until `shutdown`, dialling again whenever the connection is lost.
+pub async fn run(options: Options, shutdown: CancellationToken) -> anyhow::Result<()> {
+    let learner = LearnerClient::new(options.learner.connect_lazy()).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    let (mut model, mut backoff) = (None, Backoff::default());
+    while !shutdown.is_cancelled() {
+        let outcome = match shutdown.run_until_cancelled(prepare(&options, learner.clone(), &mut model)).await {
+            None => break,
+            Some(Err(error)) => Err(error),
+            Some(Ok(session)) => {
+                backoff = Backoff::default();
+                session.work(&options, &shutdown).await
+            }
+        };
+        match outcome.map_err(anyhow::Error::downcast::<Status>) {
+            Ok(()) => {}
+            Err(Err(fatal)) => return Err(fatal),
+            Err(Ok(status)) if matches!(status.code(), Code::FailedPrecondition | Code::Unimplemented) => {
+                bail!(InputError(format!("cannot work for {}: {}", options.learner.uri(), net::explain(&status))));
+            }
+            Err(Ok(status)) if model.is_some() && backoff.is_fresh() => {
+                warn!("lost the learner, and will dial again: {}", net::explain(&status));
+            }
+            Err(Ok(status)) => debug!("no learner yet: {}", net::explain(&status)),
+        }
+        shutdown.run_until_cancelled(backoff.wait()).await;
+    }
+    Ok(())
+}
+
+/// Gets ready for the run that the learner has now, keeping `model` if it still serves.
+/// An error that is a [`Status`] concerns the connection, and is worth another try.
+async fn prepare(options: &Options, mut learner: Learner, model: &mut Option<Model>) -> anyhow::Result<Session> {
+    let run = learner.describe_run(DescribeRunRequest { protocol: PROTOCOL }).await?.into_inner();
+    let model = match model.take().filter(|model| model.serves(&run)) {
+        Some(kept) => model.insert(kept),
+        None => model.insert(Model::load(&learner, &run, options.cpu).await?),
+    };
+    let endpoints = match (&options.environments[..], &run.env_urls[..]) {
+        ([], []) => vec![options.learner.clone()],
+        ([], urls) => urls.iter().map(|url| net::endpoint(url)).collect::<Result<_, _>>().context("env.urls")?,
+        (given, _) => given.to_vec(),
+    };
+    let environments = Environments::new(endpoints, &run)?;
+    environments.wait_until_ready().await?;
+    Ok(Session::new(learner, run.incarnation, model.clone(), environments))
+}

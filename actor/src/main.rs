@@ -1,2 +1,66 @@
-//! x
-fn main() {}
+//! Plays episodes for a learner.
+
+use std::{fs, process::ExitCode};
+
+use clap::{Parser, value_parser};
+use troupe_actor::Options;
+use troupe_engine::{CpuOptions, Isa};
+use troupe_service::{InputError, exit, follow, net, process, settings, terminal};
+
+/// Plays episodes for a learner, which sends the settings, the model and the weights. Exits when the run ends.
+#[derive(Parser)]
+#[command(name = "actor", version)]
+struct Args {
+    /// The learner's address; it may start later
+    #[arg(long, value_name = "URL")]
+    learner: String,
+    /// An env-server to use instead of those that the learner names; may be repeated
+    #[arg(long, value_name = "URL")]
+    env: Vec<String>,
+    /// Threads for the engine [default: every core that the process may use]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
+    threads: Option<u16>,
+    /// Episodes to play at once
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..), default_value_t = settings::Actor::default().episodes)]
+    episodes: u32,
+    /// The most memory for keys and values
+    #[arg(long, value_name = "MIB", value_parser = value_parser!(u32).range(1..), default_value_t = settings::Actor::default().kv_cache_mib)]
+    kv_cache_mib: u32,
+    /// The instruction set: portable, avx2 or avx512-vnni [default: the fastest that this CPU has]
+    #[arg(long, value_name = "NAME", value_parser = parse_isa)]
+    kernels: Option<Isa>,
+}
+
+fn parse_isa(name: &str) -> Result<Isa, String> {
+    let available = Isa::available();
+    let names: Vec<_> = available.iter().map(|isa| isa.name()).collect();
+    available.into_iter().find(|isa| isa.name() == name).ok_or_else(|| format!("this CPU has {}", names.join(", ")))
+}
+
+fn main() -> ExitCode {
+    let args = Args::parse();
+    terminal::init_logging();
+    exit::finish(process::light_runtime().map_err(Into::into).and_then(|runtime| runtime.block_on(run(args))))
+}
+
+async fn run(args: Args) -> anyhow::Result<()> {
+    let endpoint = |flag: &str, url: &str| net::endpoint(url).map_err(|error| InputError(format!("{flag}: {error}")));
+    let host = fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_else(|_| "actor".into());
+    let options = Options {
+        name: format!("{}/{}", host.trim(), std::process::id()),
+        learner: endpoint("--learner", &args.learner)?,
+        environments: args.env.iter().map(|url| endpoint("--env", url)).collect::<Result<_, _>>()?,
+        episodes: args.episodes,
+        cpu: CpuOptions {
+            threads: args.threads.map_or_else(process::cores, usize::from),
+            kv_cache_bytes: (args.kv_cache_mib as usize) << 20,
+            isa: args.kernels.unwrap_or_else(Isa::best),
+        },
+    };
+    let learner = options.learner.clone();
+    tokio::select! {
+        biased;
+        ended = follow::await_end(&learner) => Ok(ended?),
+        result = troupe_actor::run(options, process::shutdown_on_signal()?) => result,
+    }
+}

@@ -3,15 +3,10 @@
 use std::process::ExitCode;
 
 use clap::Parser;
-use tonic::{Code, service::Routes, transport::Endpoint};
-use tracing::{info, warn};
+use tonic::service::Routes;
+use tracing::info;
 use troupe_env_server::{SERVICE_NAME, build, service};
-use troupe_proto::{AwaitEndRequest, RunEnd, learner_client::LearnerClient};
-use troupe_service::{
-    InputError, RunFileArgs, exit,
-    net::{self, Backoff},
-    process, terminal,
-};
+use troupe_service::{InputError, RunFileArgs, exit, follow, net, process, terminal};
 
 /// Serves a run's environment over gRPC, one stream for each episode.
 #[derive(Parser)]
@@ -48,32 +43,9 @@ async fn run(args: Args) -> anyhow::Result<()> {
     let server = net::serve(listener, Routes::new(service(env)), &[SERVICE_NAME], shutdown.clone());
     let Some(learner) = learner else { return server.await };
     let follow = async {
-        match shutdown.run_until_cancelled(await_end(&learner)).await.transpose()? {
-            Some(RunEnd { error }) if error.is_empty() => info!("the run is complete"),
-            Some(RunEnd { error }) => warn!("the run ended early: {error}"),
-            None => {}
-        }
+        shutdown.run_until_cancelled(follow::await_end(&learner)).await.transpose()?;
         shutdown.cancel();
         Ok(())
     };
     tokio::try_join!(server, follow).map(|((), ())| ())
-}
-
-/// Waits for the run to end, however late the learner starts and however often it restarts.
-async fn await_end(learner: &Endpoint) -> Result<RunEnd, InputError> {
-    let mut client = LearnerClient::new(learner.connect_lazy());
-    let mut backoff = Backoff::default();
-    loop {
-        match client.await_end(AwaitEndRequest {}).await {
-            Ok(end) => return Ok(end.into_inner()),
-            Err(status) if status.code() == Code::Unimplemented => {
-                return Err(InputError(format!("--learner: the server at {} is not a learner", learner.uri())));
-            }
-            Err(status) if backoff.is_fresh() => {
-                info!("waiting for the learner at {}: {}", learner.uri(), net::explain(&status));
-            }
-            Err(_) => {}
-        }
-        backoff.wait().await;
-    }
 }

@@ -25,7 +25,9 @@ pub enum EngineError {
     #[error("{0}")]
     Invalid(String),
     /// The request could never be held in the KV cache.
-    #[error("a sequence of {tokens} tokens does not fit the KV cache, which holds {capacity}; give the actor a larger one")]
+    #[error(
+        "a sequence of {tokens} tokens does not fit the KV cache, which holds {capacity}; give the actor a larger one"
+    )]
     CacheTooSmall {
         /// The prompt and the longest reply.
         tokens: usize,

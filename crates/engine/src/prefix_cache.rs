@@ -44,7 +44,14 @@ pub(crate) struct PrefixCache {
 
 impl PrefixCache {
     pub fn new(capacity: usize) -> Self {
-        Self { capacity, nodes: Vec::new(), children: HashMap::new(), free: Vec::new(), idle: BTreeMap::new(), clock: 0 }
+        Self {
+            capacity,
+            nodes: Vec::new(),
+            children: HashMap::new(),
+            free: Vec::new(),
+            idle: BTreeMap::new(),
+            clock: 0,
+        }
     }
 
     pub fn capacity(&self) -> usize {

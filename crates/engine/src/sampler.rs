@@ -124,7 +124,8 @@ fn truncate(weights: &[f32], total: f64, sampling: Sampling) -> Vec<u32> {
     kept.truncate(limit);
     if sampling.top_p < 1.0 {
         let weight = |id: &u32| f64::from(weights[*id as usize]);
-        let mut wanted = f64::from(sampling.top_p) * if sampling.top_k == 0 { total } else { kept.iter().map(weight).sum() };
+        let mut wanted =
+            f64::from(sampling.top_p) * if sampling.top_k == 0 { total } else { kept.iter().map(weight).sum() };
         kept.retain(|id| {
             let needed = wanted > 0.0;
             wanted -= weight(id);
@@ -147,7 +148,10 @@ mod tests {
         for position in 0..20_000 {
             let draw = sampler.draw(&logits, sampling, uniform(7, position)).unwrap();
             assert!((draw.log_prob.exp() - expected[draw.id as usize]).abs() < 1e-5, "{draw:?}");
-            assert_eq!(draw.kept.map(|kept| kept.len()), sampling.truncates().then(|| expected.iter().filter(|&&p| p > 0.0).count()));
+            assert_eq!(
+                draw.kept.map(|kept| kept.len()),
+                sampling.truncates().then(|| expected.iter().filter(|&&p| p > 0.0).count())
+            );
             counts[draw.id as usize] += 1.0 / 20_000.0;
         }
         assert!(counts.iter().zip(expected).all(|(seen, p)| (seen - p).abs() < 0.012), "{counts:?}");

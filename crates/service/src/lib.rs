@@ -1,6 +1,7 @@
 //! What the three binaries share: settings, logging, serving and shutdown.
 
 pub mod exit;
+pub mod follow;
 pub mod net;
 pub mod process;
 mod run_file;

@@ -17,6 +17,8 @@ use crate::InputError;
 /// A peer that is frozen or cut off is noticed within the sum of these two.
 const PING_EVERY: Duration = Duration::from_secs(10);
 const PING_TIMEOUT: Duration = Duration::from_secs(20);
+/// No pause of a [`Backoff`] is longer.
+pub const LONGEST_BACKOFF: Duration = Duration::from_millis(800);
 /// How long open streams get to deliver their last message at shutdown.
 const DRAIN: Duration = Duration::from_secs(3);
 
@@ -123,7 +125,7 @@ impl Backoff {
 
     /// Sleeps until the next attempt is due.
     pub async fn wait(&mut self) {
-        let ceiling = 50 << self.attempts.min(5);
+        let ceiling = LONGEST_BACKOFF.as_millis() as u64 >> 4u32.saturating_sub(self.attempts);
         self.attempts = self.attempts.saturating_add(1);
         let jitter = crate::seed::derive("backoff", &[std::process::id().into(), self.attempts.into()]) % (ceiling / 2);
         tokio::time::sleep(Duration::from_millis(ceiling - jitter)).await;

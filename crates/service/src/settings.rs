@@ -25,93 +25,129 @@ macro_rules! table {
 
 /// Declares a setting that takes one of a few words.
 macro_rules! choice {
-    ($name:ident { $($(#[$meta:meta])* $variant:ident,)* }) => {
+    ($name:ident { $($(#[$meta:meta])* $variant:ident),* }) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
         #[serde(rename_all = "snake_case")]
         pub enum $name { $($(#[$meta])* $variant,)* }
     };
 }
 
-table!(Settings {
-    seed: u64 = 0,
-    device: Device = Device::Auto,
-    /// Unset: every core that the process may use.
-    threads: Option<usize> = None,
-    model: Model = Model::default(),
-    lora: Lora = Lora::default(),
-    train: Train = Train::default(),
-    objective: Objective = Objective::default(),
-    sampling: Sampling = Sampling::default(),
-    eval: Eval = Eval::default(),
-    checkpoint: Checkpoint = Checkpoint::default(),
-    actor: Actor = Actor::default(),
-    env: Env = Env::default(),
-});
+table! {
+    Settings {
+        seed: u64 = 0,
+        device: Device = Device::Auto,
+        /// Unset: every core that the process may use.
+        threads: Option<usize> = None,
+        model: Model = Model::default(),
+        lora: Lora = Lora::default(),
+        train: Train = Train::default(),
+        objective: Objective = Objective::default(),
+        sampling: Sampling = Sampling::default(),
+        eval: Eval = Eval::default(),
+        checkpoint: Checkpoint = Checkpoint::default(),
+        actor: Actor = Actor::default(),
+        env: Env = Env::default(),
+    }
+}
 
-table!(Model { name: String = String::new(), revision: String = "main".into() });
+table! {
+    Model {
+        name: String = String::new(),
+        revision: String = "main".into(),
+    }
+}
 
-table!(Lora { rank: u32 = 16, alpha: f64 = 32.0 });
+table! {
+    Lora {
+        rank: u32 = 16,
+        alpha: f64 = 32.0,
+    }
+}
 
-table!(Train {
-    steps: u64 = 100,
-    group_size: u32 = 8,
-    groups_per_step: u32 = 4,
-    learning_rate: f64 = 2e-5,
-    lr_schedule: Schedule = Schedule::Linear,
-    warmup_steps: u64 = 0,
-    max_grad_norm: f64 = 1.0,
-    weight_decay: f64 = 0.0,
-    adam_beta1: f64 = 0.9,
-    adam_beta2: f64 = 0.999,
-    adam_epsilon: f64 = 1e-8,
-    /// Unset: 0 when learner and actor share this process's CPU, and otherwise 4.
-    max_staleness: Option<u64> = None,
-    uniform_groups: UniformGroups = UniformGroups::Skip,
-    max_refills: u32 = 4,
-    micro_batch_tokens: usize = 1024,
-});
+table! {
+    Train {
+        steps: u64 = 100,
+        group_size: u32 = 8,
+        groups_per_step: u32 = 4,
+        learning_rate: f64 = 2e-5,
+        lr_schedule: Schedule = Schedule::Linear,
+        warmup_steps: u64 = 0,
+        max_grad_norm: f64 = 1.0,
+        weight_decay: f64 = 0.0,
+        adam_beta1: f64 = 0.9,
+        adam_beta2: f64 = 0.999,
+        adam_epsilon: f64 = 1e-8,
+        /// Unset: 0 when learner and actor share this process's CPU, and otherwise 4.
+        max_staleness: Option<u64> = None,
+        uniform_groups: UniformGroups = UniformGroups::Skip,
+        max_refills: u32 = 4,
+        micro_batch_tokens: usize = 1024,
+    }
+}
 
-table!(Objective {
-    loss: Loss = Loss::Dapo,
-    ratio: Ratio = Ratio::Token,
-    passes: u32 = 1,
-    epsilon_low: f64 = 0.2,
-    epsilon_high: f64 = 0.2,
-    cispo_cap: f64 = 5.0,
-    beta: f64 = 0.0,
-    scale_rewards: ScaleRewards = ScaleRewards::Group,
-    mask_cut_off: bool = false,
-    /// 0 turns the correction for the sampler off.
-    sampler_weight_cap: f64 = 2.0,
-});
+table! {
+    Objective {
+        loss: Loss = Loss::Dapo,
+        ratio: Ratio = Ratio::Token,
+        passes: u32 = 1,
+        epsilon_low: f64 = 0.2,
+        epsilon_high: f64 = 0.2,
+        cispo_cap: f64 = 5.0,
+        beta: f64 = 0.0,
+        scale_rewards: ScaleRewards = ScaleRewards::Group,
+        mask_cut_off: bool = false,
+        /// 0 turns the correction for the sampler off.
+        sampler_weight_cap: f64 = 2.0,
+    }
+}
 
-table!(Sampling {
-    temperature: f64 = 1.0,
-    top_k: u32 = 0,
-    top_p: f64 = 1.0,
-    max_new_tokens: u32 = 256,
-    max_turns: u32 = 16,
-    /// Unset: the model's own limit.
-    max_context: Option<u32> = None,
-});
+table! {
+    Sampling {
+        temperature: f64 = 1.0,
+        top_k: u32 = 0,
+        top_p: f64 = 1.0,
+        max_new_tokens: u32 = 256,
+        max_turns: u32 = 16,
+        /// Unset: the model's own limit.
+        max_context: Option<u32> = None,
+    }
+}
 
-table!(Eval { every: u64 = 25, tasks: u64 = 1000, temperature: f64 = 0.0 });
+table! {
+    Eval {
+        every: u64 = 25,
+        tasks: u64 = 1000,
+        temperature: f64 = 0.0,
+    }
+}
 
-table!(Checkpoint { every: u64 = 25, keep: usize = 2 });
+table! {
+    Checkpoint {
+        every: u64 = 25,
+        keep: usize = 2,
+    }
+}
 
-table!(Actor { episodes: u32 = 64, kv_cache_mib: usize = 2048 });
+table! {
+    Actor {
+        episodes: u32 = 64,
+        kv_cache_mib: u32 = 2048,
+    }
+}
 
-table!(Env {
-    name: String = String::new(),
-    system_prompt: Option<String> = None,
-    #[serde(deserialize_with = "one_or_many")]
-    urls: Vec<String> = Vec::new(),
-    timeout_seconds: f64 = 60.0,
-    /// A reward that is not named here has weight 1.
-    reward_weights: BTreeMap<String, f64> = BTreeMap::new(),
-    /// Read by the environment, through [`crate::RunFile::env_options`].
-    options: toml::Table = toml::Table::new(),
-});
+table! {
+    Env {
+        name: String = String::new(),
+        system_prompt: Option<String> = None,
+        #[serde(deserialize_with = "one_or_many")]
+        urls: Vec<String> = Vec::new(),
+        timeout_seconds: f64 = 60.0,
+        /// A reward that is not named here has weight 1.
+        reward_weights: BTreeMap<String, f64> = BTreeMap::new(),
+        /// Read by the environment, through [`crate::RunFile::env_options`].
+        options: toml::Table = toml::Table::new(),
+    }
+}
 
 choice!(Schedule { Constant, Linear, Cosine });
 choice!(UniformGroups { Skip, Refill, Train });
@@ -220,7 +256,7 @@ impl Settings {
         require("eval.temperature", eval.temperature, greedy_or_varied)?;
         require("checkpoint.keep", self.checkpoint.keep as u64, some)?;
         require("actor.episodes", self.actor.episodes.into(), some)?;
-        count("actor.kv_cache_mib", self.actor.kv_cache_mib as u64, 1, 1 << 24)?;
+        require("actor.kv_cache_mib", self.actor.kv_cache_mib.into(), some)?;
         require(
             "env.timeout_seconds",
             env.timeout_seconds,

@@ -1,1 +1,27 @@
 //! The transformer on libtorch, with LoRA.
+
+mod adapter;
+mod attention;
+mod head;
+mod matmul;
+mod transformer;
+mod tree;
+
+pub use adapter::Adapter;
+pub use head::{Distribution, Scores, Target};
+pub use transformer::Transformer;
+pub use tree::{PrefixTree, common_prefix};
+
+use tch::{Device, Kind, Tensor};
+
+/// A tensor of indices on `device`.
+pub fn indices(values: impl IntoIterator<Item = usize>, device: Device) -> Tensor {
+    Tensor::from_slice(&values.into_iter().map(|value| value as i64).collect::<Vec<_>>()).to(device)
+}
+
+/// A tensor's values, flattened, on the host.
+pub fn to_vec(tensor: &Tensor) -> Vec<f32> {
+    let mut values = vec![0.0; tensor.numel()];
+    tensor.detach().to_kind(Kind::Float).copy_data(&mut values, tensor.numel());
+    values
+}

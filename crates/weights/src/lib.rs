@@ -65,7 +65,7 @@ impl Weights {
         let base = base.filter(|base| base.values.len() == self.values.len());
         let mut changes = self.values.reinterpret_cast().to_vec();
         xor(&mut changes, base);
-        let mut bytes = [MAGIC.as_slice(), base.map_or(&NO_BASE, Weights::hash)].concat();
+        let mut bytes = [&MAGIC[..], &base.map_or(NO_BASE, |base| base.hash)].concat();
         for shift in [8, 0] {
             let plane: Vec<u8> = changes.iter().map(|change| (change >> shift) as u8).collect();
             bytes.extend(zstd::bulk::compress(&plane, ZSTD_LEVEL)?);
@@ -75,7 +75,8 @@ impl Weights {
 
     /// Rebuilds the `count` values whose hash is `expected`, from `bytes` and the weights already `held`.
     pub fn decode(bytes: &[u8], held: Option<&Weights>, count: usize, expected: &Hash) -> Result<Self, DecodeError> {
-        let (base, frames) = bytes.strip_prefix(MAGIC).and_then(<[u8]>::split_first_chunk).ok_or(DecodeError::Format)?;
+        let (base, frames) =
+            bytes.strip_prefix(MAGIC).and_then(<[u8]>::split_first_chunk).ok_or(DecodeError::Format)?;
         let base = match held {
             _ if *base == NO_BASE => None,
             Some(held) if held.hash == *base => Some(held),
@@ -101,9 +102,20 @@ fn xor(bits: &mut [u16], base: Option<&Weights>) {
     }
 }
 
+impl AsRef<[bf16]> for Weights {
+    fn as_ref(&self) -> &[bf16] {
+        &self.values
+    }
+}
+
 impl fmt::Debug for Weights {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "Weights({} values, {:.12})", self.values.len(), blake3::Hash::from(self.hash).to_hex().as_str())
+        write!(
+            formatter,
+            "Weights({} values, {:.12})",
+            self.values.len(),
+            blake3::Hash::from(self.hash).to_hex().as_str()
+        )
     }
 }
 

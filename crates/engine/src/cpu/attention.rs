@@ -46,7 +46,12 @@ impl Attention<'_> {
             let (columns, mut rotated) = (index * head_dim..(index + 1) * head_dim, vec![0.0; head_dim]);
             for (row, Token { position, blocks, .. }) in self.tokens.iter().enumerate() {
                 kernels::rotate(self.isa, &key.row(row)[columns.clone()], self.rotations.row(row), &mut rotated);
-                head.store(blocks[position / BLOCK_TOKENS], position % BLOCK_TOKENS, &rotated, &value.row(row)[columns.clone()]);
+                head.store(
+                    blocks[position / BLOCK_TOKENS],
+                    position % BLOCK_TOKENS,
+                    &rotated,
+                    &value.row(row)[columns.clone()],
+                );
             }
             copies.iter().for_each(|&copy| head.copy(copy));
         });
@@ -103,7 +108,13 @@ impl Attention<'_> {
         for Visit { rows, block, positions } in &visits {
             let queries = Strided(&queries[rows.start * head_dim..], head_dim);
             let scores = Strided(&mut scores[rows.start * stride + positions.start..], stride);
-            float_gemm(isa, [rows.len(), head_dim, BLOCK_TOKENS], queries, Strided(head.keys(*block), BLOCK_TOKENS), scores);
+            float_gemm(
+                isa,
+                [rows.len(), head_dim, BLOCK_TOKENS],
+                queries,
+                Strided(head.keys(*block), BLOCK_TOKENS),
+                scores,
+            );
         }
 
         let scale = (head_dim as f32).sqrt().recip();
@@ -118,7 +129,13 @@ impl Attention<'_> {
         for Visit { rows, block, positions } in &visits {
             let weights = Strided(&scores[rows.start * stride + positions.start..], stride);
             let mixed = Strided(&mut mixed[rows.start * padded..], padded);
-            float_gemm(isa, [rows.len(), positions.len(), padded], weights, Strided(head.values(*block), padded), mixed);
+            float_gemm(
+                isa,
+                [rows.len(), positions.len(), padded],
+                weights,
+                Strided(head.values(*block), padded),
+                mixed,
+            );
         }
         for ((out, mixed), total) in out.chunks_mut(head_dim).zip(mixed.chunks(padded)).zip(totals) {
             let inverse = total.recip();

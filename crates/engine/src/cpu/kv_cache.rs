@@ -78,7 +78,8 @@ impl Head<&[f16]> {
 impl Head<&mut [f16]> {
     /// Stores one position. A number beyond float16 becomes infinite, and so surfaces as an error.
     pub fn store(&mut self, block: BlockId, slot: usize, key: &[f32], value: &[f32]) {
-        let (keys, values) = self.storage[block * block_len(self.head_dim)..].split_at_mut(self.head_dim * BLOCK_TOKENS);
+        let (keys, values) =
+            self.storage[block * block_len(self.head_dim)..].split_at_mut(self.head_dim * BLOCK_TOKENS);
         let row = &mut values[slot * value_stride(self.head_dim)..][..self.head_dim];
         // The value's row serves as scratch, so that the key too is converted a vector at a time.
         row.convert_from_f32_slice(key);

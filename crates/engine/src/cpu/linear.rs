@@ -105,7 +105,13 @@ impl Linear<'_> {
     }
 
     /// Adds a projection to the residual stream.
-    pub fn add(&mut self, layer: usize, projection: Projection, residual: &mut Rows, input: impl Fn(usize, &mut [f32]) + Sync) {
+    pub fn add(
+        &mut self,
+        layer: usize,
+        projection: Projection,
+        residual: &mut Rows,
+        input: impl Fn(usize, &mut [f32]) + Sync,
+    ) {
         let [_, width] = self.model.architecture().shape(projection);
         self.project(width, [target(layer, projection, residual)], false, input);
     }
@@ -115,7 +121,12 @@ impl Linear<'_> {
         let architecture = self.model.architecture();
         out.reshape(rows, architecture.vocab);
         if rows > 0 {
-            self.project(architecture.hidden, [Target { weight: architecture.head().into(), pair: None, out }], true, input);
+            self.project(
+                architecture.hidden,
+                [Target { weight: architecture.head().into(), pair: None, out }],
+                true,
+                input,
+            );
         }
     }
 
@@ -140,7 +151,11 @@ impl Linear<'_> {
         });
         let inputs = floats.values_mut().chunks_mut(size * stride).zip(quantized.chunks_mut(size * blocks));
         let tasks = inputs.enumerate().map(|(index, input)| {
-            (index * size, input, outputs.each_mut().map(|(pair, stride, chunks)| (*pair, *stride, chunks.next().unwrap_or_default())))
+            (
+                index * size,
+                input,
+                outputs.each_mut().map(|(pair, stride, chunks)| (*pair, *stride, chunks.next().unwrap_or_default())),
+            )
         });
         self.pool.for_each(tasks, |(first, (floats, quantized), outputs)| {
             for (row, floats) in (first..).zip(floats.chunks_mut(stride)) {
@@ -154,14 +169,21 @@ impl Linear<'_> {
                 }
                 let Some(pair) = pair else { continue };
                 let mut row = 0;
-                for run in tokens[first..][..floats.len() / stride].chunk_by(|a, b| std::ptr::eq(a.adapter, b.adapter)) {
-                    let (input, out) = (Strided(&floats[row * stride..], stride), Strided(&mut out[row * out_stride..], out_stride));
+                for run in tokens[first..][..floats.len() / stride].chunk_by(|a, b| std::ptr::eq(a.adapter, b.adapter))
+                {
+                    let (input, out) =
+                        (Strided(&floats[row * stride..], stride), Strided(&mut out[row * out_stride..], out_stride));
                     run[0].adapter.apply(isa, pair, run.len(), input, out);
                     row += run.len();
                 }
             }
         });
-        int8_gemm(isa, self.pool, quantized, targets.map(|target| (self.model.matrix(&target.weight), target.out.values_mut())));
+        int8_gemm(
+            isa,
+            self.pool,
+            quantized,
+            targets.map(|target| (self.model.matrix(&target.weight), target.out.values_mut())),
+        );
     }
 }
 

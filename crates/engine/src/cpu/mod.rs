@@ -80,10 +80,13 @@ impl CpuBackend {
             weight
         };
         Ok(Self {
-            block_norms: (0..architecture.layers).map(|layer| Architecture::block_norms(layer).map(|name| norm(&name))).collect(),
+            block_norms: (0..architecture.layers)
+                .map(|layer| Architecture::block_norms(layer).map(|name| norm(&name)))
+                .collect(),
             final_norm: norm(FINAL_NORM),
             cache: KvCache::new(architecture, options.kv_cache_bytes)?,
-            pool: Pool::new(options.threads).map_err(|error| EngineError::Backend(format!("cannot start threads: {error}")))?,
+            pool: Pool::new(options.threads)
+                .map_err(|error| EngineError::Backend(format!("cannot start threads: {error}")))?,
             adapters: HashMap::new(),
             activations: Activations::default(),
             isa: options.isa,
@@ -114,7 +117,8 @@ impl Backend for CpuBackend {
     fn forward(&mut self, batch: &Batch) -> Result<Logits<'_>, EngineError> {
         use Projection::{Down, Gate, Key, Output, Query, Up, Value};
         let Self { model, pool, cache, isa, .. } = self;
-        let Activations { residual, rotations, query, key, value, gate, up, logits, attended, scratch } = &mut self.activations;
+        let Activations { residual, rotations, query, key, value, gate, up, logits, attended, scratch } =
+            &mut self.activations;
         let (architecture, isa) = (model.architecture(), *isa);
         let (tokens, wanted) = arrange(batch, &self.adapters)?;
 
@@ -159,7 +163,8 @@ fn arrange<'a>(
     spans.sort_by_key(|(_, span)| (span.adapter, span.blocks));
     let (mut tokens, mut wanted) = (Vec::new(), vec![None; spans.len()]);
     for (index, span) in spans {
-        let adapter = adapters.get(&span.adapter).ok_or_else(|| EngineError::Backend("the policy is another engine's".into()))?;
+        let adapter =
+            adapters.get(&span.adapter).ok_or_else(|| EngineError::Backend("the policy is another engine's".into()))?;
         let positioned = span.tokens.iter().zip(span.start..);
         tokens.extend(positioned.map(|(&id, position)| Token { id, position, blocks: span.blocks, adapter }));
         wanted[index] = span.logits.then(|| tokens.len() - 1);

@@ -43,8 +43,14 @@ pub(crate) fn float_gemm<B: Narrow>(
         return;
     }
     let holds = |length: usize, stride: usize, rows: usize, columns: usize| length >= (rows - 1) * stride + columns;
-    assert!(n.is_multiple_of(LANES) && holds(a.0.len(), a.1, m, k) && holds(b.0.len(), b.1, k, n) && holds(c.0.len(), c.1, m, n));
-    let whole = Tile { k, a: Strided(a.0.as_ptr(), a.1), b: Strided(b.0.as_ptr(), b.1), c: Strided(c.0.as_mut_ptr(), c.1) };
+    assert!(
+        n.is_multiple_of(LANES)
+            && holds(a.0.len(), a.1, m, k)
+            && holds(b.0.len(), b.1, k, n)
+            && holds(c.0.len(), c.1, m, n)
+    );
+    let whole =
+        Tile { k, a: Strided(a.0.as_ptr(), a.1), b: Strided(b.0.as_ptr(), b.1), c: Strided(c.0.as_mut_ptr(), c.1) };
     // SAFETY: the three lengths were just checked.
     dispatch!(isa, |simd| unsafe { whole.multiply_all(simd, m, n) });
 }

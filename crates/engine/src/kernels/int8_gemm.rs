@@ -88,7 +88,15 @@ fn run<S: Simd>(simd: S, input: &[QuantizedBlock], task: &Task) {
             for (index, rows) in tiles.enumerate() {
                 let ahead = values.as_ptr_range().end.cast::<u8>().wrapping_add(index * blocks * lines * CACHE_LINE);
                 let out = task.out.wrapping_add(rows.start * stride + panel * PANEL);
-                let tile = Tile { input: &input[rows.start * blocks..rows.end * blocks], values, scales, out, stride, ahead, lines };
+                let tile = Tile {
+                    input: &input[rows.start * blocks..rows.end * blocks],
+                    values,
+                    scales,
+                    out,
+                    stride,
+                    ahead,
+                    lines,
+                };
                 // SAFETY: `int8_gemm` checked that the output has these rows, and this task owns this panel's columns.
                 unsafe {
                     with_rows!(rows.len(), M => if S::WIDE {
@@ -126,7 +134,8 @@ impl Tile<'_> {
     unsafe fn multiply<S: Simd, const M: usize, const N: usize>(&self, simd: S, first: usize) {
         let blocks = self.values.len();
         assert!(self.input.len() == M * blocks && first + N <= PANEL / LANES);
-        let out = |row: usize, vector: usize| self.out.wrapping_add(row * self.stride + (first + vector) * LANES).cast();
+        let out =
+            |row: usize, vector: usize| self.out.wrapping_add(row * self.stride + (first + vector) * LANES).cast();
         let mut totals = [[simd.splat(0.0); N]; M];
         for row in 0..M {
             for vector in 0..N {

@@ -97,7 +97,9 @@ impl Simd for Portable {
 
     #[inline(always)]
     fn dot(self, sums: Self::Ints, weights: Self::Quads, activations: [i8; QUAD]) -> Self::Ints {
-        from_fn(|lane| sums[lane] + (0..QUAD).map(|i| i32::from(weights[lane][i]) * i32::from(activations[i])).sum::<i32>())
+        from_fn(|lane| {
+            sums[lane] + (0..QUAD).map(|i| i32::from(weights[lane][i]) * i32::from(activations[i])).sum::<i32>()
+        })
     }
 
     #[inline(always)]

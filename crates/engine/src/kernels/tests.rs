@@ -35,7 +35,10 @@ fn quantized(isa: Isa, activations: &[f32]) -> Vec<QuantizedBlock> {
 }
 
 fn dequantized(blocks: &[QuantizedBlock]) -> Vec<f64> {
-    blocks.iter().flat_map(|block| block.values.as_flattened().iter().map(|&v| f64::from(v) * f64::from(block.scale))).collect()
+    blocks
+        .iter()
+        .flat_map(|block| block.values.as_flattened().iter().map(|&v| f64::from(v) * f64::from(block.scale)))
+        .collect()
 }
 
 fn check_float_gemm<B: Narrow + Into<f64>>(([m, k, n], a, b, c): &Product, narrow: fn(f32) -> B) {

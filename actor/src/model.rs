@@ -1,0 +1,84 @@
+//! The run's model on this actor: fetched from the learner once, and cached by hash.
+
+use std::{fs, io, sync::Arc};
+
+use anyhow::{Context, ensure};
+use tokio::{runtime::Handle, task::spawn_blocking};
+use tonic::Status;
+use tracing::info;
+use troupe_chat::{Chat, Format};
+use troupe_engine::{CpuBackend, CpuOptions, Engine, Vocabulary};
+use troupe_model::{LoraLayout, Store, StoredFile, int8};
+use troupe_proto::{ChatFormat, FetchFileRequest, File, Lora, Run};
+use troupe_service::{process, terminal};
+
+use crate::{Learner, versions::Versions};
+
+#[derive(Clone)]
+pub(crate) struct Model {
+    run: Arc<Run>,
+    pub chat: Arc<Chat>,
+    pub engine: Engine,
+    pub versions: Arc<Versions>,
+}
+
+impl Model {
+    pub async fn load(learner: &Learner, run: &Run, cpu: CpuOptions) -> anyhow::Result<Self> {
+        let (learner, run) = (learner.clone(), Arc::new(run.clone()));
+        spawn_blocking(move || {
+            let (Some(weights), Some(tokenizer), Some(chat), Some(Lora { rank: rank @ 1.., alpha })) =
+                (&run.model, &run.tokenizer, run.chat.clone(), run.lora)
+            else {
+                anyhow::bail!("the learner's description of the run is incomplete");
+            };
+            let store = Store::open(process::cache_dir().join("models"))?;
+            let ChatFormat { template, special_tokens, stop_ids } = chat;
+            let tokenizer = fs::read(fetch(&learner, &store, "tokenizer", tokenizer)?.path)?;
+            let chat = Chat::new(&tokenizer, Format { template, special_tokens, stop_ids: stop_ids.clone() })?;
+
+            let model = int8::Model::open(&fetch(&learner, &store, &run.model_name, weights)?.path)?;
+            let layout = LoraLayout::new(model.architecture(), rank as usize, alpha);
+            let parameters = layout.parameters;
+            let engine =
+                Engine::start(CpuBackend::new(model, layout, cpu)?, Vocabulary { size: chat.vocab_size(), stop_ids })?;
+            info!("sampling in int8 with {} kernels on {} threads", cpu.isa.name(), cpu.threads);
+            let versions = Arc::new(Versions::new(learner, engine.clone(), parameters));
+            Ok(Self { run, chat: Arc::new(chat), engine, versions })
+        })
+        .await?
+    }
+
+    /// Whether this is the model that `run` needs.
+    pub fn serves(&self, run: &Run) -> bool {
+        let ours = &self.run;
+        (&ours.model, &ours.tokenizer, &ours.chat, ours.lora) == (&run.model, &run.tokenizer, &run.chat, run.lora)
+    }
+}
+
+/// The cached copy of `file`, which is fetched first if there is none. It blocks.
+fn fetch(learner: &Learner, store: &Store, name: &str, file: &File) -> anyhow::Result<StoredFile> {
+    if let Some(cached) = store.get(&file.hash) {
+        return Ok(cached);
+    }
+    info!("fetching {name} ({} MiB) from the learner", file.size >> 20);
+    let (runtime, bar) = (Handle::current(), terminal::transfer_bar(name, file.size));
+    let request = FetchFileRequest { hash: file.hash.clone() };
+    let mut chunks = runtime.block_on(learner.clone().fetch_file(request))?.into_inner();
+    let stored = store.put(|out| {
+        while let Some(chunk) = runtime.block_on(chunks.message()).map_err(io::Error::other)? {
+            out.write_all(&chunk.data)?;
+            bar.inc(chunk.data.len() as u64);
+        }
+        Ok(())
+    });
+    bar.finish_and_clear();
+    let stored = match stored.map_err(io::Error::downcast::<Status>) {
+        Ok(stored) => stored,
+        Err(Ok(lost_connection)) => return Err(lost_connection.into()),
+        Err(Err(error)) => {
+            return Err(error).with_context(|| format!("cannot cache {name} in {}", process::cache_dir().display()));
+        }
+    };
+    ensure!(stored.hash == file.hash, "{name}, as the learner sent it, does not match its hash");
+    Ok(stored)
+}

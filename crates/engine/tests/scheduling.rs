@@ -1,0 +1,229 @@
+//! The scheduler and the prefix cache, over a backend whose "keys" are hashes of everything before them.
+//! Its logits are right only if every position was read from the right place.
+#![cfg(test)]
+
+use std::{
+    collections::HashMap,
+    hash::{DefaultHasher, Hash, Hasher},
+    sync::{Arc, Mutex},
+};
+
+use half::bf16;
+use proptest::{collection::vec, prelude::*};
+use tokio::task::JoinSet;
+use troupe_engine::*;
+
+const VOCAB: usize = 8;
+const STOP: u32 = 7;
+
+fn hash(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+/// The one token that may follow a context. It is rarely the stop.
+fn next_token(adapter: u16, keys: &[u64]) -> u32 {
+    let pick = hash((adapter, keys)) % 200;
+    if pick == 0 { STOP } else { pick as u32 % 2 }
+}
+
+fn key(adapter: u16, position: usize, token: u32) -> u64 {
+    hash((adapter, position, token))
+}
+
+fn expected(adapter: u16, prompt: &[u32], limit: usize) -> Vec<u32> {
+    let mut keys: Vec<_> = prompt.iter().enumerate().map(|(position, &token)| key(adapter, position, token)).collect();
+    let mut reply = Vec::new();
+    while reply.len() < limit && reply.last() != Some(&STOP) {
+        reply.push(next_token(adapter, &keys));
+        keys.push(key(adapter, keys.len(), reply[reply.len() - 1]));
+    }
+    reply
+}
+
+struct Hashing {
+    storage: Vec<[u64; BLOCK_TOKENS]>,
+    adapters: Arc<Mutex<HashMap<AdapterId, u16>>>,
+    logits: Vec<f32>,
+}
+
+impl Backend for Hashing {
+    fn blocks(&self) -> usize {
+        self.storage.len()
+    }
+
+    fn vocab(&self) -> usize {
+        VOCAB + 1
+    }
+
+    fn load_adapter(&mut self, id: AdapterId, values: &[bf16]) -> Result<(), EngineError> {
+        self.adapters.lock().unwrap().insert(id, values[0].to_bits());
+        Ok(())
+    }
+
+    fn unload_adapter(&mut self, id: AdapterId) {
+        self.adapters.lock().unwrap().remove(&id);
+    }
+
+    fn forward(&mut self, batch: &Batch) -> Result<Logits<'_>, EngineError> {
+        let adapters = self.adapters.lock().unwrap();
+        for span in &batch.spans {
+            for (&token, position) in span.tokens.iter().zip(span.start..) {
+                self.storage[span.blocks[position / BLOCK_TOKENS]][position % BLOCK_TOKENS] =
+                    key(adapters[&span.adapter], position, token);
+            }
+        }
+        for copy in batch.copies {
+            let source = self.storage[copy.from];
+            self.storage[copy.to][..copy.tokens].copy_from_slice(&source[..copy.tokens]);
+        }
+        self.logits.clear();
+        for span in batch.spans.iter().filter(|span| span.logits) {
+            let keys: Vec<_> = span
+                .blocks
+                .iter()
+                .flat_map(|&block| self.storage[block])
+                .take(span.start + span.tokens.len())
+                .collect();
+            let token = next_token(adapters[&span.adapter], &keys);
+            self.logits.extend((0..VOCAB as u32).map(|id| if id == token { 0.0 } else { -200.0 }));
+            // A row of the embedding that has no token, and would win if it could be sampled.
+            self.logits.push(50.0);
+        }
+        Ok(Logits { values: &self.logits, stride: VOCAB + 1 })
+    }
+}
+
+struct Rig {
+    engine: Engine,
+    adapters: Arc<Mutex<HashMap<AdapterId, u16>>>,
+}
+
+impl Rig {
+    fn new(blocks: usize) -> Self {
+        let adapters = Arc::default();
+        let backend =
+            Hashing { storage: vec![[0; BLOCK_TOKENS]; blocks], adapters: Arc::clone(&adapters), logits: Vec::new() };
+        Self { engine: Engine::start(backend, Vocabulary { size: VOCAB, stop_ids: vec![6, STOP] }).unwrap(), adapters }
+    }
+
+    async fn policy(&self, adapter: u16) -> Policy {
+        self.engine.load([bf16::from_bits(adapter)]).await.unwrap()
+    }
+
+    /// Submits `requests` so that the engine finds them all waiting, behind a load that it cannot finish sooner.
+    async fn together(&self, requests: Vec<Request>) -> Vec<Generation> {
+        let (mut tasks, engine) = (JoinSet::new(), self.engine.clone());
+        let mut context = std::task::Context::from_waker(std::task::Waker::noop());
+        {
+            let _gate = self.adapters.lock().unwrap();
+            let mut load = Box::pin(async move { engine.load([bf16::ZERO]).await });
+            assert!(load.as_mut().poll(&mut context).is_pending());
+            for (index, request) in requests.into_iter().enumerate() {
+                let engine = self.engine.clone();
+                let mut reply = Box::pin(async move { (index, engine.generate(request).await.unwrap()) });
+                assert!(reply.as_mut().poll(&mut context).is_pending());
+                tasks.spawn(reply);
+            }
+        }
+        let mut replies = tasks.join_all().await;
+        replies.sort_by_key(|(index, _)| *index);
+        replies.into_iter().map(|(_, reply)| reply).collect()
+    }
+}
+
+fn request(policy: &Policy, prompt: &[u32], max_new_tokens: usize) -> Request {
+    let sampling = Sampling { temperature: 1.0, top_k: 0, top_p: 1.0 };
+    Request { policy: policy.clone(), prompt: prompt.to_vec(), sampling, max_new_tokens, seed: 0 }
+}
+
+proptest! {
+    #[test]
+    fn every_reply_is_right_however_small_the_cache(
+        blocks in 14..60usize,
+        waves in vec(vec((0..2u16, 0..300usize, vec(0..2u32, 1..4), 1..100usize), 1..12), 1..4),
+    ) {
+        tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(async {
+            let rig = Rig::new(blocks);
+            let policies = [rig.policy(0).await, rig.policy(1).await];
+            for wave in waves {
+                // Prompts share a stem of any length, and are often equal.
+                let prompt = |stem: usize, tail: &[u32]| [&vec![2; stem / 16 * 16][..], tail].concat();
+                let requests = wave.iter().map(|(adapter, stem, tail, limit)| request(&policies[*adapter as usize], &prompt(*stem, tail), *limit));
+                for ((adapter, stem, tail, limit), reply) in wave.iter().zip(rig.together(requests.collect()).await) {
+                    assert_eq!(reply.ids, expected(*adapter, &prompt(*stem, tail), *limit));
+                    assert_eq!(reply.cut_off, reply.ids.last() != Some(&STOP));
+                }
+            }
+        });
+    }
+}
+
+#[tokio::test]
+async fn groups_prefill_each_distinct_token_once() {
+    let rig = Rig::new(100);
+    let policy = rig.policy(0).await;
+    let prompts = [3, 4].map(|task| [vec![2; 70], vec![task; 21]].concat());
+    rig.together((0..16).map(|episode| request(&policy, &prompts[episode % 2], 1)).collect()).await;
+    let counts = rig.engine.counts().await.unwrap();
+    assert_eq!((counts.computed_tokens, counts.passes), (70 + 2 * 21, 1));
+}
+
+#[tokio::test]
+async fn eight_turns_run_each_token_once() {
+    let rig = Rig::new(100);
+    let (policy, mut ids) = (rig.policy(0).await, Vec::new());
+    for turn in 0..8 {
+        ids.extend(vec![2; 30 + turn]);
+        ids.extend(rig.engine.generate(request(&policy, &ids, 9)).await.unwrap().ids);
+    }
+    assert_eq!(rig.engine.counts().await.unwrap().computed_tokens as usize, ids.len() - 1);
+}
+
+#[tokio::test]
+async fn a_full_cache_evicts_and_still_finishes() {
+    let rig = Rig::new(6);
+    let policy = rig.policy(0).await;
+    let replies = rig.together((2..6).map(|token| request(&policy, &[token; 20], 100)).collect()).await;
+    assert!(rig.engine.counts().await.unwrap().evictions > 0);
+    assert!((2..6).zip(replies).all(|(token, reply)| reply.ids == expected(0, &[token; 20], 100)));
+    let too_long = rig.engine.generate(request(&policy, &[2; 100], 100)).await;
+    assert_eq!(too_long, Err(EngineError::CacheTooSmall { tokens: 200, capacity: 160 }));
+}
+
+#[tokio::test]
+async fn the_second_end_token_stops_a_reply_even_at_the_limit() {
+    let rig = Rig::new(100);
+    let reply = expected(0, &[2], 2000);
+    let generation = rig.engine.generate(request(&rig.policy(0).await, &[2], reply.len())).await.unwrap();
+    assert_eq!(
+        (generation.ids.last(), generation.cut_off, generation.log_probs.len()),
+        (Some(&STOP), false, reply.len())
+    );
+}
+
+#[tokio::test]
+async fn an_adapter_is_freed_with_its_last_policy() {
+    let rig = Rig::new(4);
+    for adapter in 0..50 {
+        let policy = rig.policy(adapter).await;
+        assert_eq!(
+            rig.engine.generate(request(&policy, &[2; 60], 5)).await.unwrap().ids,
+            expected(adapter, &[2; 60], 5)
+        );
+    }
+    // A second round trip, since the engine drops its own clone just after it answers.
+    rig.engine.counts().await.unwrap();
+    rig.engine.counts().await.unwrap();
+    assert!(rig.adapters.lock().unwrap().is_empty());
+}
+
+#[tokio::test]
+async fn a_request_that_does_not_fit_the_model_is_refused() {
+    let rig = Rig::new(4);
+    let policy = rig.policy(0).await;
+    for request in [request(&policy, &[], 1), request(&policy, &[VOCAB as u32], 1), request(&policy, &[1], 0)] {
+        assert!(matches!(rig.engine.generate(request).await, Err(EngineError::Invalid(_))));
+    }
+}

@@ -1,0 +1,226 @@
+//! The base model as actors hold it: int8 weights in blocks, laid out so that kernels use the mapped file as it is.
+//!
+//! It is a safetensors file. A matrix is cut into panels of [`PANEL`] rows, and a panel into blocks of [`BLOCK`]
+//! columns, padded with zeros. Each row of a block has its own bf16 scale. Norms and the embedding keep the
+//! checkpoint's precision. Metadata holds the format's version and the architecture.
+
+use std::{
+    collections::HashMap,
+    io::{self, Write},
+    path::Path,
+};
+
+use half::bf16;
+use memmap2::Mmap;
+use safetensors::Dtype;
+use serde_json::{Map, json};
+
+use crate::{Architecture, Checkpoint, ModelError, Precision, TensorFile, tensor::ByteRange};
+
+/// The version of the format.
+pub const VERSION: u32 = 1;
+/// Columns that share a scale.
+pub const BLOCK: usize = 32;
+/// Rows that are stored together.
+pub const PANEL: usize = 32;
+/// Consecutive columns of one row that are adjacent in memory: what one lane of a dot-product instruction takes.
+pub const QUAD: usize = 4;
+
+/// The weights of one block of one panel.
+pub type BlockValues = [[[i8; QUAD]; PANEL]; BLOCK / QUAD];
+/// The scales of one block of one panel.
+pub type BlockScales = [bf16; PANEL];
+
+/// A quantized matrix. Both slices run by panel, then by block. Values lie within ±127.
+#[derive(Clone, Copy, Debug)]
+pub struct Matrix<'a> {
+    /// Blocks in each panel.
+    pub blocks: usize,
+    /// The integers.
+    pub values: &'a [BlockValues],
+    /// What they are multiplied by.
+    pub scales: &'a [BlockScales],
+}
+
+impl Matrix<'_> {
+    /// The number of panels.
+    pub fn panels(&self) -> usize {
+        self.values.len() / self.blocks
+    }
+
+    /// The weight that the integers stand for.
+    pub fn get(&self, row: usize, column: usize) -> f32 {
+        let block = row / PANEL * self.blocks + column / BLOCK;
+        let value = self.values[block][column % BLOCK / QUAD][row % PANEL][column % QUAD];
+        f32::from(value) * self.scales[block][row % PANEL].to_f32()
+    }
+}
+
+/// Quantizes row-major `weights`. `None` if one is not finite.
+pub fn quantize(weights: &[f32], columns: usize) -> Option<(Vec<BlockValues>, Vec<BlockScales>)> {
+    let blocks = columns.div_ceil(BLOCK);
+    let count = (weights.len() / columns).div_ceil(PANEL) * blocks;
+    let (mut values, mut scales): (Vec<BlockValues>, Vec<BlockScales>) =
+        (bytemuck::zeroed_vec(count), bytemuck::zeroed_vec(count));
+    for (row, weights) in weights.chunks(columns).enumerate() {
+        for (block, weights) in (row / PANEL * blocks..).zip(weights.chunks(BLOCK)) {
+            let largest = f32::from_bits(weights.iter().map(|weight| weight.abs().to_bits()).max()?);
+            if !largest.is_finite() {
+                return None;
+            }
+            // Rounded up, so that no weight is clipped.
+            let scale = bf16::from_bits((largest / 127.0).max(f32::MIN_POSITIVE).to_bits().div_ceil(1 << 16) as u16);
+            scales[block][row % PANEL] = scale;
+            let inverse = scale.to_f32().recip();
+            for (quad, weights) in values[block].iter_mut().zip(weights.chunks(QUAD)) {
+                for (value, weight) in quad[row % PANEL].iter_mut().zip(weights) {
+                    *value = round_to_i8(weight * inverse);
+                }
+            }
+        }
+    }
+    Some((values, scales))
+}
+
+/// Rounds `x`, which is within ±127.5, to the nearest integer. Adding 1.5 × 2²³ leaves that integer in the low bits,
+/// and unlike a cast it vectorizes on every instruction set.
+#[inline(always)]
+pub fn round_to_i8(x: f32) -> i8 {
+    (x + 12_582_912.0).to_bits() as i8
+}
+
+/// A matrix's two tensors: name, type and shape.
+fn matrix_tensors(name: &str, [rows, columns]: [usize; 2]) -> [(String, Dtype, Vec<usize>); 2] {
+    let (panels, blocks) = (rows.div_ceil(PANEL), columns.div_ceil(BLOCK));
+    [
+        (format!("{name}.values"), Dtype::I8, vec![panels, blocks, BLOCK / QUAD, PANEL, QUAD]),
+        (format!("{name}.scales"), Dtype::BF16, vec![panels, blocks, PANEL]),
+    ]
+}
+
+/// Writes `checkpoint` in this format, holding one tensor in memory at a time.
+/// A fault of the checkpoint's is a [`ModelError`] inside the error.
+pub fn write(checkpoint: &Checkpoint, out: &mut dyn Write) -> io::Result<()> {
+    let architecture = checkpoint.architecture();
+    let mut tensors: Vec<_> = architecture.matrices().flat_map(|(name, shape)| matrix_tensors(&name, shape)).collect();
+    for (name, shape) in architecture.tables() {
+        let (dtype, _) = checkpoint.shard_of(&name).locate(&name, &shape).map_err(io::Error::other)?;
+        tensors.push((name, dtype, shape));
+    }
+    let metadata = json!({"troupe_int8": VERSION.to_string(), "architecture": serde_json::to_string(architecture)?});
+    let (mut header, mut offset) = (Map::from_iter([("__metadata__".to_owned(), metadata)]), 0);
+    for (name, dtype, shape) in tensors {
+        let end = offset + shape.iter().product::<usize>() * dtype.bitsize() / 8;
+        header.insert(name, json!({"dtype": dtype, "shape": shape, "data_offsets": [offset, end]}));
+        offset = end;
+    }
+    // Padded so that every matrix starts on a cache line.
+    let mut header = serde_json::to_vec(&header)?;
+    header.resize((8 + header.len()).next_multiple_of(64) - 8, b' ');
+    out.write_all(&(header.len() as u64).to_le_bytes())?;
+    out.write_all(&header)?;
+
+    for (name, shape) in architecture.matrices() {
+        let weights = checkpoint.read(&name, &shape).map_err(io::Error::other)?.to_f32();
+        let not_finite = || ModelError::new(&checkpoint.shard_of(&name).path, format!("{name} holds NaN or infinity"));
+        let (values, scales) = quantize(&weights, shape[1]).ok_or_else(|| io::Error::other(not_finite()))?;
+        out.write_all(bytemuck::cast_slice(&values))?;
+        out.write_all(bytemuck::cast_slice(&scales))?;
+    }
+    for (name, shape) in architecture.tables() {
+        out.write_all(&checkpoint.read(&name, &shape).map_err(io::Error::other)?.bytes)?;
+    }
+    Ok(())
+}
+
+/// A mapped file in this format. Actors on one machine share its pages.
+#[derive(Debug)]
+pub struct Model {
+    architecture: Architecture,
+    map: Mmap,
+    matrices: HashMap<String, (usize, [ByteRange; 2])>,
+    tables: HashMap<String, (Precision, ByteRange)>,
+}
+
+impl Model {
+    /// Maps `path`, which must not be written while it is open. Files of a [`crate::Store`] never are.
+    pub fn open(path: &Path) -> Result<Self, ModelError> {
+        let file = TensorFile::open(path)?;
+        let metadata = |key: &str| file.header.metadata().as_ref().and_then(|metadata| metadata.get(key));
+        if metadata("troupe_int8") != Some(&VERSION.to_string()) {
+            return Err(ModelError::new(path, format!("not version {VERSION} of Troupe's int8 format")));
+        }
+        let architecture: Architecture = serde_json::from_str(metadata("architecture").map_or("", String::as_str))
+            .map_err(|error| ModelError::new(path, error))?;
+        architecture.validate().map_err(|problem| ModelError::new(path, problem))?;
+
+        let (mut matrices, mut tables) = (HashMap::new(), HashMap::new());
+        for (name, shape) in architecture.matrices() {
+            let [values, scales] =
+                matrix_tensors(&name, shape).map(|(name, dtype, shape)| match file.locate(&name, &shape)? {
+                    (found, range) if found == dtype && range.start.is_multiple_of(64) => Ok(range),
+                    _ => Err(ModelError::new(path, format!("{name} is not aligned {dtype} numbers"))),
+                });
+            matrices.insert(name, (shape[1].div_ceil(BLOCK), [values?, scales?]));
+        }
+        for (name, shape) in architecture.tables() {
+            tables.insert(name.clone(), file.locate_floats(&name, &shape)?);
+        }
+        #[allow(unsafe_code)]
+        // SAFETY: the file is not written while it is mapped; a store replaces files by renaming.
+        let map = unsafe { Mmap::map(&file.file) }.map_err(|error| ModelError::new(path, error))?;
+        Ok(Self { architecture, map, matrices, tables })
+    }
+
+    /// What the weights compute.
+    pub fn architecture(&self) -> &Architecture {
+        &self.architecture
+    }
+
+    /// One of [`Architecture::matrices`].
+    pub fn matrix(&self, name: &str) -> Matrix<'_> {
+        let (blocks, [values, scales]) = self.matrices[name].clone();
+        Matrix {
+            blocks,
+            values: bytemuck::cast_slice(&self.map[values]),
+            scales: bytemuck::cast_slice(&self.map[scales]),
+        }
+    }
+
+    /// Copies a row of one of [`Architecture::tables`] into `out`.
+    pub fn read_row(&self, name: &str, row: usize, out: &mut [f32]) {
+        let (precision, range) = self.tables[name].clone();
+        let width = self.architecture.hidden * precision.size();
+        precision.widen(&self.map[range][row * width..][..width], out);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn every_weight_is_within_half_a_step(
+            (columns, weights) in (1..70usize, 1..40usize).prop_flat_map(|(columns, rows)| {
+                (Just(columns), prop::collection::vec(prop_oneof![-1f32..1.0, -1e4f32..1e4, Just(0.0)], rows * columns))
+            })
+        ) {
+            let (values, scales) = quantize(&weights, columns).unwrap();
+            let matrix = Matrix { blocks: columns.div_ceil(BLOCK), values: &values, scales: &scales };
+            for (row, weights) in weights.chunks(columns).enumerate() {
+                for (column, weight) in weights.iter().enumerate() {
+                    let largest = weights.chunks(BLOCK).nth(column / BLOCK).unwrap().iter().fold(0f32, |a, b| a.max(b.abs()));
+                    prop_assert!((matrix.get(row, column) - weight).abs() <= 0.505 * largest / 127.0);
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn weights_that_are_not_finite_are_refused() {
+        assert!(quantize(&[1.0, f32::NAN], 2).is_none() && quantize(&[f32::NEG_INFINITY, 1.0], 2).is_none());
+    }
+}

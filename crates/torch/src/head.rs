@@ -1,0 +1,165 @@
+//! The vocabulary projection, in chunks, with no logits kept for the backward pass.
+//!
+//! For a hidden state `h`, `log p(y) = h·W[y] − log Z(h)`, and the gradient of `log Z` is the mean row of `W` under
+//! `p`. One sweep over the vocabulary finds both `log Z` and that mean row. The result is then written as an
+//! expression with the right value and the right gradient, so any objective can be built on it.
+
+use std::collections::HashMap;
+
+use tch::{Kind, Tensor, no_grad};
+
+use crate::{
+    indices,
+    matmul::{linear, linear_transposed},
+};
+
+/// The logits that exist at once: this many positions by this many ids.
+const CHUNK_ROWS: usize = 1024;
+const CHUNK_IDS: i64 = 4096;
+/// Under top-k or top-p, the kept rows of `W` that are gathered at once.
+const CHUNK_KEPT: usize = 8192;
+/// Lower exponents add nothing to a float32 sum, and would make slow subnormal numbers.
+const MIN_EXPONENT: f64 = -60.0;
+
+/// A token whose log-probability is wanted.
+#[derive(Clone, Copy, Debug)]
+pub struct Target<'a> {
+    /// The node just before it.
+    pub node: usize,
+    /// The token.
+    pub id: u32,
+    /// The ids that it was drawn from, if not all.
+    pub kept: Option<&'a [u32]>,
+}
+
+/// What turns logits into probabilities. It must be what the sampler used.
+#[derive(Clone, Copy, Debug)]
+pub struct Distribution {
+    /// Divides the logits.
+    pub temperature: f64,
+    /// Ids from this one on have no token, and no probability.
+    pub vocab: usize,
+}
+
+/// A value for each target.
+#[derive(Debug)]
+pub struct Scores {
+    /// Differentiable.
+    pub log_probs: Tensor,
+    /// Of the distribution that each was drawn from. Not differentiable.
+    pub entropies: Tensor,
+}
+
+pub(crate) fn score(weight: &Tensor, hidden: &Tensor, targets: &[Target], distribution: Distribution) -> Scores {
+    let device = hidden.device();
+    let weight = weight.narrow(0, 0, distribution.vocab as i64);
+    let states = |nodes: &mut dyn Iterator<Item = usize>| {
+        hidden.index_select(0, &indices(nodes, device)) / distribution.temperature
+    };
+
+    // Episodes that share a prefix share its distribution too. Whole distributions sort first.
+    let mut distinct: Vec<_> = targets.iter().map(|target| (target.kept, target.node)).collect();
+    distinct.sort_unstable();
+    distinct.dedup();
+    let (whole, truncated) = distinct.split_at(distinct.partition_point(|(kept, _)| kept.is_none()));
+    let widest = truncated.iter().filter_map(|(kept, _)| Some((*kept)?.len())).max().unwrap_or(1);
+    let chunks = whole.chunks(CHUNK_ROWS).chain(truncated.chunks(CHUNK_KEPT.div_ceil(widest)));
+    let normalize = |chunk: &[(Option<&[u32]>, usize)]| {
+        let states = states(&mut chunk.iter().map(|&(_, node)| node));
+        match chunk.iter().map(|&(kept, _)| kept).collect::<Option<Vec<_>>>() {
+            Some(kept) => normalize_kept(&weight, &states, &kept),
+            None => normalize_whole(&weight, &states),
+        }
+    };
+    let (log_totals, means): (Vec<_>, Vec<_>) = no_grad(|| chunks.map(normalize).unzip());
+
+    let row_of: HashMap<_, _> = distinct.iter().zip(0..).collect();
+    let rows = indices(targets.iter().map(|target| row_of[&(target.kept, target.node)]), device);
+    let [log_total, mean] = [log_totals, means].map(|parts| Tensor::cat(&parts, 0).index_select(0, &rows));
+    let state = states(&mut targets.iter().map(|target| target.node));
+    let chosen = weight.index_select(0, &indices(targets.iter().map(|target| target.id as usize), device));
+    let dot = |other: &Tensor| (&state * other).sum_dim_intlist(-1, false, Kind::Float);
+    let mean_logit = dot(&mean);
+    Scores {
+        log_probs: dot(&chosen) - &log_total - (&mean_logit - mean_logit.detach()),
+        entropies: log_total - mean_logit.detach(),
+    }
+}
+
+/// `log Z` and the mean row for each state, by a running softmax over slices of the vocabulary.
+fn normalize_whole(weight: &Tensor, states: &Tensor) -> (Tensor, Tensor) {
+    let mut mean = states.zeros_like();
+    let mut total = states.narrow(1, 0, 1).zeros_like();
+    let mut max = total.full_like(f64::NEG_INFINITY);
+    for slice in weight.split(CHUNK_IDS, 0) {
+        let mut logits = linear(states, &slice);
+        let raised = max.maximum(&logits.amax(-1, true));
+        let decay = (&max - &raised).exp();
+        logits -= &raised;
+        let weights = logits.clamp_min_(MIN_EXPONENT).exp_();
+        total = total * &decay + weights.sum_dim_intlist(-1, true, Kind::Float);
+        mean = linear_transposed(&weights, &slice).addcmul(&mean, &decay);
+        max = raised;
+    }
+    ((total.log() + max).squeeze_dim(1), mean / total)
+}
+
+/// The same, where each state has its own few ids.
+fn normalize_kept(weight: &Tensor, states: &Tensor, kept: &[&[u32]]) -> (Tensor, Tensor) {
+    let (device, width) = (states.device(), kept.iter().map(|ids| ids.len()).max().unwrap_or(0));
+    let slots = || kept.iter().flat_map(|ids| (0..width).map(|slot| ids.get(slot)));
+    let rows = weight.index_select(0, &indices(slots().map(|id| id.map_or(0, |&id| id as usize)), device));
+    let rows = rows.unflatten(0, [-1, width as i64]);
+    let padding = Tensor::from_slice(&slots().map(|id| id.is_none()).collect::<Vec<_>>()).view([-1, width as i64]);
+    let logits = rows.bmm(&states.unsqueeze(2)).squeeze_dim(2).masked_fill(&padding.to(device), f64::NEG_INFINITY);
+    (logits.logsumexp(-1, false), logits.softmax(-1, Kind::Float).unsqueeze(1).bmm(&rows).squeeze_dim(1))
+}
+
+#[cfg(test)]
+mod tests {
+    use tch::Device;
+
+    use super::*;
+
+    #[test]
+    fn chunks_give_the_values_and_gradients_of_a_plain_softmax() {
+        let (nodes, vocab) = (CHUNK_ROWS + 200, CHUNK_IDS as usize + 300);
+        let options = (Kind::Float, Device::Cpu);
+        let weight = Tensor::randn([vocab as i64 + 50, 8], options);
+        let hidden = Tensor::randn([nodes as i64, 8], options).set_requires_grad(true);
+        let kept: Vec<Vec<u32>> = (0..200).map(|row| (0..=row).map(|i| 7 + 19 * i).collect()).collect();
+        let whole = (0..nodes + 40).map(|i| Target { node: i % nodes, id: (i * 13 % vocab) as u32, kept: None });
+        let truncated =
+            kept.iter().enumerate().map(|(node, kept)| Target { node, id: kept[node / 2], kept: Some(kept) });
+        let targets: Vec<_> = truncated.chain(whole).collect();
+        let ours = score(&weight, &hidden, &targets, Distribution { temperature: 0.6, vocab });
+
+        let logits = hidden.to_kind(Kind::Double).mm(&weight.to_kind(Kind::Double).tr()) / 0.6;
+        let excluded: Vec<bool> = (targets.iter())
+            .flat_map(|target| {
+                (0..vocab as u32 + 50)
+                    .map(|id| id >= vocab as u32 || target.kept.is_some_and(|kept| !kept.contains(&id)))
+            })
+            .collect();
+        let plain = logits
+            .index_select(0, &indices(targets.iter().map(|target| target.node), Device::Cpu))
+            .masked_fill(&Tensor::from_slice(&excluded).view([targets.len() as i64, -1]), -1e9)
+            .log_softmax(-1, Kind::Double);
+        let expected =
+            plain.gather(1, &indices(targets.iter().map(|t| t.id as usize), Device::Cpu).unsqueeze(1), false).squeeze();
+        let entropies = -(plain.exp() * &plain).sum_dim_intlist(-1, false, Kind::Double);
+
+        let mix = Tensor::randn([targets.len() as i64], options);
+        let gradient = |log_probs: &Tensor| {
+            Tensor::run_backward(&[(log_probs * &mix).sum(None)], &[&hidden], false, false).remove(0)
+        };
+        for (ours, expected) in [
+            (&ours.log_probs, &expected),
+            (&ours.entropies, &entropies),
+            (&gradient(&ours.log_probs), &gradient(&expected)),
+        ] {
+            let error = (ours - expected).abs().max().double_value(&[]);
+            assert!(error < 1e-4, "{error}");
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! Groups, and the rounds that they are played in.
+
+use std::fmt;
+
+use troupe_proto::{Episode, Split, Task};
+
+/// The groups of one step, or of the evaluation after it. Ordered by urgency.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct RoundId {
+    pub step: u64,
+    pub purpose: Split,
+}
+
+impl RoundId {
+    pub fn label(self) -> &'static str {
+        if self.purpose == Split::Eval { "eval" } else { "train" }
+    }
+}
+
+impl fmt::Display for RoundId {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let prefix = if self.purpose == Split::Eval { "the evaluation of " } else { "" };
+        write!(formatter, "{prefix}step {}", self.step)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct GroupId {
+    pub round: RoundId,
+    pub slot: u32,
+    /// How many groups held this slot before, and were dropped.
+    pub draw: u32,
+}
+
+impl fmt::Display for GroupId {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}-{}.{}.{}", self.round.label(), self.round.step, self.slot, self.draw)
+    }
+}
+
+/// How a group left the ledger.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Fate {
+    /// It fills its slot.
+    Complete,
+    /// Its rewards were all equal, and its slot was drawn again.
+    Refilled,
+    /// One of its episodes could not be played, for this reason.
+    Failed(String),
+}
+
+/// A group that has left the ledger.
+#[derive(Clone, Debug)]
+pub(crate) struct Played {
+    pub id: GroupId,
+    pub task: Task,
+    /// The version that sampled it.
+    pub version: u64,
+    /// In order. Empty if it failed.
+    pub episodes: Vec<Episode>,
+    /// Attempts at its episodes that failed.
+    pub failures: u32,
+    pub fate: Fate,
+}
+
+/// Every group that a round drew, in an order that does not depend on who played them.
+#[derive(Clone, Debug)]
+pub(crate) struct Round {
+    pub id: RoundId,
+    pub groups: Vec<Played>,
+}
+
+impl Round {
+    pub fn with_fate(&self, fate: Fate) -> impl Iterator<Item = &Played> {
+        self.groups.iter().filter(move |group| group.fate == fate)
+    }
+
+    pub fn failed(&self) -> usize {
+        self.groups.iter().filter(|group| matches!(group.fate, Fate::Failed(_))).count()
+    }
+
+    /// Those of refilled groups too, since leaving them out would skew every mean.
+    pub fn episodes(&self) -> impl Iterator<Item = &Episode> {
+        self.groups.iter().flat_map(|group| &group.episodes)
+    }
+}

@@ -1,0 +1,214 @@
+use half::bf16;
+use proptest::{collection::vec, prelude::*};
+use troupe_proto::{
+    Description, Episode, EpisodeResult, Lease, Scenario, Sequence, Split, StopReason, Turn, episode_result::Outcome,
+    learner_message::Message,
+};
+use troupe_service::{Settings, settings::UniformGroups};
+use troupe_weights::Weights;
+
+use super::{ledger::ActorId, *};
+
+fn ledger(change: impl FnOnce(&mut Settings)) -> Ledger {
+    let mut settings = Settings::default();
+    (settings.train.group_size, settings.train.groups_per_step, settings.train.max_staleness) = (4, 2, Some(0));
+    change(&mut settings);
+    let scenarios = vec![Scenario { name: "only".into(), train_tasks: 1000, eval_tasks: 3 }];
+    let mut ledger = Ledger::new(Rules::new(&settings, &Description { scenarios, ..Default::default() }, 10, 1));
+    publish(&mut ledger, 0);
+    ledger
+}
+
+fn publish(ledger: &mut Ledger, number: u64) {
+    ledger.publish(number, Weights::new([bf16::from_bits(number as u16)]));
+    ledger.open_steps();
+}
+
+fn step(step: u64) -> RoundId {
+    RoundId { step, purpose: Split::Train }
+}
+
+fn leases(ledger: &mut Ledger) -> Vec<(ActorId, Lease)> {
+    let lease = |(actor, message)| if let Message::Lease(lease) = message { Some((actor, lease)) } else { None };
+    ledger.lend().into_iter().filter_map(lease).collect()
+}
+
+fn episode(reward: f64) -> Episode {
+    let turn = Turn { start: 1, log_probs: vec![-1.0], rewards: [("r".into(), reward)].into(), ..Default::default() };
+    Episode {
+        sequences: vec![Sequence { ids: vec![1, 2] }],
+        turns: vec![turn],
+        stop_reason: StopReason::Done.into(),
+        prompt: vec![],
+    }
+}
+
+fn answer(ledger: &mut Ledger, (actor, lease): &(ActorId, Lease), outcome: impl Fn(u32) -> Outcome) {
+    for ticket in &lease.episodes {
+        ledger.record(
+            *actor,
+            EpisodeResult { lease: lease.id, index: ticket.index, outcome: Some(outcome(ticket.index)) },
+        );
+    }
+}
+
+/// Answers leases until there are no more.
+fn play_out(ledger: &mut Ledger, outcome: impl Fn(&Lease, u32) -> Outcome) {
+    while let lent @ [_, ..] = &leases(ledger)[..] {
+        lent.iter().for_each(|loan| answer(ledger, loan, |index| outcome(&loan.1, index)));
+    }
+}
+
+fn varied(index: u32) -> Outcome {
+    Outcome::Episode(episode(index.into()))
+}
+
+#[test]
+fn steps_open_only_as_far_as_staleness_allows() {
+    for (staleness, groups) in [(0, 2), (2, 6), (50, 10)] {
+        let mut ledger = ledger(|settings| (settings.train.max_staleness, settings.train.steps) = (Some(staleness), 5));
+        ledger.join(1000);
+        assert_eq!(leases(&mut ledger).len(), groups);
+    }
+}
+
+#[test]
+fn a_group_stays_whole_unless_actors_would_idle() {
+    for (actors, expected) in [(1, vec![4, 4]), (2, vec![4, 4]), (4, vec![2; 4]), (20, vec![1; 8])] {
+        let mut ledger = ledger(|_| ());
+        (0..actors).for_each(|_| _ = ledger.join(64));
+        assert_eq!(leases(&mut ledger).iter().map(|(_, lease)| lease.episodes.len()).collect::<Vec<_>>(), expected);
+    }
+}
+
+#[test]
+fn a_replay_keeps_its_version_and_seeds_and_a_late_result_is_ignored() {
+    let mut ledger = ledger(|settings| (settings.train.max_staleness, settings.train.groups_per_step) = (Some(1), 1));
+    let lost = ledger.join(64);
+    let first = leases(&mut ledger);
+    answer(&mut ledger, &first[0], varied);
+    assert!(ledger.take(step(1)).unwrap().is_some());
+    ledger.leave(lost, Some("gone"));
+    publish(&mut ledger, 1);
+    ledger.join(64);
+    let second = leases(&mut ledger);
+
+    let seeds = |lease: &Lease| lease.episodes.iter().map(|ticket| ticket.seed).collect::<Vec<_>>();
+    let (before, after) = (&first[1].1, &second[0].1);
+    assert_eq!((&after.group, &after.version, seeds(after)), (&before.group, &before.version, seeds(before)));
+    assert_eq!(std::collections::HashSet::<u64>::from_iter(seeds(after)).len(), 4);
+    assert_eq!((after.episodes[0].attempt, second[1].1.version.as_ref().unwrap().number), (2, 1));
+    assert!(ledger.version(&before.version.as_ref().unwrap().hash).is_some());
+    answer(&mut ledger, &first[1], varied);
+    assert!(ledger.take(step(2)).unwrap().is_none());
+    answer(&mut ledger, &second[0], varied);
+    assert!(ledger.version(&before.version.as_ref().unwrap().hash).is_none());
+}
+
+#[test]
+fn the_third_failure_drops_the_group_and_redraws_its_slot() {
+    let mut ledger = ledger(|_| ());
+    ledger.join(64);
+    play_out(&mut ledger, |lease, index| {
+        if lease.group == "train-1.0.0" && index == 2 { Outcome::Failure("down".into()) } else { varied(index) }
+    });
+    let groups = ledger.take(step(1)).unwrap().unwrap().groups;
+    let summary: Vec<_> =
+        groups.iter().map(|group| (group.fate.clone(), group.episodes.len(), group.failures)).collect();
+    assert_eq!(summary, [(Fate::Failed("down".into()), 0, 3), (Fate::Complete, 4, 0), (Fate::Complete, 4, 0)]);
+    assert_ne!(groups[0].task, groups[1].task);
+}
+
+#[test]
+fn ten_drops_in_a_row_stop_the_run_with_the_reason() {
+    let mut ledger = ledger(|_| ());
+    ledger.join(64);
+    play_out(&mut ledger, |_, _| Outcome::Failure("down".into()));
+    assert_eq!(ledger.take(step(1)).unwrap_err(), "10 groups in a row could not be played; the last: down");
+}
+
+#[test]
+fn an_impossible_episode_is_a_failure() {
+    let faults: [fn(&mut Episode); 8] = [
+        |episode| episode.sequences[0].ids[1] = 10,
+        |episode| episode.turns[0].start = 0,
+        |episode| episode.turns[0].start = 2,
+        |episode| episode.turns[0].sequence = 1,
+        |episode| episode.turns[0].log_probs[0] = f32::NAN,
+        |episode| episode.turns[0].kept.push(Default::default()),
+        |episode| episode.turns.push(episode.turns[0].clone()),
+        |episode| _ = episode.turns[0].rewards.insert("r".into(), f64::INFINITY),
+    ];
+    for fault in faults {
+        let (mut ledger, mut broken) = (ledger(|_| ()), episode(1.0));
+        fault(&mut broken);
+        ledger.join(64);
+        play_out(&mut ledger, |_, _| Outcome::Episode(broken.clone()));
+        assert!(ledger.take(step(1)).unwrap_err().contains("the episode was refused"));
+    }
+}
+
+#[test]
+fn refilling_replaces_uniform_groups_but_never_waits_for_ever() {
+    let mut ledger =
+        ledger(|settings| (settings.train.uniform_groups, settings.train.max_refills) = (UniformGroups::Refill, 2));
+    ledger.join(64);
+    play_out(&mut ledger, |lease, index| varied(if lease.group == "train-1.0.1" { index } else { 0 }));
+    let fates: Vec<_> = ledger.take(step(1)).unwrap().unwrap().groups.into_iter().map(|group| group.fate).collect();
+    assert_eq!(fates, [Fate::Refilled, Fate::Complete, Fate::Refilled, Fate::Refilled, Fate::Complete]);
+}
+
+#[test]
+fn an_evaluation_is_greedy_and_leaves_out_a_task_that_fails() {
+    let mut ledger = ledger(|_| ());
+    let id = ledger.open_evaluation();
+    ledger.join(64);
+    play_out(&mut ledger, |lease, index| {
+        assert_eq!(lease.sampling.unwrap().temperature == 0.0, lease.task.as_ref().unwrap().split() == Split::Eval);
+        if lease.group == "eval-0.1.0" { Outcome::Failure("down".into()) } else { varied(index) }
+    });
+    let round = ledger.take(id).unwrap().unwrap();
+    assert_eq!((round.episodes().count(), round.failed()), (2, 1));
+}
+
+proptest! {
+    /// Actors join, crash, leave, fail and repeat themselves in any order.
+    #[test]
+    fn every_slot_is_filled_once_whatever_actors_do(staleness in 0..3u64, events in vec((0..20u8, any::<prop::sample::Index>()), 0..400)) {
+        const STEPS: u64 = 6;
+        let mut ledger = ledger(|settings| (settings.train.max_staleness, settings.train.steps) = (Some(staleness), STEPS));
+        let (mut actors, mut owed, mut next) = (Vec::new(), Vec::<(ActorId, u64, u32)>::new(), 1);
+        let calm = std::iter::repeat_n(None, 500);
+        for event in events.into_iter().map(Some).chain(calm) {
+            match event {
+                Some((0..3, pick)) => actors.push(ledger.join(1 + pick.index(6))),
+                Some((kind @ 3..5, pick)) if !actors.is_empty() => {
+                    ledger.leave(actors.swap_remove(pick.index(actors.len())), (kind == 3).then_some("crash"));
+                }
+                None if actors.is_empty() => actors.push(ledger.join(3)),
+                _ if owed.is_empty() => {}
+                _ => {
+                    let (kind, pick) = event.map_or((19, 0), |(kind, pick)| (kind, pick.index(owed.len())));
+                    let (actor, lease, index) = if kind == 5 { owed[pick] } else { owed.remove(pick) };
+                    let outcome = if kind == 6 { Outcome::Failure("down".into()) } else { varied(index) };
+                    ledger.record(actor, EpisodeResult { lease, index, outcome: Some(outcome) });
+                }
+            }
+            for (actor, lease) in leases(&mut ledger) {
+                prop_assert!(actors.contains(&actor));
+                owed.extend(lease.episodes.iter().map(|ticket| (actor, lease.id, ticket.index)));
+            }
+            while let Some(round) = ledger.take(step(next)).unwrap() {
+                let filled: Vec<_> = round.with_fate(Fate::Complete).collect();
+                prop_assert_eq!(filled.iter().map(|group| group.id.slot).collect::<Vec<_>>(), [0, 1]);
+                for group in filled {
+                    prop_assert!(next - 1 - group.version <= staleness);
+                    prop_assert_eq!(&group.episodes, &[0.0, 1.0, 2.0, 3.0].map(episode));
+                }
+                publish(&mut ledger, next);
+                next += 1;
+            }
+        }
+        prop_assert_eq!(next, STEPS + 1);
+    }
+}

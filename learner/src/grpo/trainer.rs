@@ -1,0 +1,225 @@
+//! One step, from groups of episodes to updated weights.
+
+use anyhow::ensure;
+use tch::{Tensor, no_grad};
+use troupe_proto::Episode;
+use troupe_service::{Settings, settings::UniformGroups};
+use troupe_torch::{Adapter, Distribution, Scores, Transformer, to_vec};
+
+use super::{
+    batch::{MicroBatch, Sample, pack},
+    objective::{self, LogProbs, StepSize},
+    optimizer::{AdamW, learning_rate},
+    reward,
+};
+
+/// A step's episodes, scored and packed.
+#[derive(Debug)]
+pub struct Prepared<'a> {
+    /// By group, then by episode.
+    pub advantages: Vec<Vec<f64>>,
+    /// For each group, whether its rewards were all equal.
+    pub uniform: Vec<bool>,
+    /// Whether uniform groups were left out.
+    pub skips_uniform: bool,
+    batches: Vec<MicroBatch<'a>>,
+}
+
+impl Prepared<'_> {
+    /// How many tokens each micro-batch runs through the model.
+    pub fn packed_tokens(&self) -> Vec<usize> {
+        self.batches.iter().map(|batch| batch.tree.tokens()).collect()
+    }
+
+    /// The sampler's log-probability of each trained token, in the order that [`Gradient::log_probs`] has.
+    pub fn sampler_log_probs(&self) -> Vec<f32> {
+        self.batches.iter().flat_map(|batch| &batch.sampler_log_probs).copied().collect()
+    }
+}
+
+/// One pass over a step's episodes.
+#[derive(Debug)]
+pub struct Gradient {
+    /// The objective's value.
+    pub loss: f64,
+    /// Flat, like the adapter.
+    pub values: Tensor,
+    /// Of each trained token, under the adapter as it is.
+    pub log_probs: Vec<f32>,
+    entropies: Vec<f32>,
+}
+
+/// What a step did. With several passes, the loss and the norm are their means.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub struct StepReport {
+    pub loss: f64,
+    /// Before clipping. If it is not finite, the update was skipped.
+    pub grad_norm: f64,
+    pub learning_rate: f64,
+    /// The mean per-token KL divergence from the sampler to the learner.
+    pub sampler_kl: f64,
+    pub entropy: f64,
+    pub trained_tokens: usize,
+    pub packed_tokens: usize,
+    pub advantages: Vec<Vec<f64>>,
+    pub uniform: Vec<bool>,
+    pub skips_uniform: bool,
+}
+
+/// Everything that training has changed.
+#[derive(Clone, Debug, PartialEq)]
+pub struct TrainerState {
+    /// How many times the optimizer has moved the weights.
+    pub updates: u64,
+    /// The adapter, then AdamW's two moments.
+    pub vectors: [Vec<f32>; 3],
+}
+
+/// The model, its adapter and its optimizer.
+#[derive(Debug)]
+pub struct Trainer {
+    model: Transformer,
+    adapter: Adapter,
+    optimizer: AdamW,
+    settings: Settings,
+    distribution: Distribution,
+}
+
+impl Trainer {
+    /// Trains `adapter` on `model`, whose tokenizer has `vocab` tokens.
+    pub fn new(model: Transformer, adapter: Adapter, settings: &Settings, vocab: usize) -> Self {
+        let distribution = Distribution { temperature: settings.sampling.temperature, vocab };
+        Self { model, optimizer: AdamW::new(adapter.flat()), adapter, settings: settings.clone(), distribution }
+    }
+
+    /// The adapter as it is now.
+    pub fn adapter(&self) -> &Adapter {
+        &self.adapter
+    }
+
+    /// Trains on the `groups` of `step`, which is counted from 1.
+    ///
+    /// Even with nothing to train on, the optimizer takes its step, on a zero gradient. That is what training
+    /// the uniform groups would do, so skipping them changes nothing but the time.
+    pub fn step(&mut self, step: u64, groups: &[&[Episode]]) -> StepReport {
+        let prepared = self.prepare(groups);
+        let (rate, passes) = (learning_rate(&self.settings.train, step), self.settings.objective.passes);
+        // With nothing to train, one episode still shows whether the sampler agrees with the learner.
+        let probe =
+            groups.first().and_then(|group| group.first()).filter(|_| prepared.batches.is_empty()).map(|episode| {
+                let Scores { log_probs, entropies } = no_grad(|| self.score(episode));
+                (
+                    episode.turns.iter().flat_map(|turn| turn.log_probs.clone()).collect(),
+                    to_vec(&log_probs),
+                    to_vec(&entropies),
+                )
+            });
+
+        let (mut loss, mut grad_norm, mut first_pass) = (0.0, 0.0, None::<(Vec<f32>, Vec<f32>)>);
+        for _ in 0..passes {
+            let pass = self.gradient(&prepared, first_pass.as_ref().map(|(log_probs, _)| &log_probs[..]));
+            loss += pass.loss;
+            grad_norm += self.optimizer.update(&self.settings.train, rate, self.adapter.flat_mut(), pass.values);
+            first_pass.get_or_insert((pass.log_probs, pass.entropies));
+        }
+
+        let (trained, entropies) = first_pass.unwrap_or_default();
+        let trained_tokens = trained.len();
+        let (sampled, scored, entropies) = probe.unwrap_or((prepared.sampler_log_probs(), trained, entropies));
+        // Unbiased like the plain log-ratio, but never negative and far less noisy.
+        let divergence = sampled
+            .iter()
+            .zip(scored)
+            .map(|(sampled, scored)| f64::from(scored - sampled))
+            .map(|gap| gap.exp_m1() - gap);
+        StepReport {
+            loss: loss / f64::from(passes),
+            grad_norm: grad_norm / f64::from(passes),
+            learning_rate: rate,
+            sampler_kl: reward::mean(divergence).unwrap_or(f64::NAN),
+            entropy: reward::mean(entropies.into_iter().map(f64::from)).unwrap_or(f64::NAN),
+            trained_tokens,
+            packed_tokens: prepared.packed_tokens().iter().sum(),
+            advantages: prepared.advantages,
+            uniform: prepared.uniform,
+            skips_uniform: prepared.skips_uniform,
+        }
+    }
+
+    /// Finds the advantages, and packs the episodes that are to be trained on.
+    pub fn prepare<'a>(&self, groups: &[&'a [Episode]]) -> Prepared<'a> {
+        let Settings { train, objective, env, .. } = &self.settings;
+        let rewards_of =
+            |group: &&[Episode]| group.iter().map(|episode| reward::total(episode, &env.reward_weights)).collect();
+        let rewards: Vec<Vec<_>> = groups.iter().map(rewards_of).collect();
+        let advantages = reward::advantages(&rewards, objective.scale_rewards);
+        let uniform: Vec<_> = rewards.into_iter().map(reward::is_uniform).collect();
+        // A KL term gives even a uniform group a gradient.
+        let skips_uniform = train.uniform_groups != UniformGroups::Train && objective.beta == 0.0;
+
+        let is_masked = |episode: &Episode| objective.mask_cut_off && episode.is_cut_off();
+        let episodes = || groups.iter().copied().flatten();
+        let tokens = episodes().filter(|episode| !is_masked(episode)).map(Episode::completion_tokens).sum();
+        let size = StepSize { episodes: episodes().count(), tokens };
+        let trained = groups.iter().zip(&advantages).zip(&uniform).filter(|(_, uniform)| !(skips_uniform && **uniform));
+        let samples = trained
+            .flat_map(|((group, advantages), _)| group.iter().zip(advantages))
+            .filter(|(episode, _)| !is_masked(episode));
+        let samples = samples.map(|(episode, &advantage)| Sample {
+            episode,
+            advantage,
+            share: objective::token_share(&self.settings, size, episode.completion_tokens()),
+        });
+        Prepared { batches: pack(samples.collect(), train.micro_batch_tokens), advantages, uniform, skips_uniform }
+    }
+
+    /// The loss and its gradient. `old` is [`Gradient::log_probs`] from the step's first pass, unless this is it.
+    pub fn gradient(&self, prepared: &Prepared, old: Option<&[f32]>) -> Gradient {
+        let mut total = Gradient {
+            loss: 0.0,
+            values: self.adapter.flat().zeros_like(),
+            log_probs: Vec::new(),
+            entropies: Vec::new(),
+        };
+        for batch in &prepared.batches {
+            let score = |adapter| self.model.score(&batch.tree, adapter, &batch.targets, self.distribution);
+            let reference = (self.settings.objective.beta > 0.0).then(|| no_grad(|| score(None).log_probs));
+            let Scores { log_probs: policy, entropies } = score(Some(&self.adapter));
+            let old = old.map_or_else(
+                || policy.detach(),
+                |old| Tensor::from_slice(&old[total.log_probs.len()..][..batch.targets.len()]).to(self.model.device()),
+            );
+            let log_probs = LogProbs { policy: &policy, old: &old, reference: reference.as_ref() };
+            let loss = objective::loss(&self.settings.objective, batch, log_probs);
+            total.values += self.adapter.gradient(&loss);
+            total.loss += loss.double_value(&[]);
+            total.log_probs.extend(to_vec(&policy));
+            total.entropies.extend(to_vec(&entropies));
+        }
+        total
+    }
+
+    /// Scores the tokens that the model wrote in `episode`, in order.
+    pub fn score(&self, episode: &Episode) -> Scores {
+        let batch = MicroBatch::new(&[Sample { episode, advantage: 0.0, share: 0.0 }]);
+        self.model.score(&batch.tree, Some(&self.adapter), &batch.targets, self.distribution)
+    }
+
+    /// A copy of everything that a resume needs.
+    pub fn state(&self) -> TrainerState {
+        let AdamW { updates, mean, mean_square } = &self.optimizer;
+        TrainerState { updates: *updates, vectors: [self.adapter.flat(), mean, mean_square].map(to_vec) }
+    }
+
+    /// Continues from `state`.
+    pub fn restore(&mut self, state: &TrainerState) -> anyhow::Result<()> {
+        let AdamW { updates, mean, mean_square } = &mut self.optimizer;
+        for (tensor, values) in [self.adapter.flat_mut(), mean, mean_square].into_iter().zip(&state.vectors) {
+            ensure!(tensor.numel() == values.len(), "the checkpoint is of another adapter");
+            tensor.copy_(&Tensor::from_slice(values));
+        }
+        *updates = state.updates;
+        Ok(())
+    }
+}

@@ -1,0 +1,128 @@
+//! One file for each checkpoint: safetensors, with the run's progress and a checksum in its metadata.
+
+use std::{
+    collections::HashMap,
+    fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, bail, ensure};
+use safetensors::{Dtype, SafeTensors, tensor::TensorView};
+use serde::{Deserialize, Serialize};
+use tracing::warn;
+use troupe_service::InputError;
+
+use super::{EvalRecord, StepRecord, write_atomically};
+use crate::grpo::TrainerState;
+
+const FORMAT: &str = "1";
+const TENSORS: [&str; 3] = ["adapter", "adam_mean", "adam_mean_square"];
+
+/// How far a run has come. Tasks and seeds follow from the step, so nothing of the ledger needs keeping.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Progress {
+    pub step: u64,
+    pub wall_seconds: f64,
+    pub groups: usize,
+    pub uniform_groups: usize,
+    pub failed_groups: usize,
+    pub evaluations: Vec<EvalRecord>,
+}
+
+impl Progress {
+    pub fn count_step(&mut self, record: &StepRecord) {
+        (self.step, self.wall_seconds) = (record.step, record.wall_seconds);
+        self.groups += record.groups;
+        self.uniform_groups += record.groups_uniform;
+        self.failed_groups += record.groups_failed;
+    }
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) struct Saved {
+    pub progress: Progress,
+    pub state: TrainerState,
+    /// The length of each log, to which a resume cuts it back.
+    pub log_bytes: [u64; 3],
+}
+
+#[derive(Serialize, Deserialize)]
+struct Header {
+    progress: Progress,
+    updates: u64,
+    log_bytes: [u64; 3],
+}
+
+/// Writes `saved`, then deletes all but the newest `keep`.
+pub(super) fn write(folder: &Path, saved: &Saved, keep: usize) -> anyhow::Result<()> {
+    let Saved { progress, state, log_bytes } = saved;
+    let header =
+        serde_json::to_string(&Header { progress: progress.clone(), updates: state.updates, log_bytes: *log_bytes })?;
+    let data = state.vectors.each_ref().map(|values| bytemuck::cast_slice::<f32, u8>(values));
+    let metadata = [("troupe_checkpoint", FORMAT.into()), ("checksum", checksum(&header, data)), ("run", header)];
+    let [adapter, mean, mean_square] = data.map(|bytes| TensorView::new(Dtype::F32, vec![bytes.len() / 4], bytes));
+    let views = TENSORS.into_iter().zip([adapter?, mean?, mean_square?]);
+    let bytes =
+        safetensors::serialize(views, Some(HashMap::from(metadata.map(|(key, value)| (key.to_owned(), value)))))?;
+    write_atomically(&folder.join(format!("step-{:06}.safetensors", progress.step)), &bytes)?;
+    // Any with a later step is a damaged one that this run fell back from.
+    for (_, path) in list(folder)?.into_iter().filter(|(step, _)| *step <= progress.step).skip(keep) {
+        fs::remove_file(&path).with_context(|| format!("cannot delete {}", path.display()))?;
+    }
+    Ok(())
+}
+
+/// The newest checkpoint that is whole.
+pub(super) fn read_newest(folder: &Path) -> anyhow::Result<Option<Saved>> {
+    let found = list(folder)?;
+    for (_, path) in &found {
+        match read(path) {
+            Ok(saved) => return Ok(Some(saved)),
+            Err(error) if error.is::<InputError>() => return Err(error),
+            Err(error) => warn!("passing over {}: {error:#}", path.display()),
+        }
+    }
+    if !found.is_empty() {
+        bail!(InputError(format!("every checkpoint in {} is damaged; delete them to start again", folder.display())));
+    }
+    Ok(None)
+}
+
+fn read(path: &Path) -> anyhow::Result<Saved> {
+    let bytes = fs::read(path)?;
+    let (tensors, (_, header)) = (SafeTensors::deserialize(&bytes)?, SafeTensors::read_metadata(&bytes)?);
+    let field = |key: &str| {
+        header.metadata().as_ref().and_then(|fields| fields.get(key)).with_context(|| format!("it has no {key}"))
+    };
+    let format = field("troupe_checkpoint")?;
+    if format != FORMAT {
+        bail!(InputError(format!(
+            "{} has format {format}, from a newer Troupe; this one reads {FORMAT}",
+            path.display()
+        )));
+    }
+    let [adapter, mean, mean_square] = TENSORS.map(|name| tensors.tensor(name).map(|tensor| tensor.data()));
+    let data = [adapter?, mean?, mean_square?];
+    ensure!(checksum(field("run")?, data) == *field("checksum")?, "it does not match its checksum");
+    let Header { progress, updates, log_bytes } = serde_json::from_str(field("run")?)?;
+    Ok(Saved { progress, state: TrainerState { updates, vectors: data.map(bytemuck::pod_collect_to_vec) }, log_bytes })
+}
+
+fn checksum(header: &str, data: [&[u8]; 3]) -> String {
+    let mut hasher = blake3::Hasher::new();
+    data.into_iter().fold(hasher.update(header.as_bytes()), |hasher, bytes| hasher.update(bytes)).finalize().to_string()
+}
+
+/// Each checkpoint's step and path, newest first.
+fn list(folder: &Path) -> anyhow::Result<Vec<(u64, PathBuf)>> {
+    let mut found = Vec::new();
+    for entry in fs::read_dir(folder).with_context(|| format!("cannot list {}", folder.display()))? {
+        let path = entry?.path();
+        let step = path
+            .file_name()
+            .and_then(|name| name.to_str()?.strip_prefix("step-")?.strip_suffix(".safetensors")?.parse().ok());
+        found.extend(step.map(|step| (step, path.clone())));
+    }
+    found.sort_by(|a, b| b.cmp(a));
+    Ok(found)
+}

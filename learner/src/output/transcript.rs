@@ -1,0 +1,90 @@
+//! What became of each group, in `ledger.jsonl`, and what was said in each episode, under `episodes/`.
+
+use std::{fs, path::Path};
+
+use anyhow::Context;
+use serde_json::{Value, json};
+use troupe_proto::{Message, Turn};
+use troupe_service::Settings;
+
+use super::json_lines;
+use crate::{
+    fleet::{Fate, Played, Round},
+    grpo::{StepReport, reward},
+};
+
+/// Each group with its index among those that filled the round's slots, if it is one of them.
+fn indexed(round: &Round) -> impl Iterator<Item = (&Played, Option<usize>)> {
+    let mut indices = 0..;
+    round.groups.iter().map(move |group| (group, if group.fate == Fate::Complete { indices.next() } else { None }))
+}
+
+fn task(group: &Played) -> Value {
+    json!({"scenario": group.task.scenario, "seed": group.task.seed})
+}
+
+/// A line for each group. `report` is the step's, or `None` for an evaluation.
+pub(super) fn ledger(round: &Round, report: Option<&StepReport>) -> impl Iterator<Item = Value> {
+    indexed(round).map(move |(group, index)| {
+        let (fate, reason) = match (&group.fate, report.zip(index)) {
+            (Fate::Failed(reason), _) => ("failed", Some(reason.as_str())),
+            (Fate::Refilled, _) => ("refilled", Some("its rewards were all equal")),
+            (Fate::Complete, None) => ("evaluated", None),
+            (Fate::Complete, Some((report, index))) if report.skips_uniform && report.uniform[index] => {
+                ("skipped", Some("its rewards were all equal"))
+            }
+            (Fate::Complete, Some(_)) => ("trained", None),
+        };
+        json!({
+            "step": round.id.step, "group": group.id.to_string(), "task": task(group), "version": group.version,
+            "fate": fate, "reason": reason, "attempts_failed": group.failures,
+        })
+    })
+}
+
+/// Writes the round's file in `folder`, a line for each episode.
+pub(super) fn write(
+    folder: &Path,
+    round: &Round,
+    report: Option<&StepReport>,
+    settings: &Settings,
+) -> anyhow::Result<()> {
+    let messages = |messages: &[Message]| -> Value {
+        messages.iter().map(|m| json!({"role": m.role, "content": m.content})).collect()
+    };
+    let turn = |turn: &Turn| {
+        let reply = turn.reply.clone().unwrap_or_default();
+        json!({
+            "reply": reply.text, "cut_off": reply.cut_off, "tokens": turn.log_probs.len(),
+            "rewards": turn.rewards, "observation": messages(&turn.observation),
+        })
+    };
+    let lines = indexed(round).flat_map(|(group, index)| {
+        group.episodes.iter().enumerate().map(move |(place, episode)| {
+            json!({
+                "step": round.id.step, "group": group.id.to_string(), "episode": place, "task": task(group),
+                "version": group.version,
+                "reward": reward::total(episode, &settings.env.reward_weights), "rewards": reward::named(episode),
+                "advantage": report.zip(index).map(|(report, index)| report.advantages[index][place]),
+                "stop_reason": episode.stop_reason().label(),
+                "prompt": messages(&episode.prompt), "turns": episode.turns.iter().map(turn).collect::<Value>(),
+            })
+        })
+    });
+    let path = folder.join(format!("{}-{:06}.jsonl", round.id.label(), round.id.step));
+    fs::write(&path, json_lines(lines)?).with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Deletes the transcripts of steps after `step`, which a resume plays again.
+pub(super) fn remove_after(folder: &Path, step: u64) -> anyhow::Result<()> {
+    for entry in fs::read_dir(folder).with_context(|| format!("cannot list {}", folder.display()))? {
+        let path = entry?.path();
+        let name = path.file_name().and_then(|name| name.to_str()?.strip_suffix(".jsonl")?.split_once('-'));
+        if let Some(("train" | "eval", number)) = name
+            && number.parse().is_ok_and(|number: u64| number > step)
+        {
+            fs::remove_file(&path).with_context(|| format!("cannot delete {}", path.display()))?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,41 @@
+//! How the learner's process uses the machine: its device, its threads and its allocator.
+
+use tch::{Cuda, Device};
+use troupe_service::{InputError, RunFile, settings};
+
+/// The device that the settings ask for. A GPU that is asked for and absent is an error, never a quiet CPU run.
+pub(crate) fn choose_device(run: &RunFile) -> Result<Device, InputError> {
+    match run.settings.device {
+        settings::Device::Auto => Ok(Device::cuda_if_available()),
+        settings::Device::Cpu => Ok(Device::Cpu),
+        settings::Device::Cuda(index) if (index as i64) < Cuda::device_count() => Ok(Device::Cuda(index)),
+        settings::Device::Cuda(_) if !tch::utils::has_cuda() => Err(run.error(
+            "device",
+            "CUDA is not available: it needs a GPU, its driver, and a learner built with LIBTORCH set to a CUDA build",
+        )),
+        settings::Device::Cuda(_) => Err(run.error("device", format!("CUDA sees {} GPUs", Cuda::device_count()))),
+    }
+}
+
+/// Threads for libtorch, and for each local actor. Spinning pools that fight over a core are several times slower,
+/// so they split the budget when they run at once, and each has all of it when they take turns.
+pub(crate) fn split_threads(budget: usize, local_actors: usize, overlapping: bool) -> (usize, usize) {
+    if overlapping && local_actors > 0 {
+        (budget.div_ceil(2), (budget / 2 / local_actors).max(1))
+    } else {
+        (budget, (budget / local_actors.max(1)).max(1))
+    }
+}
+
+/// Makes glibc keep freed tensors for the next ones. By default it returns each to the kernel and faults
+/// it in again, page by page. This holds for the main thread, which is why training runs there.
+pub(crate) fn retain_freed_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    for (parameter, value) in [(libc::M_MMAP_MAX, 0), (libc::M_TRIM_THRESHOLD, i32::MAX), (libc::M_TOP_PAD, 64 << 20)] {
+        #[allow(unsafe_code)]
+        // SAFETY: `mallopt` takes two integers, and locks the allocator itself.
+        unsafe {
+            libc::mallopt(parameter, value)
+        };
+    }
+}
