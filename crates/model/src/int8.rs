@@ -1,8 +1,8 @@
 //! The base model as actors hold it: int8 weights in blocks, laid out so that kernels use the mapped file as it is.
 //!
 //! It is a safetensors file. A matrix is cut into panels of [`PANEL`] rows, and a panel into blocks of [`BLOCK`]
-//! columns, padded with zeros. Each row of a block has its own bf16 scale. Norms and the embedding keep the
-//! checkpoint's precision. Metadata holds the format's version and the architecture.
+//! columns, padded with zeros. Each row of a block is [`spread`], divided by [`BLOCK`], and rounded under its own bf16
+//! scale. Norms and the embedding keep the checkpoint's precision. Metadata holds the version and the architecture.
 
 use std::{
     collections::HashMap,
@@ -48,12 +48,28 @@ impl Matrix<'_> {
         self.values.len() / self.blocks
     }
 
-    /// The weight that the integers stand for.
+    /// The number that an integer stands for. It multiplies activations that have been [`spread`].
     pub fn get(&self, row: usize, column: usize) -> f32 {
         let block = row / PANEL * self.blocks + column / BLOCK;
         let value = self.values[block][column % BLOCK / QUAD][row % PANEL][column % QUAD];
         f32::from(value) * self.scales[block][row % PANEL].to_f32()
     }
+}
+
+/// The Walsh-Hadamard transform of a block. Applied to both sides, it multiplies a dot product by [`BLOCK`] and
+/// changes nothing else. But an outlier, which would take the block's whole range, is now shared by every element.
+/// On SmolLM2 that leaves a third of the KL divergence that plain blocks cost.
+#[inline(always)]
+pub fn spread(block: [f32; BLOCK]) -> [f32; BLOCK] {
+    #[inline(always)]
+    fn stage(x: [f32; BLOCK]) -> [f32; BLOCK] {
+        let mut out = [0.0; BLOCK];
+        for i in 0..BLOCK / 2 {
+            (out[2 * i], out[2 * i + 1]) = (x[i] + x[i + BLOCK / 2], x[i] - x[i + BLOCK / 2]);
+        }
+        out
+    }
+    stage(stage(stage(stage(stage(block)))))
 }
 
 /// Quantizes row-major `weights`. `None` if one is not finite.
@@ -64,6 +80,9 @@ pub fn quantize(weights: &[f32], columns: usize) -> Option<(Vec<BlockValues>, Ve
         (bytemuck::zeroed_vec(count), bytemuck::zeroed_vec(count));
     for (row, weights) in weights.chunks(columns).enumerate() {
         for (block, weights) in (row / PANEL * blocks..).zip(weights.chunks(BLOCK)) {
+            let mut padded = [0.0; BLOCK];
+            padded.iter_mut().zip(weights).for_each(|(padded, weight)| *padded = weight / BLOCK as f32);
+            let weights = spread(padded);
             let largest = f32::from_bits(weights.iter().map(|weight| weight.abs().to_bits()).max()?);
             if !largest.is_finite() {
                 return None;
@@ -211,9 +230,13 @@ mod tests {
             let (values, scales) = quantize(&weights, columns).unwrap();
             let matrix = Matrix { blocks: columns.div_ceil(BLOCK), values: &values, scales: &scales };
             for (row, weights) in weights.chunks(columns).enumerate() {
-                for (column, weight) in weights.iter().enumerate() {
-                    let largest = weights.chunks(BLOCK).nth(column / BLOCK).unwrap().iter().fold(0f32, |a, b| a.max(b.abs()));
-                    prop_assert!((matrix.get(row, column) - weight).abs() <= 0.505 * largest / 127.0);
+                for (block, weights) in weights.chunks(BLOCK).enumerate() {
+                    let sign = |i: usize, j: usize| if (i & j).count_ones().is_multiple_of(2) { 1.0 } else { -1.0 };
+                    let exact = |i| weights.iter().enumerate().map(|(j, weight)| sign(i, j) * weight).sum::<f32>() / 32.0;
+                    let step = (0..BLOCK).map(exact).fold(0f32, |a, b| a.max(b.abs())) / 127.0;
+                    for i in 0..BLOCK {
+                        prop_assert!((matrix.get(row, block * BLOCK + i) - exact(i)).abs() <= 0.505 * step);
+                    }
                 }
             }
         }

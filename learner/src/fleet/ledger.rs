@@ -74,6 +74,12 @@ struct Seat {
     failures: u32,
 }
 
+impl Seat {
+    fn is_open(&self) -> bool {
+        self.lease.is_none() && self.episode.is_none()
+    }
+}
+
 struct Group {
     task: Task,
     /// Fixed by its first lease.
@@ -237,16 +243,13 @@ impl Ledger {
 
     fn lend_one(&mut self) -> Option<()> {
         let id = *self.lendable.first()?;
-        let group = self.groups.get_mut(&id)?;
-        let open: Vec<_> = group
-            .seats
-            .iter_mut()
-            .enumerate()
-            .filter(|(_, seat)| seat.lease.is_none() && seat.episode.is_none())
-            .collect();
         // A group stays whole, to share its prompt, unless that would leave actors idle.
-        let idle = self.actors.values().filter(|actor| actor.load == 0).count();
-        let share = open.len().div_ceil(idle.div_ceil(self.lendable.len()).max(1));
+        let idle = self.actors.values().filter(|actor| actor.load == 0).count().max(1);
+        let next_up = self.lendable.iter().take(idle).filter_map(|id| self.groups.get(id));
+        let fair = next_up.flat_map(|group| &group.seats).filter(|seat| seat.is_open()).count().div_ceil(idle);
+        let group = self.groups.get_mut(&id)?;
+        let open: Vec<_> = group.seats.iter_mut().enumerate().filter(|(_, seat)| seat.is_open()).collect();
+        let share = open.len().min(fair);
         let fits = |actor: &Actor| actor.load + share.min(actor.capacity) <= actor.capacity;
         let (&holder, actor) =
             self.actors.iter_mut().filter(|(_, actor)| fits(actor)).min_by_key(|(_, actor)| actor.load)?;

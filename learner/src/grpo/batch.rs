@@ -36,7 +36,14 @@ pub(super) struct MicroBatch<'a> {
 }
 
 impl<'a> MicroBatch<'a> {
-    pub fn new(samples: &[Sample<'a>]) -> Self {
+    /// For scoring alone.
+    pub fn unweighted(episodes: impl IntoIterator<Item = &'a Episode>) -> Self {
+        Self::new(
+            &episodes.into_iter().map(|episode| Sample { episode, advantage: 0.0, share: 0.0 }).collect::<Vec<_>>(),
+        )
+    }
+
+    fn new(samples: &[Sample<'a>]) -> Self {
         let tree = PrefixTree::new(&samples.iter().flat_map(Sample::inputs).collect::<Vec<_>>());
         let (targets, sampler_log_probs, advantages, shares, episodes) = Default::default();
         let mut batch = Self { tree, targets, sampler_log_probs, advantages, shares, episodes };

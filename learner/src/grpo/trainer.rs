@@ -13,6 +13,9 @@ use super::{
     reward,
 };
 
+/// Sampled tokens enough to estimate `sampler_kl` from.
+const PROBE_TOKENS: usize = 64;
+
 /// A step's episodes, scored and packed.
 #[derive(Debug)]
 pub struct Prepared<'a> {
@@ -105,16 +108,7 @@ impl Trainer {
     pub fn step(&mut self, step: u64, groups: &[&[Episode]]) -> StepReport {
         let prepared = self.prepare(groups);
         let (rate, passes) = (learning_rate(&self.settings.train, step), self.settings.objective.passes);
-        // With nothing to train, one episode still shows whether the sampler agrees with the learner.
-        let probe =
-            groups.first().and_then(|group| group.first()).filter(|_| prepared.batches.is_empty()).map(|episode| {
-                let Scores { log_probs, entropies } = no_grad(|| self.score(episode));
-                (
-                    episode.turns.iter().flat_map(|turn| turn.log_probs.clone()).collect(),
-                    to_vec(&log_probs),
-                    to_vec(&entropies),
-                )
-            });
+        let probe = prepared.batches.is_empty().then(|| self.probe(groups));
 
         let (mut loss, mut grad_norm, mut first_pass) = (0.0, 0.0, None::<(Vec<f32>, Vec<f32>)>);
         for _ in 0..passes {
@@ -202,8 +196,22 @@ impl Trainer {
 
     /// Scores the tokens that the model wrote in `episode`, in order.
     pub fn score(&self, episode: &Episode) -> Scores {
-        let batch = MicroBatch::new(&[Sample { episode, advantage: 0.0, share: 0.0 }]);
+        let batch = MicroBatch::unweighted([episode]);
         self.model.score(&batch.tree, Some(&self.adapter), &batch.targets, self.distribution)
+    }
+
+    /// With nothing to train, a few episodes still show whether the sampler agrees with the learner.
+    /// Gives the sampler's log-probabilities, the learner's, and its entropies.
+    fn probe(&self, groups: &[&[Episode]]) -> (Vec<f32>, Vec<f32>, Vec<f32>) {
+        let mut tokens = 0;
+        let episodes = groups.iter().copied().flatten().take_while(|episode| {
+            let wanted = tokens < PROBE_TOKENS;
+            tokens += episode.completion_tokens();
+            wanted
+        });
+        let batch = MicroBatch::unweighted(episodes);
+        let scores = no_grad(|| self.model.score(&batch.tree, Some(&self.adapter), &batch.targets, self.distribution));
+        (batch.sampler_log_probs, to_vec(&scores.log_probs), to_vec(&scores.entropies))
     }
 
     /// A copy of everything that a resume needs.

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
-use troupe_model::int8::{BLOCK, BlockScales, BlockValues, Matrix, PANEL, QUAD, round_to_i8};
+use troupe_model::int8::{BLOCK, BlockScales, BlockValues, Matrix, PANEL, QUAD, round_to_i8, spread};
 
 use super::{
     Isa, Pool, dispatch, row_tiles,
@@ -25,10 +25,11 @@ pub(crate) struct QuantizedBlock {
     pub bias: i32,
 }
 
-/// Quantizes `activations`, whose length is a multiple of [`BLOCK`]. NaN and infinity survive, in the scale.
+/// Spreads and rounds `activations`, whose length is a multiple of [`BLOCK`]. NaN and infinity survive, in the scale.
 pub(crate) fn quantize(isa: Isa, activations: &[f32], out: &mut [QuantizedBlock]) {
     dispatch!(isa, |_| {
         for (activations, out) in activations.as_chunks::<BLOCK>().0.iter().zip(out) {
+            let activations = spread(*activations);
             let mut largest = 0;
             for activation in activations {
                 largest = largest.max(activation.abs().to_bits());

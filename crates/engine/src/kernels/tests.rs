@@ -6,10 +6,12 @@ use troupe_model::int8::{self, BLOCK, Matrix, PANEL};
 
 use super::{float_gemm::Narrow, *};
 
-/// Mostly ordinary values, with zeros, outliers, and runs at full scale that would saturate a careless kernel.
+/// Mostly ordinary values, with zeros, outliers, and blocks that would saturate a careless kernel.
 fn floats(count: usize) -> impl Strategy<Value = Vec<f32>> {
     let mixed = prop_oneof![12 => -2f32..2.0, 1 => Just(0.0), 1 => -100f32..100.0];
-    prop_oneof![4 => vec(mixed, count), 1 => vec(prop_oneof![Just(1f32), Just(-1.0)], count), 1 => Just(vec![1.0; count])]
+    // Spreading turns one value alone into a whole block at full scale.
+    let spikes = (0..count).map(|i| if i % BLOCK == 0 { -1.0 } else { 0.0 }).collect::<Vec<f32>>();
+    prop_oneof![4 => vec(mixed, count), 1 => vec(prop_oneof![Just(1f32), Just(-1.0)], count), 1 => Just(spikes)]
 }
 
 fn row() -> impl Strategy<Value = Vec<f32>> {
@@ -89,11 +91,11 @@ proptest! {
 
     #[test]
     fn activations_are_rounded_to_the_nearest_step(activations in floats(3 * BLOCK)) {
+        let spread: Vec<f32> = activations.as_chunks().0.iter().flat_map(|block| int8::spread(*block)).collect();
         for isa in Isa::available() {
-            let blocks = quantized(isa, &activations);
-            for (index, rounded) in dequantized(&blocks).into_iter().enumerate() {
-                let largest = activations[index / BLOCK * BLOCK..][..BLOCK].iter().fold(0f32, |a, b| a.max(b.abs()));
-                prop_assert!((rounded - f64::from(activations[index])).abs() <= f64::from(largest) / 127.0 * 0.5001);
+            for (index, rounded) in dequantized(&quantized(isa, &activations)).into_iter().enumerate() {
+                let largest = spread[index / BLOCK * BLOCK..][..BLOCK].iter().fold(0f32, |a, b| a.max(b.abs()));
+                prop_assert!((rounded - f64::from(spread[index])).abs() <= f64::from(largest) / 127.0 * 0.5001);
             }
         }
     }

@@ -1,0 +1,20 @@
+#!/usr/bin/env bash
+# Runs the reference tests against values that Python computes now: test-live.sh PYTHON LEARNER MODEL
+set -euo pipefail
+
+python=$1 learner=$2 model=$3
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+
+compare() {
+    "$python" tests/reference/make_reference.py --out "$scratch/$1" "${@:2}"
+    REFERENCE_DIR=$scratch/$1 cargo test --release --locked --workspace --test maths reference::
+}
+
+echo "Every objective and schedule, on the tiny model"
+compare tiny --model tests/fixtures/tiny-llama
+
+echo "An adapter that Troupe trains on $model, loaded by PEFT"
+"$learner" --config examples/helpdesk/run.toml --out "$scratch/run" \
+    --set "model.name=$model" --set train.steps=3 --set eval.every=0
+compare real --model "$model" --adapter "$scratch/run/adapter" --cases dapo,corrected

@@ -1,0 +1,59 @@
+//! Wrong input stops a run before it starts, with exit code 2 and the cause.
+
+use std::fs;
+
+use crate::support::{Folder, assert_says};
+
+async fn assert_refused(folder: &Folder, flags: &str, causes: &[&str]) {
+    let said = folder.learner(&format!("--out out {flags}")).exits_with(2).await;
+    causes.iter().for_each(|cause| assert_says(&said, cause));
+    assert!(!folder.path("out").exists());
+}
+
+#[tokio::test]
+async fn wrong_settings_and_flags_are_named() {
+    let folder = Folder::with_dataset();
+    for (flags, cause) in [
+        ("--set env.name=datasets", "`dataset`"),
+        ("--set env.options.promt_field=x", "`env.options.prompt_field`"),
+        ("--set env.reward_weights.corect=2", "the nearest is `correct`"),
+        ("--set device=cuda:63", "CUDA"),
+        ("--set model.name=./absent", "there is no folder"),
+        ("--set model.name=someone/absent", "HF_HUB_OFFLINE"),
+        ("--set sampling.max_context=9999", "the model's limit is 2048"),
+        ("--local-actors 0", "needs --bind"),
+        ("--bind nonsense", "--bind nonsense"),
+    ] {
+        assert_refused(&folder, flags, &[cause]).await;
+    }
+    folder.write("run.toml", folder.read("run.toml").replace("group_size", "groupsize"));
+    assert_refused(&folder, "", &["run.toml:13: train.groupsize", "`train.group_size`"]).await;
+}
+
+#[tokio::test]
+async fn broken_rows_are_named_with_their_line() {
+    let folder = Folder::with_dataset();
+    let rows = folder.read("rows.jsonl");
+    folder.write("rows.jsonl", rows.replace("\"Row 7\",", "\"Row 7\""));
+    assert_refused(&folder, "", &["rows.jsonl:8"]).await;
+    folder.write("rows.jsonl", rows.replace("\"Row 2\", \"answer\"", "\"Row 2\", \"label\""));
+    assert_refused(&folder, "", &["rows.jsonl:3", "answer"]).await;
+}
+
+#[tokio::test]
+async fn an_unsupported_or_damaged_model_is_named() {
+    let folder = Folder::with_dataset();
+    let config = folder.read("model/config.json");
+    folder.write("model/config.json", config.replace("\"llama\"", "\"gpt2\""));
+    assert_refused(
+        &folder,
+        "",
+        &["run.toml:6: model.name", "config.json: line ", "model_type \"gpt2\" is not supported"],
+    )
+    .await;
+    folder.write("model/config.json", config.replace("\"intermediate_size\": 96", "\"intermediate_size\": 64"));
+    assert_refused(&folder, "", &["gate_proj.weight has shape [96, 64]"]).await;
+    folder.write("model/config.json", config);
+    folder.write("model/model.safetensors", &fs::read(folder.path("model/model.safetensors")).unwrap()[..9000]);
+    assert_refused(&folder, "", &["model.safetensors: the file is cut short"]).await;
+}

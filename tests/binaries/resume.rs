@@ -1,0 +1,92 @@
+//! A run that is stopped, and the directory that it owns.
+
+use std::fs;
+
+use crate::{
+    scripted::{Answer, Scripted, by_length},
+    support::{Folder, assert_says, repository},
+};
+
+#[tokio::test]
+async fn an_interrupted_or_killed_run_resumes_to_the_same_adapter_and_logs() {
+    let steady = Scripted::serve(|call| by_length(&call)).await;
+    // With 5 evaluation episodes first and 8 a step: once in step 2, and once in step 6.
+    let pausing =
+        Scripted::serve(|call| if [20, 63].contains(&call.serial) { Answer::Hang } else { by_length(&call) }).await;
+    let folder = Folder::with_environment(&steady.url);
+    folder.train("--out steady --set train.steps=8").await;
+
+    let command = format!("--out out --set train.steps=8 --set checkpoint.every=3 --set env.urls={}", pausing.url);
+    let first = folder.learner(&command);
+    pausing.hangs().await;
+    assert_says(&folder.learner(&command).exits_with(2).await, "another learner is using this directory");
+    first.signal("TERM").await;
+    assert_says(&first.exits_with(75).await, "interrupted after step 1");
+
+    let mut second = folder.learner(&command);
+    second.says("resuming after step 1").await;
+    pausing.hangs().await;
+    second.kill().await;
+    assert_eq!(folder.lines("out/metrics.jsonl").len(), 5);
+    assert_says(&folder.train(&command).await, "resuming after step 3");
+
+    assert!(folder.adapter("out") == folder.adapter("steady"));
+    for (log, field) in [("metrics", "step"), ("metrics", "loss"), ("eval", "reward_mean"), ("ledger", "version")] {
+        assert_eq!(
+            folder.column(&format!("out/{log}.jsonl"), field),
+            folder.column(&format!("steady/{log}.jsonl"), field)
+        );
+    }
+    assert!(folder.column("out/metrics.jsonl", "wall_seconds").is_sorted());
+    assert_eq!(folder.path("out/checkpoints").read_dir().unwrap().count(), 2);
+}
+
+#[tokio::test]
+async fn a_damaged_checkpoint_falls_back_to_the_one_before() {
+    let folder = Folder::with_dataset();
+    folder.train("--out out --set checkpoint.every=4").await;
+    let (adapter, last) = (folder.adapter("out"), "out/checkpoints/step-000006.safetensors");
+    let mut bytes = fs::read(folder.path(last)).unwrap();
+    *bytes.last_mut().unwrap() ^= 1;
+    folder.write(last, bytes);
+    let said = folder.train("--out out").await;
+    assert_says(&said, "does not match its checksum");
+    assert_says(&said, "resuming after step 4");
+    assert!(folder.adapter("out") == adapter);
+    assert_eq!(folder.column("out/eval.jsonl", "step"), [0.0, 4.0, 6.0]);
+}
+
+#[tokio::test]
+async fn another_run_never_overwrites_a_directory() {
+    let folder = Folder::with_dataset();
+    folder.train("--out out").await;
+    let (metrics, adapter) = (folder.read("out/metrics.jsonl"), folder.adapter("out"));
+    for (flags, cause) in [
+        ("--out out --set train.learning_rate=0.5", "train.learning_rate was 0.001 and is now 0.5"),
+        ("--out out --set env.options.reply_pattern=e", "the environment's data or options changed"),
+        ("--out out --set train.steps=2", "its run has taken 6 steps"),
+        ("--out .", "a run would overwrite its run.toml"),
+    ] {
+        assert_says(&folder.learner(flags).exits_with(2).await, cause);
+    }
+    assert_says(&folder.train("--out out").await, "Held-out reward after");
+    assert!(folder.read("out/metrics.jsonl") == metrics && folder.adapter("out") == adapter);
+
+    for seed in [0, 1, 0] {
+        folder.train(&format!("--set seed={seed}")).await;
+    }
+    assert_eq!(folder.path("runs").read_dir().unwrap().count(), 2);
+}
+
+/// The stored run must never be made again: it stands for what users have on their disks.
+#[tokio::test]
+async fn a_directory_of_format_1_goes_on_training() {
+    let folder = Folder::with_dataset();
+    let stored = repository().join("tests/fixtures/run-format-1");
+    let copy = std::process::Command::new("cp").arg("-r").arg(stored).arg(folder.path("out")).status();
+    assert!(copy.unwrap().success());
+    let before = folder.read("out/metrics.jsonl");
+    assert_says(&folder.train("--out out --set lora.rank=1").await, "resuming after step 2 of 6");
+    assert!(folder.read("out/metrics.jsonl").starts_with(&before));
+    assert_eq!(folder.column("out/metrics.jsonl", "step"), [1.0, 2.0, 3.0, 4.0, 5.0, 6.0]);
+}

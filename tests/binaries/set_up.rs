@@ -1,0 +1,72 @@
+//! What is shipped beside the code.
+
+use std::fs;
+
+use tokio::process::Command;
+use troupe_service::{RunFile, Settings};
+
+use crate::support::{Process, assert_says, binary, repository};
+
+#[test]
+fn every_example_loads() {
+    let examples: Vec<_> =
+        repository().join("examples").read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
+    assert!(!examples.is_empty());
+    for example in examples {
+        let environment =
+            troupe_env_server::build(&RunFile::load(&example.join("run.toml"), [], &[]).unwrap()).unwrap();
+        assert!(
+            environment.describe().scenarios.iter().all(|scenario| scenario.train_tasks > 0 && scenario.eval_tasks > 0)
+        );
+    }
+}
+
+#[test]
+fn every_setting_is_documented_with_its_default() {
+    let page = fs::read_to_string(repository().join("docs/configuration.md")).unwrap();
+    let check = |key: String, default: &serde_json::Value| {
+        let row = page
+            .lines()
+            .find_map(|line| line.strip_prefix(&format!("| `{key}` | ")))
+            .unwrap_or_else(|| panic!("no row for {key}"));
+        let written = row.split(" |").next().unwrap().trim_matches('`');
+        match default {
+            serde_json::Value::Number(number) => assert_eq!(written.parse().ok(), number.as_f64(), "{key}"),
+            serde_json::Value::Bool(flag) => assert_eq!(written, flag.to_string(), "{key}"),
+            serde_json::Value::String(word) if !word.is_empty() => assert_eq!(written, word, "{key}"),
+            _ => {}
+        }
+    };
+    for (name, value) in serde_json::json!(Settings::default()).as_object().unwrap() {
+        match value.as_object() {
+            Some(table) => table.iter().for_each(|(key, default)| check(format!("{name}.{key}"), default)),
+            None => check(name.clone(), value),
+        }
+    }
+}
+
+#[tokio::test]
+async fn only_the_learner_needs_libtorch() {
+    for (name, needs) in [("learner", true), ("actor", false), ("env-server", false)] {
+        let libraries = Process::spawn(Command::new("ldd").arg(binary(name))).exits_with(0).await;
+        assert_eq!(libraries.contains("libtorch"), needs, "{name}: {libraries}");
+    }
+}
+
+#[tokio::test]
+async fn an_existing_libtorch_is_respected_and_a_wrong_one_is_named() {
+    let folder = tempfile::tempdir().unwrap();
+    let check =
+        || Process::spawn(Command::new(repository().join("scripts/libtorch.sh")).env("LIBTORCH", folder.path()));
+    assert_says(&check().exits_with(2).await, "holds no libtorch");
+
+    let headers = folder.path().join("include/torch/headeronly");
+    fs::create_dir_all(&headers).unwrap();
+    let header = |minor| {
+        format!("#define TORCH_VERSION_MAJOR 2\n#define TORCH_VERSION_MINOR {minor}\n#define TORCH_VERSION_PATCH 0\n")
+    };
+    fs::write(headers.join("version.h"), header(11)).unwrap();
+    assert_says(&check().exits_with(2).await, "is libtorch 2.11.0, and Troupe needs 2.13.0");
+    fs::write(headers.join("version.h"), header(13)).unwrap();
+    assert_eq!(check().exits_with(0).await.trim(), folder.path().to_str().unwrap());
+}
