@@ -1,6 +1,8 @@
 //! What an environment must do.
 
-use troupe_proto::{Description, Observation, Reply, Task};
+use troupe_proto::{Baseline, Description, Observation, Reply, Task};
+
+use crate::Rng;
 
 /// A source of tasks. It sees messages, never tokens, and starts many episodes at once.
 #[tonic::async_trait]
@@ -22,6 +24,16 @@ pub trait Environment: Send + Sync + 'static {
 pub trait Episode: Send {
     /// Scores one reply and answers it. It is not called again after an observation that is `done`.
     async fn step(&mut self, reply: Reply) -> Result<Observation, EnvError>;
+
+    /// A limit of the run's has ended the episode early. Gives the rewards and metrics that are still due.
+    async fn finish(&mut self) -> Result<Observation, EnvError> {
+        Ok(Observation::end())
+    }
+
+    /// What `policy` would reply now, if the description lists it. [`Self::step`] is called with the reply next.
+    fn baseline(&mut self, _policy: Baseline, _rng: &mut Rng) -> Option<Reply> {
+        None
+    }
 }
 
 /// Why an episode cannot go on. It is never scored: what the model did wrong belongs in the rewards.

@@ -6,10 +6,14 @@ mod dataset;
 mod environment;
 mod fingerprint;
 mod registry;
+mod rng;
+pub mod rollout;
 mod rows;
 mod service;
 mod system_prompt;
 
 pub use environment::{EnvError, Environment, Episode};
+pub use fingerprint::Fingerprint;
 pub use registry::build;
+pub use rng::Rng;
 pub use service::{EnvironmentService, SERVICE_NAME, service};

@@ -15,10 +15,10 @@ use tonic::{Request, Response, Status, Streaming};
 use troupe_proto::{
     DescribeRequest, Description, MAX_MESSAGE_BYTES, Observation, PlayRequest,
     environment_server::{self, EnvironmentServer},
-    play_request::Request::{Reply, Task},
+    play_request::Request::{Baseline, Finish, Reply, Task},
 };
 
-use crate::{EnvError, Environment};
+use crate::{EnvError, Environment, Rng};
 
 /// The service's name in health checks and reflection.
 pub const SERVICE_NAME: &str = environment_server::SERVICE_NAME;
@@ -77,7 +77,7 @@ impl environment_server::Environment for EnvironmentService {
     }
 }
 
-/// Plays one episode until it is done or the client stops, as it does at a turn limit.
+/// Plays one episode until it is done or the client stops.
 async fn play(
     env: Arc<dyn Environment>,
     mut requests: Streaming<PlayRequest>,
@@ -88,8 +88,8 @@ async fn play(
     };
     let (mut episode, mut observation) = env.start(&task).await?;
     loop {
-        if let Some((name, value)) = observation.rewards.iter().find(|(_, value)| !value.is_finite()) {
-            return Err(EnvError::Failed(format!("the reward `{name}` is {value}, which is not finite")).into());
+        if let Some((name, value)) = observation.rewards.iter().chain(&observation.metrics).find(|(_, value)| !value.is_finite()) {
+            return Err(EnvError::Failed(format!("the reward or metric `{name}` is {value}, which is not finite")).into());
         }
         let done = observation.done;
         if client.send(Ok(observation)).await.is_err() || done {
@@ -98,6 +98,12 @@ async fn play(
         let Some(PlayRequest { request }) = requests.message().await? else { return Ok(()) };
         observation = match request {
             Some(Reply(reply)) => episode.step(reply).await?,
+            Some(Baseline(turn)) => {
+                let missing = || Status::unimplemented(format!("the environment has no {} policy", turn.policy().label()));
+                let reply = episode.baseline(turn.policy(), &mut Rng::new(turn.seed)).ok_or_else(missing)?;
+                Observation { baseline_reply: Some(reply.clone()), ..episode.step(reply).await? }
+            }
+            Some(Finish(_)) => Observation { done: true, ..episode.finish().await? },
             Some(Task(_)) => return Err(Status::invalid_argument("a Play stream carries one task; open another")),
             None => return Err(Status::invalid_argument("expected a reply, but the request is empty")),
         };

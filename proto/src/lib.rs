@@ -47,3 +47,89 @@ impl Episode {
         matches!(self.stop_reason(), StopReason::TokenLimit | StopReason::ContextLimit)
     }
 }
+
+impl Baseline {
+    /// The name that logs and flags use.
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Unspecified => "unspecified",
+            Self::Random => "random",
+            Self::Heuristic => "heuristic",
+        }
+    }
+}
+
+impl Reply {
+    /// A complete reply that says `text`.
+    pub fn text(text: impl Into<String>) -> Self {
+        Self { text: text.into(), ..Self::default() }
+    }
+
+    /// A reply that calls the tool `name`, with `arguments` that print as a JSON object.
+    pub fn call(name: &str, arguments: impl std::fmt::Display) -> Self {
+        let tool_calls = vec![ToolCall { name: name.into(), arguments: arguments.to_string() }];
+        Self { tool_calls, ..Self::text(format!("{name} {arguments}")) }
+    }
+}
+
+impl ReplyForm {
+    /// JSON that fits `schema`.
+    pub fn json_schema(schema: impl std::fmt::Display) -> Self {
+        Self { form: Some(reply_form::Form::JsonSchema(schema.to_string())) }
+    }
+
+    /// Text that matches `pattern` as a whole.
+    pub fn regex(pattern: impl Into<String>) -> Self {
+        Self { form: Some(reply_form::Form::Regex(pattern.into())) }
+    }
+
+    /// Exactly one of `choices`.
+    pub fn choices(choices: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { form: Some(reply_form::Form::Choices(Choices { choices: choices.into_iter().map(Into::into).collect() })) }
+    }
+
+    /// One call of one of the episode's tools.
+    pub fn tool_call() -> Self {
+        Self { form: Some(reply_form::Form::ToolCall(AnyToolCall {})) }
+    }
+}
+
+impl Observation {
+    /// An observation in which `role` says `content`.
+    pub fn say(role: &str, content: impl Into<String>) -> Self {
+        Self::default().then(role, content)
+    }
+
+    /// An observation that ends the episode.
+    pub fn end() -> Self {
+        Self { done: true, ..Self::default() }
+    }
+
+    /// Adds a message.
+    pub fn then(mut self, role: &str, content: impl Into<String>) -> Self {
+        self.messages.push(Message::new(role, content));
+        self
+    }
+
+    /// Adds `value` to the reward `name`.
+    pub fn reward(mut self, name: &str, value: f64) -> Self {
+        *self.rewards.entry(name.into()).or_default() += value;
+        self
+    }
+
+    /// Sets the metric `name`.
+    pub fn metric(mut self, name: &str, value: f64) -> Self {
+        self.metrics.insert(name.into(), value);
+        self
+    }
+
+    /// Declares the form of the next reply.
+    pub fn with_form(self, form: ReplyForm) -> Self {
+        Self { form: Some(form), ..self }
+    }
+
+    /// Marks the last reply as one that could not be parsed.
+    pub fn malformed(self) -> Self {
+        Self { malformed: true, ..self }
+    }
+}

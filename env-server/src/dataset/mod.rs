@@ -119,9 +119,10 @@ impl Environment for Dataset {
         let (train_tasks, eval_tasks) = (self.train.len() as u64, self.eval.len() as u64);
         Description {
             name: NAME.into(),
-            scenarios: vec![Scenario { name: SCENARIO.into(), train_tasks, eval_tasks }],
+            scenarios: vec![Scenario { name: SCENARIO.into(), train_tasks, eval_tasks, weight: None }],
             reward_names: vec![REWARD.into()],
             fingerprint: self.fingerprint.clone(),
+            ..Description::default()
         }
     }
 
@@ -155,6 +156,6 @@ struct Question {
 impl Episode for Question {
     async fn step(&mut self, reply: Reply) -> Result<Observation, EnvError> {
         let correct = self.scoring.accepts(&self.answer, &reply.text)?;
-        Ok(Observation { messages: Vec::new(), rewards: [(REWARD.into(), correct.into())].into(), done: true })
+        Ok(Observation::end().reward(REWARD, correct.into()))
     }
 }
