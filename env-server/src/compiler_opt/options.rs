@@ -1,0 +1,90 @@
+//! The environment's `[env.options]`. `docs/environments/compiler-opt.md` describes them for users.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use troupe_service::{InputError, RunFile};
+
+use super::generate::Shape;
+
+pub(super) const MAX_TURNS: u32 = 64;
+
+/// Where a scenario's programs come from, easiest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Source {
+    Hinted,
+    Straight,
+    Branches,
+    Loops,
+    Programs,
+}
+
+impl Source {
+    pub const GENERATED: [Self; 4] = [Self::Hinted, Self::Straight, Self::Branches, Self::Loops];
+
+    pub fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+
+    /// What to generate, unless the programs are the user's.
+    pub fn shape(self) -> Option<Shape> {
+        match self {
+            Self::Hinted => Some(Shape::Short),
+            Self::Straight => Some(Shape::Straight),
+            Self::Branches => Some(Shape::Branches),
+            Self::Loops => Some(Shape::Loops),
+            Self::Programs => None,
+        }
+    }
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Options {
+    /// Empty only until [`Self::read`] has filled in the default.
+    pub scenarios: Vec<Source>,
+    pub turns: u32,
+    pub programs: Option<PathBuf>,
+    pub eval_fraction: f64,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { scenarios: Vec::new(), turns: 8, programs: None, eval_fraction: 0.2 }
+    }
+}
+
+impl Options {
+    /// The run's options, with the scenarios in order and the path made absolute.
+    pub fn read(run: &RunFile) -> Result<Self, InputError> {
+        let mut options: Self = run.env_options()?;
+        let refuse = |key: &str, problem: &str| Err(run.error(&format!("env.options.{key}"), problem));
+        let Self { turns, eval_fraction, .. } = options;
+        let has_programs = options.programs.is_some();
+        if !(1..=MAX_TURNS).contains(&turns) {
+            return refuse("turns", &format!("must be from 1 to {MAX_TURNS}, not {turns}"));
+        }
+        if !(0.0..1.0).contains(&eval_fraction) {
+            return refuse("eval_fraction", &format!("must be from 0 to just under 1, not {eval_fraction}"));
+        }
+        if !run.settings.env.options.contains_key("scenarios") {
+            options.scenarios = if has_programs { vec![Source::Programs] } else { Source::GENERATED.into() };
+        }
+        options.scenarios.sort();
+        options.scenarios.dedup();
+        if options.scenarios.is_empty() {
+            return refuse("scenarios", "name at least one, or leave the setting out");
+        }
+        match (has_programs, options.scenarios.contains(&Source::Programs)) {
+            (false, true) => return refuse("scenarios", "`programs` needs the option `programs`: a file or a folder"),
+            (true, false) => return refuse("scenarios", "add `programs`, or the option `programs` has no effect"),
+            _ => {}
+        }
+        if options.scenarios == [Source::Programs] && eval_fraction == 0.0 && run.settings.eval.every != 0 {
+            return refuse("eval_fraction", "0 leaves nothing to evaluate on; raise it, or set eval.every = 0");
+        }
+        options.programs = options.programs.map(|path| run.resolve("env.options.programs", path));
+        Ok(options)
+    }
+}
