@@ -1,0 +1,105 @@
+//! Scenario rows from a user's JSONL file, and their split.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::Path,
+};
+
+use serde_json::{Map, Value};
+use troupe_service::{InputError, seed};
+
+use super::problem::{Difficulty, Kind, SHAPES};
+use crate::Fingerprint;
+
+/// A family of tasks: every seed draws a new network for it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Row {
+    pub id: String,
+    pub kind: Kind,
+    pub hint: String,
+}
+
+/// Reads `bytes`, the content of `path`.
+pub(super) fn parse(path: &Path, bytes: &[u8]) -> Result<Vec<Row>, InputError> {
+    let flaw = |line: usize, cause: &str| InputError(format!("{}:{line}: {cause}", path.display()));
+    let lines = |text: &str| text.replace("\r\n", "\n").replace('\r', "\n");
+    let text = str::from_utf8(bytes).map_err(|error| {
+        let before = lines(&String::from_utf8_lossy(&bytes[..error.valid_up_to()]));
+        flaw(1 + before.matches('\n').count(), "this is not UTF-8 text; save the file as UTF-8")
+    })?;
+    let (mut rows, mut ids, mut unused) = (Vec::new(), BTreeMap::new(), BTreeSet::new());
+    for (text, line) in lines(text).lines().zip(1..) {
+        // Files that were joined end to end have a byte-order mark at each joint.
+        let text = text.trim_start_matches('\u{feff}');
+        if text.trim().is_empty() {
+            continue;
+        }
+        let mut fields = Fields::parse(text).map_err(|cause| flaw(line, &cause))?;
+        let row = fields.row().map_err(|cause| flaw(line, &cause))?;
+        if let Some(first) = ids.insert(row.id.clone(), line) {
+            return Err(flaw(line, &format!("the id `{}` is already used on line {first}", row.id)));
+        }
+        for name in fields.0.into_keys().filter(|name| name != "notes" && name != "target_behavior") {
+            if unused.insert(name.clone()) {
+                tracing::warn!("{}:{line}: the field `{name}` is not used", path.display());
+            }
+        }
+        rows.push(row);
+    }
+    if rows.is_empty() { Err(flaw(1, "the file is empty")) } else { Ok(rows) }
+}
+
+/// Training and held-out rows, four to one. The split depends on `seed` and the ids, not on their order.
+pub(super) fn split(mut rows: Vec<Row>, seed: u64) -> [Vec<Row>; 2] {
+    let salt = seed::derive("held-out rows", &[seed]).to_string();
+    rows.sort_by_cached_key(|row| *Fingerprint::default().add(&salt).add(&row.id).finish().as_bytes());
+    let held_out = ((rows.len() + 2) / 5).max(1);
+    let eval = rows.split_off(rows.len().saturating_sub(held_out));
+    [rows, eval]
+}
+
+/// The fields of a row that have not been read yet, by their names in snake case.
+struct Fields(BTreeMap<String, Value>);
+
+impl Fields {
+    fn parse(line: &str) -> Result<Self, String> {
+        let object: Map<String, Value> = serde_json::from_str(line).map_err(|error| {
+            let cause = error.to_string().replace(" at line 1 column ", " at column ");
+            format!("each line must hold one JSON object: {cause}")
+        })?;
+        let mut fields = BTreeMap::new();
+        for (name, value) in object {
+            if fields.insert(name.trim().to_lowercase().replace([' ', '-'], "_"), value).is_some() {
+                return Err(format!("the field `{name}` is given twice"));
+            }
+        }
+        Ok(Self(fields))
+    }
+
+    fn row(&mut self) -> Result<Row, String> {
+        let id = self.required("id")?;
+        let shape = &SHAPES[self.choice("model_id", &SHAPES.map(|shape| shape.name))?];
+        let difficulty = Difficulty::ALL[self.choice("difficulty", &Difficulty::ALL.map(Difficulty::name))?];
+        Ok(Row { id, kind: Kind { shape, difficulty }, hint: self.text("scenario_hint")? })
+    }
+
+    fn text(&mut self, name: &str) -> Result<String, String> {
+        match self.0.remove(name).unwrap_or_default() {
+            Value::Null => Ok(String::new()),
+            Value::String(text) => Ok(text.trim().into()),
+            Value::Number(number) => Ok(number.to_string()),
+            _ => Err(format!("the field `{name}` must be text")),
+        }
+    }
+
+    fn required(&mut self, name: &str) -> Result<String, String> {
+        let text = self.text(name)?;
+        if text.is_empty() { Err(format!("the field `{name}` is missing or empty")) } else { Ok(text) }
+    }
+
+    fn choice(&mut self, name: &str, choices: &[&str]) -> Result<usize, String> {
+        let given = self.required(name)?;
+        let found = choices.iter().position(|choice| choice.eq_ignore_ascii_case(&given));
+        found.ok_or_else(|| format!("the field `{name}` must be one of {}, not `{given}`", choices.join(", ")))
+    }
+}
