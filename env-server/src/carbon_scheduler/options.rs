@@ -1,0 +1,39 @@
+//! The scheduler's `[env.options]`. `docs/environments/carbon-scheduler.md` describes them for users.
+
+use serde::{Deserialize, Serialize};
+use troupe_service::{InputError, RunFile};
+
+use super::world::STAGES;
+
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Options {
+    pub scenarios: Vec<String>,
+    pub max_turns: u32,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        // A turn takes at least an hour, and every deadline falls within the day.
+        Self { scenarios: STAGES.iter().map(|stage| stage.name.into()).collect(), max_turns: 24 }
+    }
+}
+
+impl Options {
+    /// The run's options, checked.
+    pub fn read(run: &RunFile) -> Result<Self, InputError> {
+        let options: Self = run.env_options()?;
+        let known = Self::default().scenarios;
+        let refuse = |problem: &str| run.error("env.options.scenarios", format!("{problem} {}", known.join(", ")));
+        if options.scenarios.is_empty() {
+            return Err(refuse("name at least one of"));
+        }
+        if let Some(name) = options.scenarios.iter().find(|name| !known.contains(name)) {
+            return Err(refuse(&format!("`{name}` is not one of")));
+        }
+        if options.max_turns == 0 {
+            return Err(run.error("env.options.max_turns", "must be at least 1, not 0"));
+        }
+        Ok(options)
+    }
+}
