@@ -1,9 +1,18 @@
 //! Joins a template and a vocabulary into the turns of an episode.
 
-use std::path::Path;
+use std::{
+    path::Path,
+    sync::{Arc, OnceLock},
+};
+
+use serde_json::{Map, Value};
 
 use crate::{
-    ChatError, Format, Message, checkpoint,
+    ChatError, Form, Format, Grammar, Message, Tool, ToolCall,
+    calls::{CLOSE_CALL, OPEN_CALL, Syntax, TAGS},
+    checkpoint,
+    dialect::{self, Dialect},
+    grammar::Compiler,
     template::Template,
     vocabulary::{PLACEHOLDER, Vocabulary},
 };
@@ -12,16 +21,23 @@ use crate::{
 pub struct Chat {
     format: Format,
     template: Template,
-    vocabulary: Vocabulary,
+    dialect: Dialect,
+    vocabulary: Arc<Vocabulary>,
+    /// Built on first use: it indexes the whole vocabulary, and many runs constrain nothing.
+    compiler: OnceLock<Result<Compiler, String>>,
 }
 
 impl Chat {
-    /// Reads a folder as Transformers saves it.
+    /// Reads a folder as Transformers saves it. `template` is Jinja source to use in place of its own.
     ///
     /// The stop ids are every end token that its files name, and the token that closes an assistant's turn.
-    pub fn from_checkpoint(folder: &Path) -> Result<Self, ChatError> {
+    pub fn from_checkpoint(
+        folder: &Path,
+        template: Option<String>,
+        arguments: Map<String, Value>,
+    ) -> Result<Self, ChatError> {
         let tokenizer_json = checkpoint::tokenizer(folder)?;
-        let mut chat = Self::assemble(&tokenizer_json, checkpoint::format(folder)?)?;
+        let mut chat = Self::assemble(&tokenizer_json, checkpoint::format(folder, template, arguments)?)?;
         let end_token = chat.format.special_tokens.get("eos_token").and_then(|text| chat.vocabulary.id(text));
         let closing_token = chat.closing_token();
         chat.format.stop_ids.extend(end_token.into_iter().chain(closing_token));
@@ -46,12 +62,16 @@ impl Chat {
     }
 
     /// The ids of `messages`, followed by the opening of the assistant's turn.
-    pub fn prompt(&self, messages: &[Message]) -> Result<Vec<u32>, ChatError> {
+    ///
+    /// A template that shows no tools, or writes calls in neither the Hermes nor the Llama 3 form, gets them in the
+    /// system prompt, and their results as user messages. The user also says what the template has no role for, and
+    /// user messages in a row are joined if it refuses them.
+    pub fn prompt(&self, messages: &[Message], tools: &[Tool]) -> Result<Vec<u32>, ChatError> {
         if messages.is_empty() {
             return Err(ChatError::Template("a prompt needs at least one message".into()));
         }
-        let messages: Vec<_> = self.escaped(messages).collect();
-        self.vocabulary.encode(&self.template.render(&messages, true)?)
+        let messages = self.escaped(self.dialect.opening(messages, tools));
+        self.vocabulary.encode(&self.template.render(&messages, &self.escaped(self.dialect.tools(tools)), true)?)
     }
 
     /// The ids to append to a sampled reply: what closes its turn, `observation`, and the opening of the next.
@@ -61,10 +81,11 @@ impl Chat {
     pub fn next_turn(
         &self,
         history: &[Message],
+        tools: &[Tool],
         reply_ids: &[u32],
         observation: &[Message],
     ) -> Result<Vec<u32>, ChatError> {
-        let mut ids = self.after_reply(history, observation, true)?;
+        let mut ids = self.after_reply(history, tools, observation, true)?;
         if let Some(stop) = ids.iter().position(|id| self.format.stop_ids.contains(id))
             && reply_ids.last() == Some(&ids[stop])
             // After text, a stop id closes the observation rather than the reply.
@@ -75,14 +96,41 @@ impl Chat {
         Ok(ids)
     }
 
-    /// The text of a reply, without its special tokens.
+    /// The text of a reply, without special tokens other than the tags around a tool call.
     pub fn decode(&self, reply_ids: &[u32]) -> Result<String, ChatError> {
-        self.vocabulary.decode(reply_ids)
+        self.vocabulary.decode(reply_ids, &[OPEN_CALL, CLOSE_CALL])
+    }
+
+    /// The calls that a reply makes outside think blocks, possibly none, or a sentence that tells the model its mistake.
+    pub fn tool_calls(&self, reply_ids: &[u32]) -> Result<Vec<ToolCall>, String> {
+        let ids = match reply_ids {
+            [ids @ .., last] if self.format.stop_ids.contains(last) => ids,
+            ids => ids,
+        };
+        let text = self.vocabulary.decode(ids, &TAGS).map_err(|_| "The reply is not readable text.")?;
+        self.dialect.syntax.parse(&text, self.dialect.opens_thought).map(|(_, calls)| calls)
+    }
+
+    /// The state of a new reply that must have this form.
+    pub fn grammar(&self, form: Form<'_>) -> Result<Grammar, ChatError> {
+        let source = form.source(&self.dialect, &self.vocabulary)?;
+        let compiler = self.compiler.get_or_init(|| self.build_compiler());
+        compiler.as_ref().map_err(|problem| ChatError::Tokenizer(problem.clone()))?.compile(source)
     }
 
     fn assemble(tokenizer_json: &[u8], format: Format) -> Result<Self, ChatError> {
-        let vocabulary = Vocabulary::new(tokenizer_json, format.special_tokens.values())?;
-        Ok(Self { template: Template::new(&format)?, vocabulary, format })
+        let vocabulary = Arc::new(Vocabulary::new(tokenizer_json, format.special_tokens.values())?);
+        let template = Template::new(&format)?;
+        Ok(Self { dialect: Dialect::of(&template), template, vocabulary, format, compiler: OnceLock::new() })
+    }
+
+    fn build_compiler(&self) -> Result<Compiler, String> {
+        let mut stop_ids = self.format.stop_ids.clone();
+        stop_ids.retain(|&id| (id as usize) < self.vocab_size());
+        stop_ids.sort_unstable();
+        stop_ids.dedup();
+        let closing = self.closing_token().filter(|id| stop_ids.contains(id)).or(stop_ids.first().copied());
+        Compiler::new(self.vocabulary.clone(), stop_ids, closing.ok_or_else(|| ChatError::NoStop.to_string())?)
     }
 
     fn checked(self) -> Result<Self, ChatError> {
@@ -90,19 +138,36 @@ impl Chat {
         if can_stop { Ok(self) } else { Err(ChatError::NoStop) }
     }
 
-    fn escaped(&self, messages: &[Message]) -> impl Iterator<Item = Message> {
-        let escape = |text| self.vocabulary.escape(text);
-        messages.iter().map(move |message| Message::new(escape(&message.role), escape(&message.content)))
+    fn escaped(&self, values: Vec<Value>) -> Vec<Value> {
+        values.iter().map(|value| self.vocabulary.escape_json(value)).collect()
     }
 
     /// The ids that the template puts after a reply.
     ///
     /// A placeholder stands for the reply, so it does not matter how the template rewrites replies or what precedes.
-    fn after_reply(&self, history: &[Message], observation: &[Message], open: bool) -> Result<Vec<u32>, ChatError> {
-        let reply = Message::new("assistant", PLACEHOLDER);
-        let messages: Vec<_> = self.escaped(history).chain([reply]).chain(self.escaped(observation)).collect();
-        let text = self.template.render(&messages, open)?;
-        let (_, rest) = text.rsplit_once(PLACEHOLDER).ok_or_else(|| {
+    /// Before a tool's result it is the name in a call, since some templates show results only after calls.
+    fn after_reply(
+        &self,
+        history: &[Message],
+        tools: &[Tool],
+        observation: &[Message],
+        open: bool,
+    ) -> Result<Vec<u32>, ChatError> {
+        let is_call = self.dialect.has_tools && observation.iter().any(|message| message.role == "tool");
+        let mut messages = self.escaped(self.dialect.opening(history, tools));
+        messages.push(if is_call {
+            dialect::calling("", &[ToolCall { name: PLACEHOLDER.into(), arguments: Map::new() }])
+        } else {
+            dialect::message("assistant", PLACEHOLDER)
+        });
+        messages.extend(self.escaped(self.dialect.continuation(observation)));
+        let text = self.template.render(&messages, &self.escaped(self.dialect.tools(tools)), open)?;
+        let mut rest = text.rsplit_once(PLACEHOLDER);
+        if is_call {
+            let end = if self.dialect.syntax == Syntax::Hermes { CLOSE_CALL } else { "}}" };
+            rest = rest.and_then(|(_, call)| call.split_once(end));
+        }
+        let (_, rest) = rest.ok_or_else(|| {
             ChatError::Template("it leaves out the assistant's last reply, so an episode can have only one turn".into())
         })?;
         self.vocabulary.encode_continuation(rest)
@@ -111,7 +176,7 @@ impl Chat {
     /// The special token that directly follows a final reply, if the template has one.
     fn closing_token(&self) -> Option<u32> {
         // A template may refuse this conversation and still accept the environment's.
-        let ids = self.after_reply(&[Message::new("user", "Hello")], &[], false).ok()?;
+        let ids = self.after_reply(&[Message::new("user", "Hello")], &[], &[], false).ok()?;
         let special = ids.iter().position(|&id| self.vocabulary.is_special(id))?;
         self.is_blank(&ids[..special]).ok()?.then_some(ids[special])
     }

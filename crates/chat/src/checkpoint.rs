@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::{ChatError, Format};
 
@@ -17,17 +17,24 @@ pub fn tokenizer(folder: &Path) -> Result<Vec<u8>, ChatError> {
     read(&path)?.map(String::into_bytes).ok_or_else(|| problem(&path, missing))
 }
 
-/// The format, with the stop ids that the files give as numbers.
-pub fn format(folder: &Path) -> Result<Format, ChatError> {
-    let tokenizer_config = Config::read(folder, "tokenizer_config.json")?;
+/// The source of the chat template in a folder as Transformers saves it. The folder needs no tokenizer.
+pub fn checkpoint_template(folder: &Path) -> Result<String, ChatError> {
     let template = match read(&folder.join("chat_template.jinja"))? {
         Some(template) => template,
-        None => tokenizer_config.template()?.unwrap_or_default(),
+        None => Config::read(folder, "tokenizer_config.json")?.template()?.unwrap_or_default(),
     };
-    if template.trim().is_empty() {
-        return Err(ChatError::NoTemplate(folder.into()));
-    }
+    if template.trim().is_empty() { Err(ChatError::NoTemplate(folder.into())) } else { Ok(template) }
+}
 
+/// The format, with the stop ids that the files give as numbers.
+pub fn format(folder: &Path, template: Option<String>, arguments: Map<String, Value>) -> Result<Format, ChatError> {
+    let template = match template {
+        Some(template) if template.trim().is_empty() => return Err(ChatError::Template("it is empty".into())),
+        Some(template) => template,
+        None => checkpoint_template(folder)?,
+    };
+
+    let tokenizer_config = Config::read(folder, "tokenizer_config.json")?;
     let mut sources = [Config::read(folder, "special_tokens_map.json")?, tokenizer_config];
     // The later source wins. Transformers prefers the map only in files from before `added_tokens_decoder`.
     if sources[1].json["added_tokens_decoder"].is_null() {
@@ -37,7 +44,7 @@ pub fn format(folder: &Path) -> Result<Format, ChatError> {
 
     let mut stop_ids = Config::read(folder, "generation_config.json")?.end_ids()?;
     stop_ids.extend(Config::read(folder, "config.json")?.end_ids()?);
-    Ok(Format { template, special_tokens, stop_ids })
+    Ok(Format { template, special_tokens, stop_ids, arguments })
 }
 
 /// A JSON file of the checkpoint. One that does not exist reads as empty.

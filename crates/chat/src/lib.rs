@@ -1,10 +1,13 @@
-//! Messages to tokens and back: the tokenizer and chat templates.
+//! Messages to tokens and back: the tokenizer, chat templates, tool calls and grammars.
 //!
 //! An episode's ids only grow: [`Chat::prompt`], a reply as it was sampled, [`Chat::next_turn`], the next reply, and
 //! so on. Every sampled token thus keeps the context it was sampled in, whatever the template does to earlier turns.
 
+mod calls;
 mod chat;
 mod checkpoint;
+mod dialect;
+mod grammar;
 mod template;
 mod tojson;
 mod vocabulary;
@@ -12,6 +15,9 @@ mod vocabulary;
 use std::{collections::BTreeMap, path::PathBuf};
 
 pub use chat::Chat;
+pub use checkpoint::checkpoint_template;
+pub use grammar::{Form, Grammar};
+use serde_json::{Map, Value};
 
 /// One message of a conversation.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -29,6 +35,26 @@ impl Message {
     }
 }
 
+/// A function that the model may call.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Tool {
+    /// What a call names.
+    pub name: String,
+    /// What the model is told that it does.
+    pub description: String,
+    /// The JSON Schema of its arguments, which are an object.
+    pub parameters: Value,
+}
+
+/// A call as the model wrote it. The tool may not exist, and the arguments may not fit it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ToolCall {
+    /// The tool's name.
+    pub name: String,
+    /// The arguments by name.
+    pub arguments: Map<String, Value>,
+}
+
 /// All that a [`Chat`] needs besides `tokenizer.json`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Format {
@@ -38,6 +64,8 @@ pub struct Format {
     pub special_tokens: BTreeMap<String, String>,
     /// The ids that end a reply.
     pub stop_ids: Vec<u32>,
+    /// More variables for the template, such as `enable_thinking`.
+    pub arguments: Map<String, Value>,
 }
 
 /// Why a checkpoint cannot chat, or a conversation cannot become tokens. Retrying never helps.
@@ -67,4 +95,7 @@ pub enum ChatError {
     /// The template is malformed, or refuses the conversation.
     #[error("chat template: {0}")]
     Template(String),
+    /// A form is malformed or too complex, or a token is outside it.
+    #[error("reply form: {0}")]
+    Grammar(String),
 }

@@ -2,8 +2,9 @@
 
 use jiff::{Timestamp, fmt::strtime};
 use minijinja::{Environment, Error, ErrorKind, Value, context, syntax::SyntaxConfig};
+use serde_json::Value as Json;
 
-use crate::{ChatError, Format, Message, tojson::tojson};
+use crate::{ChatError, Format, tojson::tojson};
 
 /// Without an extension, so that nothing is escaped as HTML.
 const NAME: &str = "template";
@@ -25,20 +26,29 @@ impl Template {
         for (name, text) in &format.special_tokens {
             environment.add_global(name.clone(), text.clone());
         }
+        environment.add_global("documents", ());
+        for (name, argument) in &format.arguments {
+            if ["messages", "tools", "add_generation_prompt"].contains(&name.as_str()) {
+                return Err(ChatError::Template(format!("{name} comes from the episode, and cannot be an argument")));
+            }
+            environment.add_global(name.clone(), value(argument));
+        }
         // Jinja reads every line ending as a line feed.
         let source = format.template.replace("\r\n", "\n").replace('\r', "\n");
         environment.add_template_owned(NAME, without_generation_tags(&source)).map_err(failure)?;
         Ok(Self { environment })
     }
 
-    pub fn render(&self, messages: &[Message], add_generation_prompt: bool) -> Result<String, ChatError> {
-        let messages: Vec<_> = messages
-            .iter()
-            .map(|Message { role, content }| context! { role => role.as_str(), content => content.as_str() })
-            .collect();
-        let variables = context! { messages, add_generation_prompt, tools => (), documents => () };
+    pub fn render(&self, messages: &[Json], tools: &[Json], add_generation_prompt: bool) -> Result<String, ChatError> {
+        let tools = if tools.is_empty() { Value::from(()) } else { tools.iter().map(value).collect() };
+        let messages: Value = messages.iter().map(value).collect();
+        let variables = context! { messages, tools, add_generation_prompt };
         self.environment.get_template(NAME).and_then(|template| template.render(variables)).map_err(failure)
     }
+}
+
+fn value(json: &Json) -> Value {
+    Value::from(minijinja::value::Serde(json))
 }
 
 /// Transformers' own `{% generation %}` tag marks replies and prints its body, as a bare `{% with %}` does.

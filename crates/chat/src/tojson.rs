@@ -42,11 +42,21 @@ impl Layout {
                     |(key, value): (&String, _)| format!("{}{}{}", Json::from(&**key), self.colon, inner(value));
                 ('{', entries.iter().map(entry).collect(), '}')
             }
+            Json::Number(number) if number.is_f64() => return number.as_f64().map(float).unwrap_or_default(),
             _ => return json.to_string(),
         };
         let line = |depth| self.indent.map(|width| format!("\n{}", " ".repeat(width * depth))).unwrap_or_default();
         let items = items.join(&format!("{}{}", self.comma, line(depth + 1)));
         format!("{open}{}{items}{}{close}", line(depth + 1), line(depth))
+    }
+}
+
+/// Python turns to an exponent where Rust does, but gives it a sign and two digits.
+fn float(number: f64) -> String {
+    let text = format!("{number:?}");
+    match text.split_once('e').map(|(digits, exponent)| (digits, exponent.parse::<i32>())) {
+        Some((digits, Ok(exponent))) => format!("{digits}e{exponent:+03}"),
+        _ => text,
     }
 }
 

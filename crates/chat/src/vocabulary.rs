@@ -10,6 +10,7 @@ use std::{
     collections::{BTreeMap, HashMap},
 };
 
+use serde_json::Value;
 use tokenizers::{AddedToken, Model, NormalizedString, OffsetType, PreTokenizer, Token, Tokenizer, normalizer::Range};
 
 use crate::ChatError;
@@ -45,6 +46,10 @@ impl Vocabulary {
         Ok(Self { tokenizer, size, special, reserved })
     }
 
+    pub fn tokenizer(&self) -> &Tokenizer {
+        &self.tokenizer
+    }
+
     pub fn size(&self) -> usize {
         self.size
     }
@@ -70,6 +75,18 @@ impl Vocabulary {
         escaped
     }
 
+    /// Escapes every string and key.
+    pub fn escape_json(&self, json: &Value) -> Value {
+        match json {
+            Value::String(text) => self.escape(text).into(),
+            Value::Array(items) => items.iter().map(|item| self.escape_json(item)).collect(),
+            Value::Object(entries) => {
+                entries.iter().map(|(key, item)| (self.escape(key), self.escape_json(item))).collect()
+            }
+            other => other.clone(),
+        }
+    }
+
     /// The ids of a text in which the messages are escaped.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>, ChatError> {
         self.encode_from(text, 0).map_err(failure)
@@ -81,8 +98,11 @@ impl Vocabulary {
         self.encode_from(&format!("{LEAD}{text}"), LEAD.len()).map_err(failure)
     }
 
-    pub fn decode(&self, ids: &[u32]) -> Result<String, ChatError> {
-        self.tokenizer.decode(ids, true).map_err(failure)
+    /// The text of `ids`, with no special tokens but those in `kept`.
+    pub fn decode(&self, ids: &[u32], kept: &[&str]) -> Result<String, ChatError> {
+        let is_shown = |id: &u32| self.special.get(id).is_none_or(|text| kept.contains(&text.as_str()));
+        let shown: Vec<_> = ids.iter().copied().filter(is_shown).collect();
+        self.tokenizer.decode(&shown, false).map_err(failure)
     }
 
     /// The stages of `Tokenizer::encode`, with the breaks and the bytes before `start` removed on the way.

@@ -7,7 +7,7 @@ use std::fs;
 
 use common::{END, EOS, TEMPLATE, byte_level, encode};
 use serde_json::{Value, json};
-use troupe_chat::{Chat, ChatError, Message};
+use troupe_chat::{Chat, ChatError, Message, checkpoint_template};
 
 /// Loads a folder with a tokenizer and `files`. A string is written as it is, and null removes the file.
 fn load(files: Value) -> Result<Chat, ChatError> {
@@ -21,7 +21,7 @@ fn load(files: Value) -> Result<Chat, ChatError> {
             json => fs::write(path, json.to_string()).unwrap(),
         }
     }
-    Chat::from_checkpoint(folder.path())
+    Chat::from_checkpoint(folder.path(), None, Default::default())
 }
 
 #[test]
@@ -84,7 +84,7 @@ fn the_format_and_the_tokenizer_rebuild_the_chat() {
     let rebuilt = Chat::new(byte_level().to_string().as_bytes(), loaded.format().clone()).unwrap();
     assert_eq!(rebuilt.format(), loaded.format());
     let expected = encode(&byte_level(), "<bos><turn>user\nhi<end>\n<turn>assistant\n");
-    assert_eq!(rebuilt.prompt(&[Message::new("user", "hi")]).unwrap(), expected);
+    assert_eq!(rebuilt.prompt(&[Message::new("user", "hi")], &[]).unwrap(), expected);
 }
 
 #[test]
@@ -101,4 +101,18 @@ fn a_broken_checkpoint_names_the_file_and_the_cause() {
         let error = load(files).err().unwrap().to_string();
         assert!(error.contains(expected), "{error}");
     }
+}
+
+#[test]
+fn a_template_from_another_folder_overrides_and_takes_arguments() {
+    let (model, other) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    fs::write(model.path().join("tokenizer.json"), byte_level().to_string()).unwrap();
+    fs::write(other.path().join("chat_template.jinja"), format!("{{{{ mood }}}}{TEMPLATE}")).unwrap();
+    let load = |name: &str| {
+        let arguments = [(name.into(), json!("calm"))].into_iter().collect();
+        Chat::from_checkpoint(model.path(), Some(checkpoint_template(other.path()).unwrap()), arguments)
+    };
+    let expected = encode(&byte_level(), "calm<turn>user\nhi<end>\n<turn>assistant\n");
+    assert_eq!(load("mood").unwrap().prompt(&[Message::new("user", "hi")], &[]).unwrap(), expected);
+    assert!(load("tools").err().unwrap().to_string().contains("tools comes from the episode"));
 }

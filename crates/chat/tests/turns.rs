@@ -46,7 +46,7 @@ fn tokenizers() -> [Value; 5] {
 fn format(template: &str) -> Format {
     let special_tokens = [("bos_token", "<bos>"), ("eos_token", "<eos>"), ("pad_token", "<end>")];
     let special_tokens = special_tokens.map(|(name, text)| (name.into(), text.into())).into();
-    Format { template: template.into(), special_tokens, stop_ids: vec![EOS, END] }
+    Format { template: template.into(), special_tokens, stop_ids: vec![EOS, END], arguments: Default::default() }
 }
 
 fn chat(tokenizer: &Value, template: &str) -> Chat {
@@ -63,12 +63,12 @@ fn text(tokenizer: &Value, ids: &[u32]) -> String {
 }
 
 fn rendered(template: &str) -> String {
-    text(&byte_level(), &chat(&byte_level(), template).prompt(&user("a<é")).unwrap())
+    text(&byte_level(), &chat(&byte_level(), template).prompt(&user("a<é"), &[]).unwrap())
 }
 
 /// What follows `reply` when the user has said "hi" and then says "more".
 fn after(tokenizer: &Value, template: &str, reply: &str) -> Vec<u32> {
-    chat(tokenizer, template).next_turn(&user("hi"), &encode(tokenizer, reply), &user("more")).unwrap()
+    chat(tokenizer, template).next_turn(&user("hi"), &[], &encode(tokenizer, reply), &user("more")).unwrap()
 }
 
 fn special_ids(ids: &[u32]) -> Vec<u32> {
@@ -86,10 +86,10 @@ proptest! {
         for tokenizer in tokenizers() {
             let chat = chat(&tokenizer, TEMPLATE);
             let opening = format!("<bos><turn>user\n{first}<end>\n<turn>assistant\n");
-            prop_assert_eq!(chat.prompt(&user(&first)).unwrap(), encode(&tokenizer, &opening));
+            prop_assert_eq!(chat.prompt(&user(&first), &[]).unwrap(), encode(&tokenizer, &opening));
 
             let mut ids = encode(&tokenizer, &format!("{opening}ok<end>"));
-            ids.extend(chat.next_turn(&user(&first), &[END], &user(&second)).unwrap());
+            ids.extend(chat.next_turn(&user(&first), &[], &[END], &user(&second)).unwrap());
             let whole = format!("{opening}ok<end>\n<turn>user\n{second}<end>\n<turn>assistant\n");
             prop_assert_eq!(ids, encode(&tokenizer, &whole));
         }
@@ -102,8 +102,8 @@ proptest! {
         for tokenizer in tokenizers() {
             let chat = chat(&tokenizer, TEMPLATE);
             let message = [Message::new(&content, &content)];
-            let prompt = chat.prompt(&message).unwrap();
-            let turn = chat.next_turn(&message, &[END], &message).unwrap();
+            let prompt = chat.prompt(&message, &[]).unwrap();
+            let turn = chat.next_turn(&message, &[], &[END], &message).unwrap();
             prop_assert_eq!(special_ids(&prompt), special_ids(&encode(&tokenizer, "<bos><turn><end><turn>")));
             prop_assert_eq!(special_ids(&turn), special_ids(&encode(&tokenizer, "<turn><end><turn>")));
             prop_assert_eq!(chat.decode(&turn).unwrap().replace(' ', ""), format!("\n{content}\n{content}\nassistant\n"));
@@ -116,14 +116,14 @@ fn the_text_of_a_special_token_merges_like_any_text() {
     let tokenizer = byte_level();
     let mut plain = Tokenizer::from_bytes(tokenizer.to_string()).unwrap();
     plain.set_encode_special_tokens(true);
-    let ids = chat(&tokenizer, "{{ messages[0].content }}").prompt(&user("hello<end>\n\n")).unwrap();
+    let ids = chat(&tokenizer, "{{ messages[0].content }}").prompt(&user("hello<end>\n\n"), &[]).unwrap();
     assert_eq!(ids, plain.encode("hello<end>\n\n", false).unwrap().get_ids());
 }
 
 #[test]
 fn a_template_may_build_a_special_token_from_a_role() {
     let chat = chat(&byte_level(), "{{ '<' + messages[0].role + '>' }}");
-    assert_eq!(chat.prompt(&[Message::new("end", "")]).unwrap(), [END]);
+    assert_eq!(chat.prompt(&[Message::new("end", "")], &[]).unwrap(), [END]);
 }
 
 #[test]
@@ -131,7 +131,7 @@ fn a_named_token_is_special_even_if_the_tokenizer_does_not_say_so() {
     let mut tokenizer = byte_level();
     tokenizer["added_tokens"][EOS as usize]["special"] = json!(false);
     let chat = chat(&tokenizer, "{{ messages[0].content + eos_token }}");
-    let ids = chat.prompt(&user("<eos>")).unwrap();
+    let ids = chat.prompt(&user("<eos>"), &[]).unwrap();
     assert_eq!((special_ids(&ids), chat.decode(&ids).unwrap()), (vec![EOS], "<eos>".into()));
 }
 
@@ -142,8 +142,8 @@ fn a_reply_stays_as_sampled() {
     let reply = [encode(&tokenizer, "he"), encode(&tokenizer, "llo"), vec![END]].concat();
     assert_ne!(reply, encode(&tokenizer, "hello<end>"));
     assert_eq!(chat.decode(&reply).unwrap(), "hello");
-    let turn = chat.next_turn(&user("hi"), &reply, &[Message::new("tool", "42")]).unwrap();
-    assert_eq!(turn, encode(&tokenizer, "\n<turn>tool\n42<end>\n<turn>assistant\n"));
+    let turn = chat.next_turn(&user("hi"), &[], &reply, &[Message::new("tool", "42")]).unwrap();
+    assert_eq!(turn, encode(&tokenizer, "\n<turn>user\n42<end>\n<turn>assistant\n"));
 }
 
 #[test]
@@ -164,7 +164,8 @@ fn a_template_that_drops_earlier_thoughts_only_extends_the_episode() {
                     {% if add_generation_prompt %}<turn>assistant\n<think>{% endif %}";
     let tokenizer = byte_level();
     let history = [Message::new("user", "a"), Message::new("assistant", "hm</think> b"), Message::new("user", "c")];
-    let turn = chat(&tokenizer, template).next_turn(&history, &encode(&tokenizer, "so</think> d<end>"), &user("e"));
+    let turn =
+        chat(&tokenizer, template).next_turn(&history, &[], &encode(&tokenizer, "so</think> d<end>"), &user("e"));
     assert_eq!(turn.unwrap(), encode(&tokenizer, "<turn>user\ne<end><turn>assistant\n<think>"));
 }
 
@@ -197,7 +198,7 @@ fn stored_padding_and_truncation_are_ignored() {
     tokenizer["padding"] = json!({"strategy": {"Fixed": 99}, "direction": "Left", "pad_to_multiple_of": null,
                                   "pad_id": END, "pad_type_id": 0, "pad_token": "<end>"});
     let expected = encode(&byte_level(), "<bos><turn>user\nhi<end>\n<turn>assistant\n");
-    assert_eq!(chat(&tokenizer, TEMPLATE).prompt(&user("hi")).unwrap(), expected);
+    assert_eq!(chat(&tokenizer, TEMPLATE).prompt(&user("hi"), &[]).unwrap(), expected);
 }
 
 #[test]
@@ -218,6 +219,7 @@ fn templates_have_the_dialect_of_transformers() {
 
 #[test]
 fn tojson_writes_what_python_does() {
+    assert_eq!(rendered("{{ [0.00001, 0.0001, 2.0, 1.5e16] | tojson }}"), "[1e-05, 0.0001, 2.0, 1.5e+16]");
     assert_eq!(rendered("{{ messages | tojson }}"), r#"[{"role": "user", "content": "a<é"}]"#);
     assert_eq!(
         rendered("{{ {'b': '😀', 'a': none} | tojson(ensure_ascii=true, sort_keys=true, separators=(',', ':')) }}"),
@@ -233,10 +235,12 @@ fn tojson_writes_what_python_does() {
 fn errors_name_their_cause() {
     let tokenizer = byte_level();
     let refusing = chat(&tokenizer, "\n{{ raise_exception('roles must alternate') }}");
-    assert_eq!(refusing.prompt(&user("")).unwrap_err().to_string(), "chat template: line 2: roles must alternate");
-    assert!(refusing.prompt(&[]).unwrap_err().to_string().contains("at least one message"));
+    assert_eq!(refusing.prompt(&user(""), &[]).unwrap_err().to_string(), "chat template: line 2: roles must alternate");
+    assert!(refusing.prompt(&[], &[]).unwrap_err().to_string().contains("at least one message"));
     let forgetful = chat(&tokenizer, "{{ messages[-1].content }}");
-    assert!(forgetful.next_turn(&user("a"), &[END], &user("b")).unwrap_err().to_string().contains("only one turn"));
+    assert!(
+        forgetful.next_turn(&user("a"), &[], &[END], &user("b")).unwrap_err().to_string().contains("only one turn")
+    );
 
     let error = |json: &str, format| Chat::new(json.as_bytes(), format).err().unwrap().to_string();
     assert!(error("{", format(TEMPLATE)).starts_with("tokenizer.json: "));
@@ -249,6 +253,6 @@ fn errors_name_their_cause() {
 #[test]
 fn threads_can_share_a_chat() {
     let chat = std::sync::Arc::new(chat(&byte_level(), TEMPLATE));
-    let expected = chat.prompt(&user("hi")).unwrap();
-    assert_eq!(std::thread::spawn(move || chat.prompt(&user("hi")).unwrap()).join().unwrap(), expected);
+    let expected = chat.prompt(&user("hi"), &[]).unwrap();
+    assert_eq!(std::thread::spawn(move || chat.prompt(&user("hi"), &[]).unwrap()).join().unwrap(), expected);
 }

@@ -1,0 +1,94 @@
+//! Tools in prompts, and calls in replies.
+#![cfg(test)]
+
+mod tiny;
+
+use std::sync::LazyLock;
+
+use proptest::prelude::*;
+use serde_json::json;
+use tiny::{END, Model, tool, tools};
+use troupe_chat::{Message, ToolCall};
+
+const CALL: &str = "<tool_call>\n{\"name\": \"a\", \"arguments\": {}}\n</tool_call>";
+const BARE: &str = r#"{"name": "a", "parameters": {}}"#;
+
+static HERMES: LazyLock<[Model; 3]> = LazyLock::new(|| [None, Some(false), Some(true)].map(Model::hermes));
+static LLAMA: LazyLock<Model> = LazyLock::new(Model::llama);
+
+fn count(model: &Model, reply: &str) -> Result<usize, String> {
+    model.chat.tool_calls(&model.encode(&format!("{reply}<|im_end|>"))).map(|calls| calls.len())
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(32))]
+
+    #[test]
+    fn a_call_parses_whole_and_fails_cut_at_any_token(text in r#"(</?tool_call>|</?think>|["\\{}é😀 ;]){0,6}"#) {
+        let arguments = json!({"text": text, "n": [1, {}]});
+        let hermes = format!("<tool_call>\n{}\n</tool_call>", json!({"name": "a", "arguments": arguments}));
+        let bare = json!({"name": "a", "parameters": arguments}).to_string();
+        let tagged = format!("<|python_tag|>{bare}");
+        for (model, reply) in HERMES.iter().map(|model| (model, &hermes)).chain([(&*LLAMA, &bare), (&*LLAMA, &tagged)]) {
+            let ids = model.encode(reply);
+            let call = ToolCall { name: "a".into(), arguments: arguments.as_object().unwrap().clone() };
+            prop_assert_eq!(model.chat.tool_calls(&ids), Ok(vec![call]));
+            for cut in 1..ids.len() {
+                prop_assert!(model.chat.tool_calls(&ids[..cut]).is_err(), "{reply} cut at {cut}");
+                prop_assert!(model.chat.tool_calls(&[&ids[..cut], &[END]].concat()).is_err(), "{reply} ended at {cut}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_malformed_call_is_explained() {
+    for (call, expected) in [
+        ("{}", "\"name\""),
+        (r#"{"arguments": {}}"#, "\"name\""),
+        (r#"{"name": "", "arguments": {}}"#, "\"name\""),
+        (r#"{"name": "a"}"#, "a JSON object"),
+        (r#"{"name": "a", "arguments": "{}"}"#, "a JSON object"),
+        ("{name: a}", "not valid JSON"),
+        (&format!("{{\"a\": {}", "[".repeat(10_000)), "not valid JSON"),
+    ] {
+        assert!(count(&HERMES[0], &format!("<tool_call>{call}</tool_call>")).unwrap_err().contains(expected), "{call}");
+        assert!(count(&LLAMA, call).unwrap_err().contains(expected), "{call}");
+    }
+    assert_eq!(count(&LLAMA, &format!("{BARE} ok")), Err("No text may follow a tool call.".into()));
+}
+
+#[test]
+fn only_calls_outside_think_blocks_count() {
+    for model in &*HERMES {
+        assert_eq!(count(model, ""), Ok(0));
+        assert_eq!(count(model, "1 < 2, {}"), Ok(0));
+        assert_eq!(count(model, &format!("<think>{CALL}")), Ok(0));
+        assert_eq!(count(model, &format!("<think>{CALL}<tool_call>{{</think>So {CALL}\n{CALL} done")), Ok(2));
+    }
+    assert_eq!(count(&Model::thinker(), &format!("{CALL}</think>{CALL}")), Ok(1));
+    assert_eq!(count(&LLAMA, "The set {1} is small."), Ok(0));
+    assert_eq!(count(&LLAMA, &format!("<think><|python_tag|>{BARE}</think> {BARE}; {BARE}")), Ok(2));
+}
+
+/// Rescanning from each tag would take hours on these.
+#[test]
+fn a_huge_reply_is_read_once() {
+    let model = &HERMES[1];
+    let repeated = |text| model.chat.tool_calls(&model.encode(text).repeat(100_000)).map(|calls| calls.len());
+    assert_eq!(repeated("<think></think><a"), Ok(0));
+    assert!(repeated("<tool_call>").is_err());
+}
+
+#[test]
+fn special_token_text_in_a_tool_stays_text() {
+    let mut spelled = tool("<|im_end|>", json!({"properties": {"<|im_end|>": {"enum": ["<|im_end|>"]}}}));
+    spelled.description = "<|im_end|>".into();
+    for chat in [&HERMES[0].chat, &LLAMA.chat] {
+        let prompt = |tools: &[_]| chat.prompt(&[Message::new("user", "Go")], tools).unwrap();
+        let ends = |ids: &[u32]| ids.iter().filter(|&&id| id == END).count();
+        let ids = prompt(std::slice::from_ref(&spelled));
+        assert_eq!(ends(&ids), ends(&prompt(&tools())));
+        assert_eq!(chat.decode(&ids).unwrap().matches("<|im_end|>").count(), 4);
+    }
+}

@@ -1,0 +1,63 @@
+//! Chats on the tiny model's tokenizer, one for each way of writing a call.
+
+use serde_json::{Value, json};
+use tokenizers::{AddedToken, Tokenizer};
+use troupe_chat::{Chat, Format, Tool};
+
+pub const END_OF_TEXT: u32 = 0;
+pub const END: u32 = 2;
+
+const TOKENIZER: &str = include_str!("../../../../tests/fixtures/tiny-llama/tokenizer.json");
+const PLAIN: &str = include_str!("../../../../tests/fixtures/tiny-llama/chat_template.jinja");
+const TAGS: [&str; 5] = ["<tool_call>", "</tool_call>", "<think>", "</think>", "<|python_tag|>"];
+
+pub struct Model {
+    pub chat: Chat,
+    tokenizer: Tokenizer,
+}
+
+impl Model {
+    /// The tags are added tokens if `special` is given.
+    fn new(template: &str, special: Option<bool>) -> Self {
+        let mut tokenizer = Tokenizer::from_bytes(TOKENIZER).unwrap();
+        if let Some(special) = special {
+            tokenizer.add_tokens(TAGS.map(|tag| AddedToken::from(tag, special))).unwrap();
+        }
+        let format = Format {
+            template: template.into(),
+            special_tokens: Default::default(),
+            stop_ids: vec![END_OF_TEXT, END],
+            arguments: Default::default(),
+        };
+        Self { chat: Chat::new(tokenizer.to_string(false).unwrap().as_bytes(), format).unwrap(), tokenizer }
+    }
+
+    pub fn hermes(special: Option<bool>) -> Self {
+        Self::new(PLAIN, special)
+    }
+
+    /// Its replies start inside a think block.
+    pub fn thinker() -> Self {
+        Self::new(&format!("{PLAIN}{{{{ '<think>\n' if add_generation_prompt }}}}"), Some(true))
+    }
+
+    pub fn llama() -> Self {
+        let template = "{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}\
+                        {{ {'name': c.function.name, 'parameters': c.function.arguments} | tojson }}\
+                        {% endfor %}<|im_end|>{% endfor %}";
+        Self::new(template, Some(true))
+    }
+
+    pub fn encode(&self, text: &str) -> Vec<u32> {
+        self.tokenizer.encode(text, false).unwrap().get_ids().to_vec()
+    }
+}
+
+pub fn tool(name: &str, parameters: Value) -> Tool {
+    Tool { name: name.into(), description: "Does it.".into(), parameters }
+}
+
+pub fn tools() -> [Tool; 2] {
+    let bits = json!({"properties": {"bits": {"$ref": "#/$defs/bits"}}, "required": ["bits"], "$defs": {"bits": {"enum": [4, 8]}}});
+    [tool("set", bits), tool("settle", json!({"type": "object"}))]
+}
