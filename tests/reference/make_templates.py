@@ -1,7 +1,7 @@
 """Writes the ids that Transformers makes of conversations, for crates/chat/tests/templates.rs.
 
-    python tests/reference/make_templates.py OUT.json    # the templates of the installed trl; set TEMPLATES_FILE to it
-    python tests/reference/make_templates.py --own crates/chat/tests/templates.json
+python tests/reference/make_templates.py OUT.json    # the templates of the installed trl; set TEMPLATES_FILE to it
+python tests/reference/make_templates.py --own crates/chat/tests/templates.json
 """
 
 import argparse
