@@ -17,8 +17,8 @@ use tonic::{
 };
 use tracing::info;
 use troupe_proto::{
-    DescribeRequest, MAX_MESSAGE_BYTES, Observation, PlayRequest, Reply, Run, Task,
-    environment_client::EnvironmentClient, play_request::Request,
+    DescribeRequest, MAX_MESSAGE_BYTES, Observation, PlayRequest, Run, Task, environment_client::EnvironmentClient,
+    play_request::Request,
 };
 use troupe_service::{
     InputError,
@@ -133,9 +133,9 @@ impl Server {
 }
 
 impl Play<'_> {
-    pub async fn step(&mut self, reply: Reply) -> anyhow::Result<Observation> {
+    pub async fn ask(&mut self, request: Request) -> anyhow::Result<Observation> {
         // If the stream has closed, its status says why.
-        drop(self.requests.try_send(PlayRequest { request: Some(Request::Reply(reply)) }));
+        drop(self.requests.try_send(PlayRequest { request: Some(request) }));
         self.receive().await
     }
 

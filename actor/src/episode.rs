@@ -1,74 +1,99 @@
-//! The episode loop. An episode's ids only grow, so each token is trained in the context that it was sampled in.
+//! The episode loop, which is the same whoever chooses the replies.
 
-use anyhow::ensure;
-use troupe_engine::{Policy, Request};
-use troupe_proto::{Episode, KeptIds, Message, Reply, Sampling, Sequence, StopReason, Task, Turn};
+use anyhow::{Context, ensure};
+use half::bf16;
+use troupe_proto::{
+    Baseline, BaselineTurn, Episode, Finish, Observation, Reply, Sampling, Sequence, StopReason, Task, Turn,
+    play_request::Request,
+};
+use troupe_service::seed;
 
-use crate::{environments::Environments, model::Model};
+use crate::{conversation::Conversation, environments::Environments};
 
-/// Plays `task` once. An error is a failure of ours or of the environment's, never the model's.
-pub(crate) async fn play(
-    model: &Model,
-    environments: &Environments,
-    task: &Task,
-    policy: &Policy,
-    limits: Sampling,
-    seed: u64,
-) -> anyhow::Result<Episode> {
-    let sampling = troupe_engine::Sampling {
-        temperature: limits.temperature as f32,
-        top_k: limits.top_k as usize,
-        top_p: limits.top_p as f32,
-    };
-    let (max_context, max_new_tokens) = (limits.max_context as usize, limits.max_new_tokens as usize);
-
-    let (mut environment, opening) = environments.start(task).await?;
-    ensure!(!opening.done && !opening.messages.is_empty(), "the environment opened with nothing to reply to");
-    let mut history = chat_messages(&opening.messages);
-    let mut ids = model.chat.prompt(&history)?;
-    ensure!(
-        ids.len() < max_context,
-        "the prompt has {} tokens, which leaves no room for a reply within sampling.max_context ({max_context})",
-        ids.len()
-    );
-
-    let mut turns = Vec::new();
-    let stop_reason = loop {
-        let room = max_new_tokens.min(max_context - ids.len());
-        let request = Request { policy: policy.clone(), prompt: ids.clone(), sampling, max_new_tokens: room, seed };
-        let generation = model.engine.generate(request).await?;
-        let reply = Reply { text: model.chat.decode(&generation.ids)?, cut_off: generation.cut_off };
-        let observation = environment.step(reply.clone()).await?;
-        let observed = chat_messages(&observation.messages);
-        turns.push(Turn {
-            sequence: 0,
-            start: ids.len() as u32,
-            log_probs: generation.log_probs,
-            kept: generation.kept.into_iter().map(|ids| KeptIds { ids }).collect(),
-            reply: Some(reply.clone()),
-            observation: observation.messages,
-            rewards: observation.rewards,
-        });
-        ids.extend(&generation.ids);
-
-        match (observation.done, reply.cut_off) {
-            (_, true) if room < max_new_tokens => break StopReason::ContextLimit,
-            (true, true) => break StopReason::TokenLimit,
-            (true, false) => break StopReason::Done,
-            _ if turns.len() >= limits.max_turns as usize => break StopReason::TurnLimit,
-            _ => {}
-        }
-        let suffix = model.chat.next_turn(&history, &generation.ids, &observed)?;
-        if ids.len() + suffix.len() >= max_context {
-            break StopReason::ContextLimit;
-        }
-        ids.extend(suffix);
-        history.push(troupe_chat::Message::new("assistant", reply.text));
-        history.extend(observed);
-    };
-    Ok(Episode { prompt: opening.messages, sequences: vec![Sequence { ids }], turns, stop_reason: stop_reason.into() })
+/// Who chooses the replies.
+pub(crate) enum Player<'a> {
+    Language(Box<Conversation<'a>>),
+    /// A softmax over a fixed list of replies.
+    Tabular {
+        choices: &'a [String],
+        logits: &'a [bf16],
+    },
+    /// One of the environment's own policies.
+    Baseline(Baseline),
 }
 
-fn chat_messages(messages: &[Message]) -> Vec<troupe_chat::Message> {
-    messages.iter().map(|message| troupe_chat::Message::new(&message.role, &message.content)).collect()
+/// Plays `task` once. An error is a failure of ours or of the environment's, never the player's.
+pub(crate) async fn play(
+    mut player: Player<'_>,
+    environments: &Environments,
+    task: &Task,
+    sampling: Sampling,
+    seed: u64,
+) -> anyhow::Result<Episode> {
+    let (mut environment, mut observation) = environments.start(task).await?;
+    ensure!(!observation.done && !observation.messages.is_empty(), "the environment opened with nothing to reply to");
+    let mut episode =
+        Episode { prompt: observation.messages.clone(), metrics: observation.metrics.clone(), ..Episode::default() };
+
+    let stop_reason = loop {
+        let turn_seed = seed::derive("turn", &[seed, episode.turns.len() as u64]);
+        let (mut turn, limit) = match &mut player {
+            Player::Language(conversation) => match conversation.reply(&observation, &mut episode, seed).await? {
+                (Some(turn), limit) => (turn, limit),
+                (None, limit) => break limit.context("the model did not reply")?,
+            },
+            Player::Tabular { choices, logits } => {
+                (choose(choices, logits, sampling.temperature, turn_seed, &mut episode)?, None)
+            }
+            Player::Baseline(_) => (Turn::default(), None),
+        };
+        let request = match (&player, &turn.reply) {
+            (Player::Baseline(policy), _) => {
+                Request::Baseline(BaselineTurn { policy: (*policy).into(), seed: turn_seed })
+            }
+            (_, reply) => Request::Reply(reply.clone().unwrap_or_default()),
+        };
+        observation = environment.ask(request).await?;
+        turn.reply = turn.reply.or(observation.baseline_reply.take());
+        turn.malformed = observation.malformed;
+        episode.turns.push(turn);
+        book(&mut episode, &observation);
+
+        match limit {
+            Some(limit) => break limit,
+            None if observation.done => break StopReason::Done,
+            None if episode.turns.len() >= sampling.max_turns as usize => break StopReason::TurnLimit,
+            None => {}
+        }
+    };
+    if !observation.done {
+        book(&mut episode, &environment.ask(Request::Finish(Finish {})).await?);
+    }
+    episode.set_stop_reason(stop_reason);
+    Ok(episode)
+}
+
+/// Credits an observation to the last turn.
+fn book(episode: &mut Episode, observation: &Observation) {
+    episode.metrics.extend(observation.metrics.clone());
+    if let Some(turn) = episode.turns.last_mut() {
+        turn.observation.extend_from_slice(&observation.messages);
+        observation.rewards.iter().for_each(|(name, reward)| *turn.rewards.entry(name.clone()).or_default() += reward);
+    }
+}
+
+/// A tabular policy's turn. Its sequence is the index of each choice, after a leading 0 that stands for the prompt.
+fn choose(
+    choices: &[String],
+    logits: &[bf16],
+    temperature: f64,
+    seed: u64,
+    episode: &mut Episode,
+) -> anyhow::Result<Turn> {
+    let logits: Vec<f32> = logits.iter().copied().map(f32::from).collect();
+    let (index, log_prob) = troupe_engine::sample(&logits, temperature as f32, seed)?;
+    episode.sequences.resize(1, Sequence { ids: vec![0] });
+    episode.sequences[0].ids.push(index);
+    let reply = Reply::text(choices.get(index as usize).context("there are more logits than choices")?);
+    Ok(Turn { start: episode.turns.len() as u32 + 1, log_probs: vec![log_prob], reply: Some(reply), ..Turn::default() })
 }

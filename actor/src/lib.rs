@@ -3,6 +3,7 @@
 //! Every episode of a lease is answered exactly once, with the episode or with a failure, unless the lease is revoked
 //! or the connection is lost. A failure is only ever reported: the learner decides what is played again.
 
+mod conversation;
 mod environments;
 mod episode;
 mod model;

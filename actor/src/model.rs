@@ -16,42 +16,63 @@ use crate::{Learner, versions::Versions};
 
 #[derive(Clone)]
 pub(crate) struct Model {
-    run: Arc<Run>,
-    pub chat: Arc<Chat>,
-    pub engine: Engine,
+    pub run: Arc<Run>,
+    /// Absent for a tabular policy, and when only baselines play.
+    pub language: Option<(Arc<Chat>, Engine)>,
     pub versions: Arc<Versions>,
 }
 
 impl Model {
     pub async fn load(learner: &Learner, run: &Run, cpu: CpuOptions) -> anyhow::Result<Self> {
         let (learner, run) = (learner.clone(), Arc::new(run.clone()));
+        let Some(weights) = run.model.clone() else {
+            return Ok(Self {
+                versions: Arc::new(Versions::new(learner, None, run.choices.len())),
+                language: None,
+                run,
+            });
+        };
         spawn_blocking(move || {
-            let (Some(weights), Some(tokenizer), Some(chat), Some(Lora { rank: rank @ 1.., alpha })) =
-                (&run.model, &run.tokenizer, run.chat.clone(), run.lora)
+            let (Some(tokenizer), Some(chat), Some(Lora { rank: rank @ 1.., alpha })) =
+                (&run.tokenizer, run.chat.clone(), run.lora)
             else {
                 anyhow::bail!("the learner's description of the run is incomplete");
             };
             let store = Store::open(process::cache_dir().join("models"))?;
-            let ChatFormat { template, special_tokens, stop_ids } = chat;
-            let tokenizer = fs::read(fetch(&learner, &store, "tokenizer", tokenizer)?.path)?;
-            let chat = Chat::new(&tokenizer, Format { template, special_tokens, stop_ids: stop_ids.clone() })?;
+            let ChatFormat { template, special_tokens, stop_ids, arguments } = chat;
+            let format = Format {
+                template,
+                special_tokens,
+                stop_ids: stop_ids.clone(),
+                arguments: serde_json::from_str(&arguments)?,
+            };
+            let chat = Chat::new(&fs::read(fetch(&learner, &store, "tokenizer", tokenizer)?.path)?, format)?;
 
-            let model = int8::Model::open(&fetch(&learner, &store, &run.model_name, weights)?.path)?;
+            let model = int8::Model::open(&fetch(&learner, &store, &run.model_name, &weights)?.path)?;
             let layout = LoraLayout::new(model.architecture(), rank as usize, alpha);
             let parameters = layout.parameters;
             let engine =
                 Engine::start(CpuBackend::new(model, layout, cpu)?, Vocabulary { size: chat.vocab_size(), stop_ids })?;
             info!("sampling in int8 with {} kernels on {} threads", cpu.isa.name(), cpu.threads);
-            let versions = Arc::new(Versions::new(learner, engine.clone(), parameters));
-            Ok(Self { run, chat: Arc::new(chat), engine, versions })
+            let versions = Arc::new(Versions::new(learner, Some(engine.clone()), parameters));
+            Ok(Self { run, language: Some((Arc::new(chat), engine)), versions })
         })
         .await?
+    }
+
+    /// Returns if the engine fails.
+    pub async fn failed(&self) {
+        match &self.language {
+            Some((_, engine)) => engine.stopped().await,
+            None => std::future::pending().await,
+        }
     }
 
     /// Whether this is the model that `run` needs.
     pub fn serves(&self, run: &Run) -> bool {
         let ours = &self.run;
         (&ours.model, &ours.tokenizer, &ours.chat, ours.lora) == (&run.model, &run.tokenizer, &run.chat, run.lora)
+            && ours.choices == run.choices
     }
 }
 

@@ -14,11 +14,17 @@ use tokio_util::sync::CancellationToken;
 use tonic::Status;
 use tracing::debug;
 use troupe_proto::{
-    ActorMessage, Episode, EpisodeResult, EpisodeTicket, Hello, Lease, MAX_MESSAGE_BYTES, actor_message,
+    ActorMessage, Baseline, Episode, EpisodeResult, EpisodeTicket, Hello, Lease, MAX_MESSAGE_BYTES, actor_message,
     episode_result::Outcome, learner_message,
 };
 
-use crate::{Learner, Options, environments::Environments, episode, model::Model};
+use crate::{
+    Learner, Options,
+    conversation::Conversation,
+    environments::Environments,
+    episode::{self, Player},
+    model::Model,
+};
 
 /// How long the learner gets to take the leases back at shutdown.
 const FAREWELL: Duration = Duration::from_secs(2);
@@ -48,7 +54,7 @@ impl Session {
             let message = tokio::select! {
                 biased;
                 () = shutdown.cancelled() => break,
-                () = session.model.engine.stopped() => bail!("the engine has stopped"),
+                () = session.model.failed() => bail!("the engine has stopped"),
                 message = inbox.message() => message?.ok_or_else(|| Status::unavailable("the learner closed the stream"))?,
                 Some(ended) = episodes.join_next() => {
                     if let Err(error) = ended && error.is_panic() {
@@ -98,7 +104,18 @@ impl Session {
         let (Some(task), Some(version), Some(sampling)) = (&lease.task, &lease.version, lease.sampling) else {
             bail!("the lease is incomplete");
         };
-        let held = self.model.versions.get(version).await.with_context(|| format!("version {}", version.number))?;
-        episode::play(&self.model, &self.environments, task, &held.policy, sampling, seed).await
+        let held;
+        let player = if lease.baseline() == Baseline::Unspecified {
+            held = self.model.versions.get(version).await.with_context(|| format!("version {}", version.number))?;
+            match self.model.language.as_ref().zip(held.policy.as_ref()) {
+                Some(((chat, engine), policy)) => {
+                    Player::Language(Box::new(Conversation::new(chat, engine, policy, sampling)))
+                }
+                None => Player::Tabular { choices: &self.model.run.choices, logits: held.weights.values() },
+            }
+        } else {
+            Player::Baseline(lease.baseline())
+        };
+        episode::play(player, &self.environments, task, sampling, seed).await
     }
 }

@@ -14,15 +14,15 @@ use troupe_weights::{Hash, Weights};
 
 use crate::Learner;
 
-/// A version that is loaded in the engine.
+/// A version, and the same loaded in the engine, if there is one.
 pub(crate) struct Held {
-    weights: Weights,
-    pub policy: Policy,
+    pub weights: Weights,
+    pub policy: Option<Policy>,
 }
 
 pub(crate) struct Versions {
     learner: Learner,
-    engine: Engine,
+    engine: Option<Engine>,
     parameters: usize,
     live: Mutex<Vec<Weak<Held>>>,
     /// Locked during a fetch, so that leases of one version fetch it once.
@@ -30,7 +30,7 @@ pub(crate) struct Versions {
 }
 
 impl Versions {
-    pub fn new(learner: Learner, engine: Engine, parameters: usize) -> Self {
+    pub fn new(learner: Learner, engine: Option<Engine>, parameters: usize) -> Self {
         Self { learner, engine, parameters, live: Mutex::default(), newest: Default::default() }
     }
 
@@ -45,7 +45,11 @@ impl Versions {
             return Ok(held);
         }
         let weights = self.fetch(hash, newest.as_ref().map(|held| held.weights.clone())).await?;
-        let held = Arc::new(Held { policy: self.engine.load(weights.clone()).await?, weights });
+        let policy = match &self.engine {
+            Some(engine) => Some(engine.load(weights.clone()).await?),
+            None => None,
+        };
+        let held = Arc::new(Held { weights, policy });
         let mut live = self.live.lock().unwrap_or_else(PoisonError::into_inner);
         live.retain(|held| held.strong_count() > 0);
         live.push(Arc::downgrade(&held));

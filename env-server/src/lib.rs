@@ -2,14 +2,20 @@
 //!
 //! [`build`] makes the [`Environment`] that a run file names, and [`service()`] serves it.
 
+mod carbon_scheduler;
+mod compiler_opt;
 mod dataset;
 mod environment;
 mod fingerprint;
+mod hpc_sre;
+mod mix;
+mod neural_tuner;
 mod registry;
 mod rng;
 pub mod rollout;
 mod rows;
 mod service;
+mod support_ops;
 mod system_prompt;
 
 pub use environment::{EnvError, Environment, Episode};

@@ -1,8 +1,10 @@
 //! Serves the environment of a run file.
 
+mod play;
+
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{Parser, Subcommand};
 use tonic::service::Routes;
 use tracing::info;
 use troupe_env_server::{SERVICE_NAME, build, service};
@@ -10,10 +12,12 @@ use troupe_service::{InputError, RunFileArgs, exit, follow, net, process, termin
 
 /// Serves a run's environment over gRPC, one stream for each episode.
 #[derive(Parser)]
-#[command(name = "env-server", version)]
+#[command(name = "env-server", version, args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
 struct Args {
+    #[command(subcommand)]
+    command: Option<Command>,
     #[command(flatten)]
-    run: RunFileArgs,
+    run: Option<RunFileArgs>,
     /// Where to listen; port 0 picks a free one
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:50052")]
     bind: String,
@@ -25,6 +29,12 @@ struct Args {
     learner: Option<String>,
 }
 
+#[derive(Subcommand)]
+enum Command {
+    /// Play an episode yourself, in the terminal
+    Play(play::Args),
+}
+
 #[tokio::main]
 async fn main() -> ExitCode {
     let args = Args::parse();
@@ -33,10 +43,14 @@ async fn main() -> ExitCode {
 }
 
 async fn run(args: Args) -> anyhow::Result<()> {
+    let run = match (args.command, args.run) {
+        (Some(Command::Play(args)), _) => return play::run(args).await,
+        (None, run) => run.ok_or_else(|| InputError::new("--config is required"))?,
+    };
     let shutdown = process::shutdown_on_signal()?;
     let learner = args.learner.as_deref().map(net::endpoint).transpose();
     let learner = learner.map_err(|error| InputError(format!("--learner: {error}")))?;
-    let env = build(&args.run.load()?)?;
+    let env = build(&run.load()?)?;
     let listener = net::listen(&args.bind, args.insecure).await?;
     info!("listening on http://{}", listener.local_addr()?);
 

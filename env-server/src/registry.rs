@@ -9,7 +9,15 @@ use crate::{Environment, system_prompt::WithSystemPrompt};
 type Builder = fn(&RunFile) -> Result<Arc<dyn Environment>, InputError>;
 
 /// A new environment is a module and a line here.
-const ENVIRONMENTS: &[(&str, Builder)] = &[("dataset", crate::dataset::build)];
+const ENVIRONMENTS: &[(&str, Builder)] = &[
+    ("carbon-scheduler", crate::carbon_scheduler::build),
+    ("compiler-opt", crate::compiler_opt::build),
+    ("dataset", crate::dataset::build),
+    ("hpc-sre", crate::hpc_sre::build),
+    ("mix", crate::mix::build),
+    ("neural-tuner", crate::neural_tuner::build),
+    ("support-ops", crate::support_ops::build),
+];
 
 /// Builds the environment that `run` names, under its `env.system_prompt`. All input is read and checked here.
 pub fn build(run: &RunFile) -> Result<Arc<dyn Environment>, InputError> {

@@ -88,8 +88,12 @@ async fn play(
     };
     let (mut episode, mut observation) = env.start(&task).await?;
     loop {
-        if let Some((name, value)) = observation.rewards.iter().chain(&observation.metrics).find(|(_, value)| !value.is_finite()) {
-            return Err(EnvError::Failed(format!("the reward or metric `{name}` is {value}, which is not finite")).into());
+        if let Some((name, value)) =
+            observation.rewards.iter().chain(&observation.metrics).find(|(_, value)| !value.is_finite())
+        {
+            return Err(
+                EnvError::Failed(format!("the reward or metric `{name}` is {value}, which is not finite")).into()
+            );
         }
         let done = observation.done;
         if client.send(Ok(observation)).await.is_err() || done {
@@ -99,7 +103,8 @@ async fn play(
         observation = match request {
             Some(Reply(reply)) => episode.step(reply).await?,
             Some(Baseline(turn)) => {
-                let missing = || Status::unimplemented(format!("the environment has no {} policy", turn.policy().label()));
+                let missing =
+                    || Status::unimplemented(format!("the environment has no {} policy", turn.policy().label()));
                 let reply = episode.baseline(turn.policy(), &mut Rng::new(turn.seed)).ok_or_else(missing)?;
                 Observation { baseline_reply: Some(reply.clone()), ..episode.step(reply).await? }
             }

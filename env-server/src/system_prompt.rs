@@ -6,7 +6,7 @@ use troupe_proto::{Description, Message, Observation, Task};
 
 use crate::{EnvError, Environment, Episode, fingerprint::Fingerprint};
 
-/// Opens each episode with `prompt`, unless it opens with a system message of its own.
+/// Opens each episode with `prompt`, before any system message of its own.
 pub(crate) struct WithSystemPrompt {
     pub inner: Arc<dyn Environment>,
     pub prompt: String,
@@ -26,8 +26,9 @@ impl Environment for WithSystemPrompt {
 
     async fn start(&self, task: &Task) -> Result<(Box<dyn Episode>, Observation), EnvError> {
         let (episode, mut opening) = self.inner.start(task).await?;
-        if !opening.messages.iter().any(|message| message.role == "system") {
-            opening.messages.insert(0, Message::new("system", &self.prompt));
+        match opening.messages.first_mut().filter(|first| first.role == "system") {
+            Some(own) => own.content = format!("{}\n\n{}", self.prompt, own.content),
+            None => opening.messages.insert(0, Message::new("system", &self.prompt)),
         }
         Ok((episode, opening))
     }

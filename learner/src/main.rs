@@ -1,35 +1,62 @@
-//! Trains a model from a run file.
+//! Trains or evaluates a model from a run file.
 
 use std::{path::PathBuf, process::ExitCode};
 
-use clap::Parser;
-use troupe_learner::Options;
-use troupe_service::{RunFileArgs, exit, terminal};
+use clap::{Parser, Subcommand};
+use troupe_learner::{Options, PolicyKind};
+use troupe_service::{InputError, RunFileArgs, exit, terminal};
 
 /// Trains a LoRA adapter with GRPO. Without --bind, it starts an actor and the environment in this process.
 #[derive(Parser)]
-#[command(name = "learner", version)]
+#[command(name = "learner", version, args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
 struct Args {
+    #[command(subcommand)]
+    command: Option<Command>,
     #[command(flatten)]
-    run: RunFileArgs,
+    run: Option<RunFileArgs>,
     /// The run directory; a run that is already there is resumed [default: runs/NAME-HASH, from the settings]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
-    /// Serve actors at this address; port 0 picks a free one
-    #[arg(long, value_name = "ADDR")]
-    bind: Option<String>,
-    /// Allow an address that other machines can reach, with no encryption or credential
-    #[arg(long, requires = "bind")]
-    insecure: bool,
-    /// Actors to start in this process [default: 1, or 0 with --bind]
-    #[arg(long, value_name = "N")]
-    local_actors: Option<u8>,
+    #[command(flatten)]
+    options: Options,
+    /// Play a few episodes with the random policy and print them; load no model, and write nothing
+    #[arg(long)]
+    dry_run: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Score the base model, an adapter and the baselines on the same held-out tasks
+    Eval {
+        #[command(flatten)]
+        run: RunFileArgs,
+        /// A trained adapter, such as RUN/adapter
+        #[arg(long, value_name = "DIR")]
+        adapter: Option<PathBuf>,
+        /// Score only this; may be repeated [default: all that there are]
+        #[arg(long, value_enum)]
+        policy: Vec<PolicyKind>,
+        /// Also write comparison.json, eval.jsonl and the episodes here
+        #[arg(long, value_name = "DIR")]
+        out: Option<PathBuf>,
+        #[command(flatten)]
+        options: Options,
+    },
 }
 
 fn main() -> ExitCode {
-    let Args { run, out, bind, insecure, local_actors } = Args::parse();
+    let args = Args::parse();
     terminal::init_logging();
-    let local_actors = local_actors.map_or(usize::from(bind.is_none()), usize::from);
-    let options = Options { out, bind, insecure, local_actors };
-    exit::finish(run.load().map_err(Into::into).and_then(|run| troupe_learner::train(run, &options)))
+    exit::finish(run(args))
+}
+
+fn run(args: Args) -> anyhow::Result<()> {
+    match (args.command, args.run) {
+        (Some(Command::Eval { run, adapter, policy, out, options }), _) => {
+            troupe_learner::evaluate(&run.load()?, &options, adapter.as_deref(), &policy, out.as_deref())
+        }
+        (None, Some(run)) if args.dry_run => troupe_learner::dry_run(&run.load()?),
+        (None, Some(run)) => troupe_learner::train(&run.load()?, &args.options, args.out),
+        (None, None) => Err(InputError::new("--config is required").into()),
+    }
 }

@@ -1,83 +1,89 @@
 //! The training loop: wait for a step's groups, train on them, publish the next version.
 
-use std::time::{Duration, Instant};
+use std::{
+    path::PathBuf,
+    time::{Duration, Instant},
+};
 
-use anyhow::{Context, anyhow, bail};
-use tokio::{runtime::Runtime, task::JoinSet, time};
-use tokio_util::sync::CancellationToken;
+use anyhow::bail;
 use tracing::{info, warn};
-use troupe_proto::Split;
-use troupe_service::{Settings, exit::Resumable};
+use troupe_proto::{Baseline, Split};
+use troupe_service::{RunFile, Settings};
 use troupe_weights::Weights;
 
 use crate::{
-    base_model::BaseModel,
-    fleet::{Fate, Fleet, Round, RoundId},
-    grpo::Trainer,
-    output::{Display, EvalRecord, Progress, RunDirectory, Saved, StepRecord},
+    fleet::{Fate, RoundId},
+    grpo::reward,
+    output::{Comparison, Display, EvalRecord, Identity, Progress, RunDirectory, Scores, StepRecord, Timing},
+    services::Services,
+    setup::{Options, Setup},
+    trainee::{self, Trainee},
 };
 
-/// How often a learner that waits says so.
-const REMIND_EVERY: Duration = Duration::from_secs(30);
 /// Steps in a row whose gradient is not finite before the run is given up.
 const MAX_BAD_STEPS: u32 = 10;
 
-pub(crate) struct Training<'a> {
-    pub settings: &'a Settings,
-    pub base: &'a BaseModel,
-    pub runtime: &'a Runtime,
-    pub fleet: &'a Fleet,
-    /// The server and the local actors, none of which ends while the run is well.
-    pub services: &'a mut JoinSet<anyhow::Result<()>>,
-    pub stop: CancellationToken,
-    pub directory: RunDirectory,
-    pub trainer: Trainer,
+/// Trains, or resumes, the run in the directory `out`, which by default is named after the run file and its settings.
+/// Call it on the main thread, outside any async runtime.
+pub fn train(run: &RunFile, options: &Options, out: Option<PathBuf>) -> anyhow::Result<()> {
+    let (setup, listener) = Setup::new(run, options, true)?;
+    let identity = Identity::new(&setup.settings, setup.base(), &setup.description);
+    let out = out.unwrap_or_else(|| identity.default_folder(run.path(), &setup.settings));
+    let (directory, saved) = RunDirectory::open(&out, &setup.settings, identity)?;
+    info!("the run directory is {}", out.display());
+    let (mut trainee, mut progress) = (trainee::new(&setup)?, Progress::default());
+    if let Some(saved) = saved {
+        trainee.restore(&saved.state)?;
+        progress = saved.progress;
+        info!("resuming after step {} of {}", progress.step, setup.settings.train.steps);
+    }
+    let display = Display::new(&setup.settings, &progress);
+    let training = Training { setup: &setup, directory, trainee, progress, display };
+    Services::during(&setup, listener, |services| training.run(services))
+}
+
+struct Training<'a> {
+    setup: &'a Setup,
+    directory: RunDirectory,
+    trainee: Box<dyn Trainee + 'a>,
+    progress: Progress,
+    display: Display,
 }
 
 impl Training<'_> {
     /// Trains to the last step. However that ends, the steps that were completed are checkpointed.
-    pub fn run(mut self, saved: Option<Saved>) -> anyhow::Result<()> {
-        let mut progress = Progress::default();
-        if let Some(saved) = saved {
-            self.trainer.restore(&saved.state)?;
-            progress = saved.progress;
-            info!("resuming after step {} of {}", progress.step, self.settings.train.steps);
-        }
-        let mut display = Display::new(self.settings, &progress);
-        let outcome = self.run_steps(&mut progress, &mut display);
-        display.clear();
-        let saving = self.directory.checkpoint(&progress, &self.trainer);
+    fn run(mut self, services: &mut Services) -> anyhow::Result<()> {
+        let outcome = self.run_steps(services);
+        self.display.clear();
+        let saving = self.directory.checkpoint(&self.progress, &*self.trainee);
         if let (Err(error), Err(_)) = (&outcome, &saving) {
             warn!("{error:#}");
         }
         saving.and(outcome)?;
-        self.directory.write_adapter(self.trainer.adapter(), self.base)?;
-        display.summarize(&progress, self.directory.path());
+        self.directory.write_adapter(&self.trainee.files()?)?;
+        let comparison = if self.setup.settings.eval.every > 0 { Some(self.compare(services)?) } else { None };
+        self.display.summarize(&self.progress, self.trainee.summary(), comparison.as_ref(), self.directory.path());
         Ok(())
     }
 
-    fn run_steps(&mut self, progress: &mut Progress, display: &mut Display) -> anyhow::Result<()> {
-        let Settings { train, eval, checkpoint, .. } = self.settings;
+    fn run_steps(&mut self, services: &mut Services) -> anyhow::Result<()> {
+        let Settings { train, eval, checkpoint, .. } = &self.setup.settings;
         let mut bad_steps = 0;
         loop {
-            let (step, mut began) = (progress.step, Instant::now());
-            self.fleet.publish(step, Weights::new(self.trainer.adapter().to_bf16()));
-            let evaluated = progress.evaluations.last().is_some_and(|last| last.step == step);
+            let (step, began) = (self.progress.step, Instant::now());
+            services.fleet.publish(step, Weights::new(self.trainee.weights()));
             let publishing = began.elapsed();
+            let evaluated = self.progress.evaluations.last().is_some_and(|last| last.step == step);
             if eval.every > 0 && (step.is_multiple_of(eval.every) || step == train.steps) && !evaluated {
-                display.evaluating();
-                self.evaluate(progress, display)?;
+                self.evaluate(services)?;
             }
             if step == train.steps {
                 return Ok(());
             } else if checkpoint.every > 0 && step.is_multiple_of(checkpoint.every) {
-                self.directory.checkpoint(progress, &self.trainer)?;
+                self.directory.checkpoint(&self.progress, &*self.trainee)?;
             }
-            // Only now, so that no sampling hides in the time of an evaluation.
-            began = Instant::now() - publishing;
-            self.fleet.open_steps();
-            let record = self.step(progress, began)?;
-            display.step(&record);
+            let record = self.step(services, publishing)?;
+            self.display.step(&record);
             bad_steps = if record.grad_norm.is_finite() { 0 } else { bad_steps + 1 };
             if bad_steps == MAX_BAD_STEPS {
                 bail!("the gradient was not finite in {MAX_BAD_STEPS} steps in a row; lower train.learning_rate");
@@ -85,48 +91,52 @@ impl Training<'_> {
         }
     }
 
-    fn step(&mut self, progress: &mut Progress, began: Instant) -> anyhow::Result<StepRecord> {
-        let step = progress.step + 1;
-        let round = self.wait_for(RoundId { step, purpose: Split::Train }, progress)?;
-        let waiting = began.elapsed();
+    fn step(&mut self, services: &mut Services, publishing: Duration) -> anyhow::Result<StepRecord> {
+        let Setup { settings, curriculum, .. } = self.setup;
+        let (step, began) = (self.progress.step + 1, Instant::now());
+        // Only now, so that no sampling hides in the time of an evaluation.
+        services.fleet.open_steps(|step| curriculum.weights(&self.progress.curriculum, step));
+        let round = services.wait_for(RoundId { step, purpose: Split::Train })?;
+        let waiting = publishing + began.elapsed();
         let groups: Vec<_> = round.with_fate(Fate::Complete).map(|group| &group.episodes[..]).collect();
-        let report = self.trainer.step(step, &groups);
-        let record = StepRecord::new(&round, &report, self.settings, progress.wall_seconds, waiting, began.elapsed());
-        // The weights have moved, so the step counts even if its logs cannot be written.
-        progress.count_step(&record);
+        let report = self.trainee.step(step, &groups);
+
+        let timing =
+            Timing { earlier_seconds: self.progress.wall_seconds, waiting, whole: publishing + began.elapsed() };
+        let record =
+            StepRecord::new(&round, &report, settings, curriculum.stage(&self.progress.curriculum, step), timing);
+        let means = round.groups.iter().filter_map(|group| {
+            let totals =
+                group.episodes.iter().filter_map(|episode| reward::total(episode, &settings.env.reward_weights));
+            Some((group.task.scenario.as_str(), reward::mean(totals)?))
+        });
+        curriculum.observe(&mut self.progress.curriculum, &means.collect::<Vec<_>>());
+        self.progress.count_step(&record);
         self.directory.log_step(&record, &round, &report)?;
         Ok(record)
     }
 
-    fn evaluate(&mut self, progress: &mut Progress, display: &mut Display) -> anyhow::Result<()> {
-        let began = Instant::now();
-        let round = self.wait_for(self.fleet.open_evaluation(), progress)?;
-        let record = EvalRecord::new(&round, self.settings, began.elapsed());
+    fn evaluate(&mut self, services: &mut Services) -> anyhow::Result<()> {
+        self.display.evaluating();
+        let (settings, began) = (&self.setup.settings, Instant::now());
+        let round = services.evaluate(Baseline::Unspecified)?;
+        let record = EvalRecord::new(&round, "model", settings, began.elapsed());
         self.directory.log_evaluation(&record, &round)?;
-        display.evaluation(&record);
-        progress.evaluations.push(record);
+        self.display.evaluation(&record);
+        let policy = if record.step == 0 { "base" } else { "adapter" };
+        self.progress.scores.retain(|scores| scores.policy != policy);
+        self.progress.scores.push(Scores::new(policy, &round, settings));
+        self.progress.evaluations.push(record);
         Ok(())
     }
 
-    fn wait_for(&mut self, id: RoundId, progress: &Progress) -> anyhow::Result<Round> {
-        self.runtime.block_on(async {
-            let began = Instant::now();
-            loop {
-                tokio::select! {
-                    biased;
-                    () = self.stop.cancelled() => {
-                        bail!(Resumable(format!("interrupted after step {}; the same command resumes the run", progress.step)));
-                    }
-                    Some(ended) = self.services.join_next() => {
-                        return Err(ended.context("a service crashed")?.err().unwrap_or_else(|| anyhow!("a service stopped")));
-                    }
-                    round = self.fleet.take(id) => return round,
-                    () = time::sleep(REMIND_EVERY) => match (self.fleet.actors(), began.elapsed().as_secs()) {
-                        (0, seconds) => warn!("{id} has waited {seconds} s, and no actor is connected; start one with `actor --learner URL`"),
-                        (actors, seconds) => info!("{id} has waited {seconds} s for episodes, from {actors} actors"),
-                    },
-                }
-            }
-        })
+    /// The first and the last evaluation, beside the environment's baselines on the same tasks.
+    fn compare(&mut self, services: &mut Services) -> anyhow::Result<Comparison> {
+        let mut scores = self.progress.scores.clone();
+        for baseline in self.setup.description.baselines() {
+            scores.push(Scores::new(baseline.label(), &services.evaluate(baseline)?, &self.setup.settings));
+        }
+        let comparison = Comparison::new(&scores);
+        comparison.write(self.directory.path()).map(|()| comparison)
     }
 }

@@ -32,7 +32,22 @@ impl StopReason {
             Self::TokenLimit => "token_limit",
             Self::TurnLimit => "turn_limit",
             Self::ContextLimit => "context_limit",
+            Self::ObservationLimit => "observation_limit",
         }
+    }
+}
+
+impl Turn {
+    /// The offset within the reply of each token that was sampled, and so is trained.
+    pub fn sampled(&self) -> impl DoubleEndedIterator<Item = usize> {
+        (0..self.log_probs.len()).filter(|&offset| self.kept.get(offset).is_none_or(|kept| !kept.forced))
+    }
+}
+
+impl Mask {
+    /// Whether `id` is in the set.
+    pub fn contains(&self, id: u32) -> bool {
+        self.words.get(id as usize / 32).is_some_and(|word| word >> (id % 32) & 1 == 1)
     }
 }
 
@@ -42,9 +57,14 @@ impl Episode {
         self.turns.iter().map(|turn| turn.log_probs.len()).sum()
     }
 
+    /// How many of those it chose, rather than had forced on it.
+    pub fn sampled_tokens(&self) -> usize {
+        self.turns.iter().map(|turn| turn.sampled().count()).sum()
+    }
+
     /// Whether a limit on tokens ended the last reply or the episode.
     pub fn is_cut_off(&self) -> bool {
-        matches!(self.stop_reason(), StopReason::TokenLimit | StopReason::ContextLimit)
+        matches!(self.stop_reason(), StopReason::TokenLimit | StopReason::ContextLimit | StopReason::ObservationLimit)
     }
 }
 
@@ -85,7 +105,9 @@ impl ReplyForm {
 
     /// Exactly one of `choices`.
     pub fn choices(choices: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self { form: Some(reply_form::Form::Choices(Choices { choices: choices.into_iter().map(Into::into).collect() })) }
+        Self {
+            form: Some(reply_form::Form::Choices(Choices { choices: choices.into_iter().map(Into::into).collect() })),
+        }
     }
 
     /// One call of one of the episode's tools.
@@ -131,5 +153,12 @@ impl Observation {
     /// Marks the last reply as one that could not be parsed.
     pub fn malformed(self) -> Self {
         Self { malformed: true, ..self }
+    }
+}
+
+impl Scenario {
+    /// How often to train on it, relative to the others, when no curriculum says otherwise.
+    pub fn share(&self) -> f64 {
+        if self.train_tasks == 0 { 0.0 } else { self.weight.unwrap_or(self.train_tasks as f64) }
     }
 }

@@ -34,6 +34,8 @@ pub enum Answer {
 
 struct Shared {
     script: Box<dyn Fn(Call) -> Answer + Send + Sync>,
+    /// Its form holds for every turn.
+    opening: Observation,
     calls: AtomicUsize,
     hung: watch::Sender<bool>,
 }
@@ -46,9 +48,18 @@ pub struct Scripted {
 
 impl Scripted {
     pub async fn serve(script: impl Fn(Call) -> Answer + Send + Sync + 'static) -> Self {
+        Self::serve_with(Observation::default(), script).await
+    }
+
+    /// With the tools and the form of `opening`.
+    pub async fn serve_with(opening: Observation, script: impl Fn(Call) -> Answer + Send + Sync + 'static) -> Self {
         let listener = net::listen("127.0.0.1:0", false).await.unwrap();
-        let shared =
-            Arc::new(Shared { script: Box::new(script), calls: AtomicUsize::new(0), hung: watch::Sender::new(false) });
+        let shared = Arc::new(Shared {
+            script: Box::new(script),
+            opening,
+            calls: AtomicUsize::new(0),
+            hung: watch::Sender::new(false),
+        });
         let scripted = Self { shared, url: net::local_url(&listener).unwrap() };
         tokio::spawn(net::serve(
             listener,
@@ -74,13 +85,18 @@ pub fn by_length(call: &Call) -> Answer {
 #[tonic::async_trait]
 impl Environment for Scripted {
     fn describe(&self) -> Description {
-        let scenarios = vec![Scenario { name: "only".into(), train_tasks: 50, eval_tasks: 5 }];
-        Description { name: "scripted".into(), scenarios, reward_names: vec!["score".into()], fingerprint: "1".into() }
+        let scenarios = vec![Scenario { name: "only".into(), train_tasks: 50, eval_tasks: 5, weight: None }];
+        Description {
+            name: "scripted".into(),
+            scenarios,
+            reward_names: vec!["score".into()],
+            fingerprint: "1".into(),
+            ..Default::default()
+        }
     }
 
     async fn start(&self, task: &Task) -> Result<(Box<dyn Episode>, Observation), EnvError> {
-        let opening =
-            Observation { messages: vec![Message::new("user", format!("Task {}", task.seed))], ..Default::default() };
+        let opening = self.shared.opening.clone().then("user", format!("Task {}", task.seed));
         Ok((Box::new(Play { shared: Arc::clone(&self.shared), task: task.clone(), turn: 0 }), opening))
     }
 }
@@ -106,6 +122,11 @@ impl Episode for Play {
                     std::future::pending().await
                 }
             };
-        Ok(Observation { done: messages.is_empty(), messages, rewards: [("score".into(), reward)].into() })
+        let form = self.shared.opening.form.clone();
+        Ok(Observation { done: messages.is_empty(), messages, form, ..Default::default() }.reward("score", reward))
+    }
+
+    async fn finish(&mut self) -> Result<Observation, EnvError> {
+        Ok(Observation::end().metric("finished_at", self.turn as f64))
     }
 }

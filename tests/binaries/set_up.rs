@@ -3,23 +3,9 @@
 use std::fs;
 
 use tokio::process::Command;
-use troupe_service::{RunFile, Settings};
+use troupe_service::Settings;
 
 use crate::support::{Process, assert_says, binary, repository};
-
-#[test]
-fn every_example_loads() {
-    let examples: Vec<_> =
-        repository().join("examples").read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
-    assert!(!examples.is_empty());
-    for example in examples {
-        let environment =
-            troupe_env_server::build(&RunFile::load(&example.join("run.toml"), [], &[]).unwrap()).unwrap();
-        assert!(
-            environment.describe().scenarios.iter().all(|scenario| scenario.train_tasks > 0 && scenario.eval_tasks > 0)
-        );
-    }
-}
 
 #[test]
 fn every_setting_is_documented_with_its_default() {

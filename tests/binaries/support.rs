@@ -88,7 +88,7 @@ impl Folder {
         Self::new(&format!("[env]\nurls = ['{url}']\n"))
     }
 
-    fn new(env: &str) -> Self {
+    pub fn new(env: &str) -> Self {
         let folder = Self(tempfile::tempdir().unwrap());
         fs::create_dir(folder.path("model")).unwrap();
         for file in fs::read_dir(repository().join("tests/fixtures/tiny-llama")).unwrap().map(Result::unwrap) {
@@ -126,11 +126,20 @@ impl Folder {
         fs::read(self.path(run).join("adapter/adapter_model.safetensors")).unwrap()
     }
 
+    pub fn json(&self, name: &str) -> Value {
+        serde_json::from_str(&self.read(name)).unwrap()
+    }
+
     /// Starts a binary here, with a cache of that binary's own and no way to the Hub. `args` are split at spaces.
     pub fn start(&self, name: &str, args: &str) -> Process {
+        Process::spawn(&mut self.command(name, args))
+    }
+
+    pub fn command(&self, name: &str, args: &str) -> Command {
         let mut command = Command::new(binary(name));
         command.args(args.split_whitespace()).current_dir(self.0.path()).env_clear();
-        Process::spawn(command.env("XDG_CACHE_HOME", self.path(&format!("{name}-cache"))).env("HF_HUB_OFFLINE", "1"))
+        command.env("XDG_CACHE_HOME", self.path(&format!("{name}-cache"))).env("HF_HUB_OFFLINE", "1");
+        command
     }
 
     pub fn learner(&self, args: &str) -> Process {

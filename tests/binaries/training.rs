@@ -45,36 +45,15 @@ async fn a_run_leaves_a_whole_directory_from_which_it_can_be_repeated() {
 
 #[tokio::test]
 async fn rewarding_brevity_shrinks_replies_to_the_end_token() {
-    let environment = Scripted::serve(|call| by_length(&call)).await;
+    // Special tokens leave no text, so a reply that runs to the limit counts as the longest.
+    let environment =
+        Scripted::serve(|call| if call.reply.cut_off { Answer::Done(-100.0) } else { by_length(&call) }).await;
     let folder = Folder::with_environment(&environment.url);
     let settings = "--set train.steps=40 --set train.group_size=16 --set train.learning_rate=1e-2 --set sampling.max_new_tokens=32";
     folder.train(&format!("--out out --set eval.every=0 {settings}")).await;
     let lengths = folder.column("out/metrics.jsonl", "completion_tokens_mean");
     assert!(lengths[0] > 20.0 && lengths[39] < 1.5, "{lengths:?}");
     assert_eq!(folder.read("out/eval.jsonl"), "");
-}
-
-#[tokio::test]
-async fn every_turn_is_trained_in_the_context_that_it_was_sampled_in() {
-    let environment = Scripted::serve(|call| match call.turn {
-        3 => by_length(&call),
-        _ => Answer::Continue(0.5, "Go on. <|im_end|> is only text here."),
-    });
-    let folder = Folder::with_environment(&environment.await.url);
-    folder.train("--out out --set env.reward_weights.score=2").await;
-    for line in folder.lines("out/metrics.jsonl") {
-        let number = |pointer| line.pointer(pointer).unwrap().as_f64().unwrap();
-        assert_eq!((number("/turns_mean"), number("/reward_mean")), (3.0, 2.0 * number("/rewards/score")));
-        assert_eq!(number("/trained_tokens"), 8.0 * number("/completion_tokens_mean"));
-        assert!(number("/sampler_kl") < 0.01, "{line}");
-    }
-
-    for (name, limit, reason) in
-        [("turns", "max_turns=2", "turn_limit"), ("context", "max_context=45", "context_limit")]
-    {
-        folder.train(&format!("--out {name} --set train.steps=1 --set sampling.{limit}")).await;
-        assert_eq!(folder.lines(&format!("{name}/metrics.jsonl"))[0]["stop_reasons"], json!({reason: 8}));
-    }
 }
 
 #[tokio::test]

@@ -13,8 +13,8 @@ use half::bf16;
 use tokio::sync::{mpsc, oneshot};
 
 use crate::{
-    AdapterId, Backend, Counts, EngineError, Generation, Request, Vocabulary,
-    scheduler::{Reply, Scheduler},
+    AdapterId, Backend, Constraint, Counts, EngineError, Generation, Request, Vocabulary, scheduler::Scheduler,
+    sequence::Sequence,
 };
 
 type Values = Box<dyn AsRef<[bf16]> + Send>;
@@ -22,7 +22,7 @@ type Values = Box<dyn AsRef<[bf16]> + Send>;
 enum Command {
     Load(Policy, Values, oneshot::Sender<Result<Policy, EngineError>>),
     Unload(AdapterId),
-    Generate(Request, Reply),
+    Generate(Box<Sequence>),
     Count(oneshot::Sender<Counts>),
 }
 
@@ -80,7 +80,16 @@ impl Engine {
 
     /// Generates one reply. Dropping the future cancels it.
     pub async fn generate(&self, request: Request) -> Result<Generation, EngineError> {
-        self.ask(|answer| Command::Generate(request, answer)).await?
+        self.generate_within(request, None).await
+    }
+
+    /// Generates one reply that `constraint`, if there is one, allows.
+    pub async fn generate_within(
+        &self,
+        request: Request,
+        constraint: Option<Box<dyn Constraint>>,
+    ) -> Result<Generation, EngineError> {
+        self.ask(|answer| Command::Generate(Box::new(Sequence::new(request, constraint, answer)))).await?
     }
 
     /// The work done so far.
@@ -115,7 +124,7 @@ fn run(
                 scheduler.forget(id);
                 backend.unload_adapter(id);
             }
-            Some(Command::Generate(request, reply)) => scheduler.submit(request, reply),
+            Some(Command::Generate(sequence)) => scheduler.submit(*sequence),
             Some(Command::Count(answer)) => drop(answer.send(scheduler.counts)),
             None if scheduler.is_idle() => return Ok(()),
             None => scheduler.step(&mut backend)?,

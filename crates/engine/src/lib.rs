@@ -4,19 +4,23 @@
 //! bit-identical whatever shares its batch, however many threads run, and whatever the cache holds.
 
 mod backend;
+mod constraint;
 mod cpu;
 mod engine;
 mod kernels;
 mod prefix_cache;
 mod sampler;
 mod scheduler;
+mod sequence;
 
 pub use backend::{AdapterId, BLOCK_TOKENS, Backend, Batch, BlockCopy, BlockId, Logits, Span};
+pub use constraint::{Constraint, Kept};
 pub use cpu::{CpuBackend, CpuOptions};
 pub use engine::{Engine, Policy};
 pub use kernels::Isa;
-pub use sampler::{MAX_KEPT, Sampling};
-pub use scheduler::{Counts, Generation, Request, Vocabulary};
+pub use sampler::{MAX_KEPT, Sampling, sample};
+pub use scheduler::Counts;
+pub use sequence::{Generation, Request, Vocabulary};
 
 /// Why the engine gave no reply. None of these is the model's doing, so none may be scored.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -37,6 +41,9 @@ pub enum EngineError {
     /// The model's output is NaN or infinite.
     #[error("the model's logits are not finite")]
     NotFinite,
+    /// The reply's constraint failed.
+    #[error("the reply's grammar failed: {0}")]
+    Constraint(String),
     /// The backend failed.
     #[error("{0}")]
     Backend(String),

@@ -49,6 +49,12 @@ pub(crate) fn uniform(seed: u64, position: usize) -> f64 {
     ((x ^ (x >> 31)) >> 11) as f64 / (1u64 << 53) as f64
 }
 
+/// One draw from the softmax of `logits`, for a policy that needs no model: an index and its log-probability.
+pub fn sample(logits: &[f32], temperature: f32, seed: u64) -> Result<(u32, f32), EngineError> {
+    let draw = Sampler::new().draw(logits, Sampling { temperature, top_k: 0, top_p: 1.0 }, uniform(seed, 0))?;
+    Ok((draw.id, draw.log_prob))
+}
+
 #[derive(Debug)]
 pub(crate) struct Sampler {
     isa: Isa,

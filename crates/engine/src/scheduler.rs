@@ -5,54 +5,16 @@
 
 use std::{collections::VecDeque, ops::Range};
 
-use tokio::sync::oneshot;
-
 use crate::{
-    EngineError, Policy, Sampling,
-    backend::{AdapterId, BLOCK_TOKENS, Backend, Batch, BlockCopy, BlockId, Span},
+    EngineError, Request, Vocabulary,
+    backend::{AdapterId, BLOCK_TOKENS, Backend, Batch, BlockCopy, Span},
     prefix_cache::PrefixCache,
-    sampler::{Sampler, uniform},
+    sampler::Sampler,
+    sequence::Sequence,
 };
 
 /// Enough for the kernels to reach full speed, and few enough that a long prompt does not stall decoding.
 const PASS_TOKENS: usize = 256;
-
-/// What the tokenizer says about the model's ids.
-#[derive(Clone, Debug)]
-pub struct Vocabulary {
-    /// Ids from this one on have no token, and are never sampled.
-    pub size: usize,
-    /// Any of these ends a reply.
-    pub stop_ids: Vec<u32>,
-}
-
-/// One reply to generate.
-#[derive(Clone, Debug)]
-pub struct Request {
-    /// The weights to sample from.
-    pub policy: Policy,
-    /// Everything that the model has read and written so far.
-    pub prompt: Vec<u32>,
-    /// How to draw.
-    pub sampling: Sampling,
-    /// The longest reply.
-    pub max_new_tokens: usize,
-    /// With a token's position, this fixes its draw.
-    pub seed: u64,
-}
-
-/// A reply.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Generation {
-    /// The sampled ids, with the stop id if there was one.
-    pub ids: Vec<u32>,
-    /// Of each id, under the distribution that it was drawn from.
-    pub log_probs: Vec<f32>,
-    /// Under top-k or top-p, the ids that each token was drawn from. Otherwise empty.
-    pub kept: Vec<Vec<u32>>,
-    /// The limit ended the reply before the model did.
-    pub cut_off: bool,
-}
 
 /// The engine's work so far.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -67,34 +29,6 @@ pub struct Counts {
     pub evictions: u64,
 }
 
-pub(crate) type Reply = oneshot::Sender<Result<Generation, EngineError>>;
-
-#[derive(Debug)]
-struct Sequence {
-    /// Its prompt grows by each sampled token.
-    request: Request,
-    generation: Generation,
-    /// Tokens that are in the cache, or will be after the pass being planned.
-    cached: usize,
-    blocks: Vec<BlockId>,
-    reply: Reply,
-}
-
-impl Sequence {
-    fn tokens(&self) -> &[u32] {
-        &self.request.prompt
-    }
-
-    fn adapter(&self) -> AdapterId {
-        self.request.policy.id()
-    }
-
-    /// Whether the pass being planned brings the cache up to its last token, so that it can draw the next.
-    fn is_caught_up(&self) -> bool {
-        self.cached == self.tokens().len()
-    }
-}
-
 #[derive(Debug, Default)]
 struct Plan {
     /// Indices into `running`, with the positions to run.
@@ -106,7 +40,6 @@ struct Plan {
     tokens: usize,
 }
 
-#[derive(Debug)]
 pub(crate) struct Scheduler {
     vocabulary: Vocabulary,
     cache: PrefixCache,
@@ -127,13 +60,10 @@ impl Scheduler {
         self.running.is_empty() && self.waiting.is_empty()
     }
 
-    pub fn submit(&mut self, request: Request, reply: Reply) {
-        match self.check(&request) {
-            Ok(()) => {
-                let generation = Generation::default();
-                self.waiting.push_back(Sequence { request, generation, cached: 0, blocks: Vec::new(), reply });
-            }
-            Err(error) => drop(reply.send(Err(error))),
+    pub fn submit(&mut self, mut sequence: Sequence) {
+        match self.check(&sequence.request).and_then(|()| sequence.force(&self.vocabulary)) {
+            Ok(false) => self.waiting.push_back(sequence),
+            ended => sequence.finish(ended.map(drop)),
         }
     }
 
@@ -167,11 +97,11 @@ impl Scheduler {
         // Backwards, so that removing a finished sequence leaves the other indices valid.
         for &(index, row) in plan.draws.iter().rev() {
             let logits = &logits.values[row * logits.stride..][..self.vocabulary.size];
-            let finished = self.draw(index, logits);
+            let finished = self.running[index].draw(&mut self.sampler, logits, &self.vocabulary);
             if finished != Ok(false) {
                 let sequence = self.running.remove(index);
                 self.cache.release(&sequence.blocks);
-                drop(sequence.reply.send(finished.map(|_| sequence.generation)));
+                sequence.finish(finished.map(drop));
             }
         }
         Ok(())
@@ -225,6 +155,7 @@ impl Scheduler {
         }
         self.cache.extend(sequence.adapter(), &mut sequence.blocks, &sequence.request.prompt[positions.clone()]);
         sequence.cached = positions.end;
+        sequence.generation.computed_tokens += positions.len();
         plan.tokens += positions.len();
         plan.spans.push((index, positions));
         if sequence.is_caught_up() {
@@ -263,18 +194,5 @@ impl Scheduler {
             None => assert!(self.advance(index, plan), "its blocks were counted"),
         }
         true
-    }
-
-    /// Appends a token to a running sequence. True if that ends its reply.
-    fn draw(&mut self, index: usize, logits: &[f32]) -> Result<bool, EngineError> {
-        let Sequence { request, generation, .. } = &mut self.running[index];
-        let draw = self.sampler.draw(logits, request.sampling, uniform(request.seed, request.prompt.len()))?;
-        request.prompt.push(draw.id);
-        generation.ids.push(draw.id);
-        generation.log_probs.push(draw.log_prob);
-        generation.kept.extend(draw.kept);
-        let stopped = self.vocabulary.stop_ids.contains(&draw.id);
-        generation.cut_off = !stopped && generation.ids.len() == request.max_new_tokens;
-        Ok(stopped || generation.cut_off)
     }
 }

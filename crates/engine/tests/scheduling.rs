@@ -227,3 +227,46 @@ async fn a_request_that_does_not_fit_the_model_is_refused() {
         assert!(matches!(rig.engine.generate(request).await, Err(EngineError::Invalid(_))));
     }
 }
+
+/// Three forced tokens, a choice of 0 or 1, forty more forced, another choice, and a forced stop.
+struct Form(usize);
+
+impl Constraint for Form {
+    fn forced(&mut self) -> Result<Vec<u32>, String> {
+        Ok(match self.0 {
+            0 => vec![3; 3],
+            4 => vec![4; 40],
+            45 => vec![STOP],
+            _ => Vec::new(),
+        })
+    }
+
+    fn allowed(&mut self) -> Result<Vec<u32>, String> {
+        Ok(vec![0b11])
+    }
+
+    fn consume(&mut self, _: u32) -> Result<(), String> {
+        self.0 += 1;
+        Ok(())
+    }
+}
+
+#[tokio::test]
+async fn forced_tokens_cost_no_pass_and_are_context_for_the_next_choice() {
+    let rig = Rig::new(10);
+    let policy = rig.policy(0).await;
+    let reply = rig.engine.generate_within(request(&policy, &[2], 100), Some(Box::new(Form(0)))).await.unwrap();
+    assert_eq!((reply.ids.len(), reply.cut_off, rig.engine.counts().await.unwrap().passes), (46, false, 2));
+    for (at, kept) in reply.kept.iter().enumerate() {
+        if [3, 44].contains(&at) {
+            assert_eq!(
+                (kept, &reply.ids[at..=at]),
+                (&Kept::Ids(vec![0, 1]), &expected(0, &[&[2], &reply.ids[..at]].concat(), 1)[..])
+            );
+        } else {
+            assert_eq!(kept, &Kept::Forced);
+        }
+    }
+    let short = rig.engine.generate_within(request(&policy, &[2], 2), Some(Box::new(Form(0)))).await.unwrap();
+    assert_eq!((short.ids, short.cut_off, short.computed_tokens), (vec![3, 3], true, 0));
+}

@@ -11,7 +11,7 @@ use config::{Config, File, FileFormat};
 use serde::de::DeserializeOwned;
 use toml::de::{DeTable, DeValue};
 
-use crate::{InputError, Settings};
+use crate::{InputError, Settings, settings::Env};
 
 const VARIABLE_PREFIX: &str = "TROUPE_";
 
@@ -52,6 +52,8 @@ pub struct RunFile {
     path: PathBuf,
     text: String,
     overrides: Vec<Override>,
+    /// Where the table that `settings.env` came from is written.
+    env_key: String,
 }
 
 impl RunFile {
@@ -72,10 +74,22 @@ impl RunFile {
                 set.split_once('=').ok_or_else(|| InputError(format!("--set {set}: write it as KEY=VALUE")))?;
             overrides.push(Override { key: key.trim().into(), value: value.into(), origin: "--set".into() });
         }
-        let mut file = Self { settings: Settings::default(), path: path.into(), text: read_text(path)?, overrides };
+        let mut file = Self {
+            settings: Settings::default(),
+            path: path.into(),
+            text: read_text(path)?,
+            overrides,
+            env_key: "env".into(),
+        };
         file.settings = file.deserialize("", file.layer()?)?;
         file.settings.validate().map_err(|(key, problem)| file.error(&key, problem))?;
         Ok(file)
+    }
+
+    /// The same run with `env`, which is written at `key`, as its environment. Errors and paths follow it there.
+    pub fn with_env(&self, key: &str, env: Env) -> Self {
+        let settings = Settings { env, ..self.settings.clone() };
+        Self { settings, env_key: self.written(key), ..self.clone() }
     }
 
     /// The file's own path.
@@ -91,7 +105,7 @@ impl RunFile {
     /// Makes the `path` in setting `key` absolute: from the run file's folder if the file gave it,
     /// and from the working directory if an override did.
     pub fn resolve(&self, key: &str, path: impl AsRef<Path>) -> PathBuf {
-        let path = path.as_ref();
+        let (key, path) = (&self.written(key), path.as_ref());
         let joined = match (path.strip_prefix("~").ok().zip(env::home_dir()), self.override_of(key), self.path.parent())
         {
             (Some((rest, home)), ..) => home.join(rest),
@@ -103,12 +117,17 @@ impl RunFile {
 
     /// An error that names the setting `key` and the line, variable or flag that gave it.
     pub fn error(&self, key: &str, problem: impl Display) -> InputError {
+        let key = &self.written(key);
         let origin = match (self.override_of(key), self.line_of(key)) {
             (Some(given), _) => given.origin.clone(),
             (None, Some(line)) => format!("{}:{line}", self.path.display()),
             (None, None) => self.path.display().to_string(),
         };
         InputError(format!("{origin}: {key}: {problem}"))
+    }
+
+    fn written(&self, key: &str) -> String {
+        key.strip_prefix("env.").map_or(key.into(), |rest| format!("{}.{rest}", self.env_key))
     }
 
     fn layer(&self) -> Result<toml::Table, InputError> {
@@ -121,13 +140,14 @@ impl RunFile {
         for Override { key, value, .. } in &self.overrides {
             if key
                 .split('.')
-                .any(|part| part.is_empty() || part.contains(|c: char| !c.is_alphanumeric() && !"_-".contains(c)))
+                .any(|part| part.is_empty() || part.contains(|c: char| !c.is_alphanumeric() && !"_-/".contains(c)))
             {
                 return Err(self.error(key, "not the name of a setting, such as train.steps"));
             }
             // Shells eat quotes, so what is no TOML value is a string.
             let value = value.trim().parse::<toml::Value>().unwrap_or_else(|_| value.as_str().into());
-            layers = layers.add_source(File::from_str(&format!("{key} = {value}"), FileFormat::Toml));
+            layers = layers
+                .add_source(File::from_str(&format!("'{}' = {value}", key.replace('.', "'.'")), FileFormat::Toml));
         }
         // Read back as a plain table, because `config` would round 2.5 to fit an integer setting.
         let merged = layers.build().and_then(Config::try_deserialize);
@@ -138,7 +158,7 @@ impl RunFile {
         serde_path_to_error::deserialize(toml::Value::Table(table)).map_err(|error| {
             let key = format!("{prefix}.{}", error.path());
             let key = key.trim_matches('.');
-            self.error(key, reword(error.inner().message(), key))
+            self.error(key, reword(error.inner().message(), &self.written(key)))
         })
     }
 
@@ -187,7 +207,8 @@ fn reword(message: &str, key: &str) -> String {
     let mut quoted = message.split('`').skip(1).step_by(2);
     let word = quoted.next().unwrap_or_default();
     if message.starts_with("unknown field") {
-        match elsewhere(word).or_else(|| Some(format!("{}{}", key.strip_suffix(word)?, nearest(word, quoted)?))) {
+        let sibling = || Some(format!("{}{}", key.strip_suffix(word)?, nearest(word, quoted)?));
+        match elsewhere(word).filter(|_| !key.starts_with("env.options.")).or_else(sibling) {
             Some(known) => format!("unknown setting; the nearest known one is `{known}`"),
             None => "unknown setting".into(),
         }

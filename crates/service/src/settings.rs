@@ -43,6 +43,7 @@ table! {
         train: Train = Train::default(),
         objective: Objective = Objective::default(),
         sampling: Sampling = Sampling::default(),
+        curriculum: Curriculum = Curriculum::default(),
         eval: Eval = Eval::default(),
         checkpoint: Checkpoint = Checkpoint::default(),
         actor: Actor = Actor::default(),
@@ -52,8 +53,11 @@ table! {
 
 table! {
     Model {
+        kind: ModelKind = ModelKind::Language,
         name: String = String::new(),
         revision: String = "main".into(),
+        chat_template: Option<String> = None,
+        template_args: toml::Table = toml::Table::new(),
     }
 }
 
@@ -82,6 +86,7 @@ table! {
         uniform_groups: UniformGroups = UniformGroups::Skip,
         max_refills: u32 = 4,
         micro_batch_tokens: usize = 1024,
+        discount: f64 = 1.0,
     }
 }
 
@@ -110,6 +115,9 @@ table! {
         max_turns: u32 = 16,
         /// Unset: the model's own limit.
         max_context: Option<u32> = None,
+        max_observation_tokens: u32 = 0,
+        history: History = History::All,
+        constrained: bool = true,
     }
 }
 
@@ -117,7 +125,30 @@ table! {
     Eval {
         every: u64 = 25,
         tasks: u64 = 1000,
-        temperature: f64 = 0.0,
+        /// Unset: greedy, or for a tabular policy as in training.
+        temperature: Option<f64> = None,
+        // Unset: as in training.
+        top_k: Option<u32> = None,
+        top_p: Option<f64> = None,
+        max_new_tokens: Option<u32> = None,
+        max_turns: Option<u32> = None,
+        constrained: Option<bool> = None,
+    }
+}
+
+table! {
+    Curriculum {
+        kind: CurriculumKind = CurriculumKind::All,
+        scenario: Option<String> = None,
+        /// Each a list of names, in which `*` stands for any text. Empty: each scenario is a stage.
+        stages: Vec<Vec<String>> = Vec::new(),
+        /// Empty: equal.
+        shares: Vec<f64> = Vec::new(),
+        threshold: f64 = 0.7,
+        window: usize = 5,
+        min_share: f64 = 0.02,
+        max_share: f64 = 0.6,
+        cold_start: u64 = 3,
     }
 }
 
@@ -149,11 +180,44 @@ table! {
     }
 }
 
+choice!(ModelKind { Language, Tabular });
+choice!(CurriculumKind { All, Single, Steps, Reward, Mastery });
 choice!(Schedule { Constant, Linear, Cosine });
 choice!(UniformGroups { Skip, Refill, Train });
 choice!(Loss { Dapo, Grpo, DrGrpo, Cispo });
 choice!(Ratio { Token, Episode });
 choice!(ScaleRewards { Group, Batch, None });
+
+/// How many earlier turns the model sees.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "toml::Value", into = "toml::Value")]
+pub enum History {
+    All,
+    Last(u32),
+}
+
+impl TryFrom<toml::Value> for History {
+    type Error = String;
+
+    fn try_from(value: toml::Value) -> Result<Self, String> {
+        match (value.as_str(), value.as_integer().map(u32::try_from)) {
+            (Some("all"), _) => Ok(Self::All),
+            (Some("none"), _) => Ok(Self::Last(0)),
+            (_, Some(Ok(turns))) => Ok(Self::Last(turns)),
+            _ => Err(format!("must be \"all\", \"none\" or a number of turns, not {value}")),
+        }
+    }
+}
+
+impl From<History> for toml::Value {
+    fn from(history: History) -> Self {
+        match history {
+            History::All => "all".into(),
+            History::Last(0) => "none".into(),
+            History::Last(turns) => turns.into(),
+        }
+    }
+}
 
 /// Where the learner computes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -214,10 +278,12 @@ fn require<T: Display + Copy>(key: &str, value: T, (rule, holds): (&str, impl Fn
 impl Settings {
     /// Checks the ranges that types alone do not.
     pub(crate) fn validate(&self) -> Result<(), Violation> {
-        let Self { lora, train, objective, sampling, eval, env, .. } = self;
+        let Self { lora, train, objective, sampling, curriculum, eval, env, .. } = self;
         let positive = ("above 0", |x: f64| x > 0.0 && x.is_finite());
         let not_negative = ("0 or more", |x: f64| x >= 0.0 && x.is_finite());
         let below_one = ("from 0 to just under 1", |x: f64| (0.0..1.0).contains(&x));
+        let share = ("from 0 to 1", |x: f64| (0.0..=1.0).contains(&x));
+        let nucleus = ("above 0 and at most 1", |x: f64| x > 0.0 && x <= 1.0);
         let some = ("at least 1", |n: u64| n >= 1);
         let count = |key: &str, value: u64, least: u64, most: u64| {
             require(key, value, (&format!("from {least} to {most}"), |n| (least..=most).contains(&n)))
@@ -227,7 +293,10 @@ impl Settings {
         count("lora.rank", lora.rank.into(), 1, 1024)?;
         require("lora.alpha", lora.alpha, positive)?;
         require("train.steps", train.steps, some)?;
-        count("train.group_size", train.group_size.into(), 2, 4096)?;
+        // GRPO compares a group's episodes with each other; REINFORCE can do without.
+        let least = if self.model.kind == ModelKind::Tabular { 1 } else { 2 };
+        count("train.group_size", train.group_size.into(), least, 4096)?;
+        require("train.discount", train.discount, share)?;
         count("train.groups_per_step", train.groups_per_step.into(), 1, 65536)?;
         require("train.learning_rate", train.learning_rate, not_negative)?;
         require("train.max_grad_norm", train.max_grad_norm, not_negative)?;
@@ -247,13 +316,26 @@ impl Settings {
         let varied = ("at least 0.01, so that a group's episodes differ", |x: f64| x >= 0.01 && x.is_finite());
         require("sampling.temperature", sampling.temperature, varied)?;
         count("sampling.top_k", sampling.top_k.into(), 0, MAX_KEPT.into())?;
-        require("sampling.top_p", sampling.top_p, ("above 0 and at most 1", |x| x > 0.0 && x <= 1.0))?;
+        require("sampling.top_p", sampling.top_p, nucleus)?;
         require("sampling.max_new_tokens", sampling.max_new_tokens.into(), some)?;
         require("sampling.max_turns", sampling.max_turns.into(), some)?;
         require("sampling.max_context", sampling.max_context.unwrap_or(1).into(), some)?;
         require("eval.tasks", eval.tasks, some)?;
         let greedy_or_varied = ("0 (greedy) or at least 0.01", |x: f64| x == 0.0 || varied.1(x));
-        require("eval.temperature", eval.temperature, greedy_or_varied)?;
+        require("eval.temperature", eval.temperature.unwrap_or(0.0), greedy_or_varied)?;
+        count("eval.top_k", eval.top_k.unwrap_or(0).into(), 0, MAX_KEPT.into())?;
+        require("eval.top_p", eval.top_p.unwrap_or(1.0), nucleus)?;
+        require("eval.max_new_tokens", eval.max_new_tokens.unwrap_or(1).into(), some)?;
+        require("eval.max_turns", eval.max_turns.unwrap_or(1).into(), some)?;
+        curriculum.shares.iter().try_for_each(|&share| require("curriculum.shares", share, positive))?;
+        require("curriculum.threshold", curriculum.threshold, ("finite", f64::is_finite))?;
+        require("curriculum.window", curriculum.window as u64, some)?;
+        require("curriculum.min_share", curriculum.min_share, share)?;
+        require(
+            "curriculum.max_share",
+            curriculum.max_share,
+            ("from min_share to 1", |x| x >= curriculum.min_share && x <= 1.0),
+        )?;
         require("checkpoint.keep", self.checkpoint.keep as u64, some)?;
         require("actor.episodes", self.actor.episodes.into(), some)?;
         require("actor.kv_cache_mib", self.actor.kv_cache_mib.into(), some)?;

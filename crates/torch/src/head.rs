@@ -16,7 +16,7 @@ use crate::{
 /// The logits that exist at once: this many positions by this many ids.
 const CHUNK_ROWS: usize = 1024;
 const CHUNK_IDS: i64 = 4096;
-/// Under top-k or top-p, the kept rows of `W` that are gathered at once.
+/// For lists of ids, the rows of `W` that are gathered at once.
 const CHUNK_KEPT: usize = 8192;
 /// Lower exponents add nothing to a float32 sum, and would make slow subnormal numbers.
 const MIN_EXPONENT: f64 = -60.0;
@@ -28,8 +28,33 @@ pub struct Target<'a> {
     pub node: usize,
     /// The token.
     pub id: u32,
-    /// The ids that it was drawn from, if not all.
-    pub kept: Option<&'a [u32]>,
+    /// The ids that it was drawn from.
+    pub support: Support<'a>,
+}
+
+/// The ids that a distribution is over.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Support<'a> {
+    /// The whole vocabulary.
+    All,
+    /// Bit `id % 32` of word `id / 32`.
+    Mask(&'a [u32]),
+    /// A few.
+    Ids(&'a [u32]),
+}
+
+impl<'a> Support<'a> {
+    fn ids(self) -> Option<&'a [u32]> {
+        if let Self::Ids(ids) = self { Some(ids) } else { None }
+    }
+
+    fn contains(self, id: usize) -> bool {
+        match self {
+            Self::All => true,
+            Self::Mask(words) => words.get(id / 32).is_some_and(|word| word >> (id % 32) & 1 == 1),
+            Self::Ids(ids) => ids.contains(&(id as u32)),
+        }
+    }
 }
 
 /// What turns logits into probabilities. It must be what the sampler used.
@@ -57,24 +82,25 @@ pub(crate) fn score(weight: &Tensor, hidden: &Tensor, targets: &[Target], distri
         hidden.index_select(0, &indices(nodes, device)) / distribution.temperature
     };
 
-    // Episodes that share a prefix share its distribution too. Whole distributions sort first.
-    let mut distinct: Vec<_> = targets.iter().map(|target| (target.kept, target.node)).collect();
+    // Episodes that share a prefix share its distribution too. Lists of ids sort last.
+    let mut distinct: Vec<_> = targets.iter().map(|target| (target.support, target.node)).collect();
     distinct.sort_unstable();
     distinct.dedup();
-    let (whole, truncated) = distinct.split_at(distinct.partition_point(|(kept, _)| kept.is_none()));
-    let widest = truncated.iter().filter_map(|(kept, _)| Some((*kept)?.len())).max().unwrap_or(1);
-    let chunks = whole.chunks(CHUNK_ROWS).chain(truncated.chunks(CHUNK_KEPT.div_ceil(widest)));
-    let normalize = |chunk: &[(Option<&[u32]>, usize)]| {
+    let (wide, listed) = distinct.split_at(distinct.partition_point(|(support, _)| support.ids().is_none()));
+    let widest = listed.iter().filter_map(|(support, _)| Some(support.ids()?.len())).max().unwrap_or(1);
+    let chunks = wide.chunks(CHUNK_ROWS).chain(listed.chunks(CHUNK_KEPT.div_ceil(widest)));
+    let normalize = |chunk: &[(Support, usize)]| {
         let states = states(&mut chunk.iter().map(|&(_, node)| node));
-        match chunk.iter().map(|&(kept, _)| kept).collect::<Option<Vec<_>>>() {
+        let supports: Vec<_> = chunk.iter().map(|&(support, _)| support).collect();
+        match supports.iter().map(|support| support.ids()).collect::<Option<Vec<_>>>() {
             Some(kept) => normalize_kept(&weight, &states, &kept),
-            None => normalize_whole(&weight, &states),
+            None => normalize_wide(&weight, &states, &supports),
         }
     };
     let (log_totals, means): (Vec<_>, Vec<_>) = no_grad(|| chunks.map(normalize).unzip());
 
     let row_of: HashMap<_, _> = distinct.iter().zip(0..).collect();
-    let rows = indices(targets.iter().map(|target| row_of[&(target.kept, target.node)]), device);
+    let rows = indices(targets.iter().map(|target| row_of[&(target.support, target.node)]), device);
     let [log_total, mean] = [log_totals, means].map(|parts| Tensor::cat(&parts, 0).index_select(0, &rows));
     let state = states(&mut targets.iter().map(|target| target.node));
     let chosen = weight.index_select(0, &indices(targets.iter().map(|target| target.id as usize), device));
@@ -87,12 +113,23 @@ pub(crate) fn score(weight: &Tensor, hidden: &Tensor, targets: &[Target], distri
 }
 
 /// `log Z` and the mean row for each state, by a running softmax over slices of the vocabulary.
-fn normalize_whole(weight: &Tensor, states: &Tensor) -> (Tensor, Tensor) {
+fn normalize_wide(weight: &Tensor, states: &Tensor, supports: &[Support]) -> (Tensor, Tensor) {
+    // Equal supports are neighbours, so each is unpacked once.
+    let runs: Vec<_> = supports.chunk_by(|a, b| a == b).collect();
+    let run_of_row =
+        indices(runs.iter().enumerate().flat_map(|(index, run)| run.iter().map(move |_| index)), states.device());
     let mut mean = states.zeros_like();
     let mut total = states.narrow(1, 0, 1).zeros_like();
     let mut max = total.full_like(f64::NEG_INFINITY);
-    for slice in weight.split(CHUNK_IDS, 0) {
+    for (slice, first) in weight.split(CHUNK_IDS, 0).into_iter().zip((0..).step_by(CHUNK_IDS as usize)) {
         let mut logits = linear(states, &slice);
+        if supports.last() != Some(&Support::All) {
+            let ids = first..first + slice.size()[0] as usize;
+            let excluded: Vec<bool> = runs.iter().flat_map(|run| ids.clone().map(|id| !run[0].contains(id))).collect();
+            let excluded = Tensor::from_slice(&excluded).view([runs.len() as i64, -1]).to(states.device());
+            // Finite, so that a slice with no allowed id at all gives no NaN, and decays to nothing.
+            logits = logits.masked_fill_(&excluded.index_select(0, &run_of_row), -1e30);
+        }
         let raised = max.maximum(&logits.amax(-1, true));
         let decay = (&max - &raised).exp();
         logits -= &raised;
@@ -128,17 +165,23 @@ mod tests {
         let weight = Tensor::randn([vocab as i64 + 50, 8], options);
         let hidden = Tensor::randn([nodes as i64, 8], options).set_requires_grad(true);
         let kept: Vec<Vec<u32>> = (0..200).map(|row| (0..=row).map(|i| 7 + 19 * i).collect()).collect();
-        let whole = (0..nodes + 40).map(|i| Target { node: i % nodes, id: (i * 13 % vocab) as u32, kept: None });
-        let truncated =
-            kept.iter().enumerate().map(|(node, kept)| Target { node, id: kept[node / 2], kept: Some(kept) });
-        let targets: Vec<_> = truncated.chain(whole).collect();
+        let whole =
+            (0..nodes + 40).map(|i| Target { node: i % nodes, id: (i * 13 % vocab) as u32, support: Support::All });
+        let truncated = kept.iter().enumerate().map(|(node, kept)| Target {
+            node,
+            id: kept[node / 2],
+            support: Support::Ids(kept),
+        });
+        // The second allows nothing in the first slice.
+        let masks = [vec![0x0101_0101; 137], [vec![0; 130], vec![u32::MAX; 7]].concat()];
+        let masked = (0..100).map(|node| Target { node, id: 4200, support: Support::Mask(&masks[node % 2]) });
+        let targets: Vec<_> = truncated.chain(masked).chain(whole).collect();
         let ours = score(&weight, &hidden, &targets, Distribution { temperature: 0.6, vocab });
 
         let logits = hidden.to_kind(Kind::Double).mm(&weight.to_kind(Kind::Double).tr()) / 0.6;
         let excluded: Vec<bool> = (targets.iter())
             .flat_map(|target| {
-                (0..vocab as u32 + 50)
-                    .map(|id| id >= vocab as u32 || target.kept.is_some_and(|kept| !kept.contains(&id)))
+                (0..vocab as u32 + 50).map(|id| id >= vocab as u32 || !target.support.contains(id as usize))
             })
             .collect();
         let plain = logits

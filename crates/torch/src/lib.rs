@@ -8,7 +8,7 @@ mod transformer;
 mod tree;
 
 pub use adapter::Adapter;
-pub use head::{Distribution, Scores, Target};
+pub use head::{Distribution, Scores, Support, Target};
 pub use transformer::Transformer;
 pub use tree::{PrefixTree, common_prefix};
 

@@ -5,7 +5,7 @@ use std::fs;
 
 use tch::{Device, Kind, Tensor};
 use troupe_model::{Architecture, Checkpoint, LoraLayout};
-use troupe_torch::{Adapter, Distribution, PrefixTree, Target, Transformer};
+use troupe_torch::{Adapter, Distribution, PrefixTree, Support, Target, Transformer};
 
 const VOCAB: usize = 152_000;
 
@@ -29,7 +29,8 @@ fn memory_does_not_grow_with_tokens_times_vocabulary() {
 
     let episodes: Vec<Vec<u32>> = (0..8).map(|episode| (0..2048).map(|i| episode * 2048 + i).collect()).collect();
     let tree = PrefixTree::new(&episodes.iter().map(Vec::as_slice).collect::<Vec<_>>());
-    let targets: Vec<_> = (0..tree.tokens()).map(|node| Target { node, id: node as u32, kept: None }).collect();
+    let targets: Vec<_> =
+        (0..tree.tokens()).map(|node| Target { node, id: node as u32, support: Support::All }).collect();
     let scores = model.score(&tree, Some(&adapter), &targets, Distribution { temperature: 1.0, vocab: VOCAB });
     let gradient = adapter.gradient(&scores.log_probs.mean(None));
     assert!(gradient.norm().double_value(&[]).is_normal());

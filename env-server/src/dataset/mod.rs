@@ -9,7 +9,7 @@ mod split;
 
 use std::{fs, path::Path, sync::Arc};
 
-use troupe_proto::{Description, Message, Observation, Reply, Scenario, Split, Task};
+use troupe_proto::{Baseline, Description, Message, Observation, Reply, Scenario, Split, Task};
 use troupe_service::{InputError, RunFile};
 
 use self::{
@@ -17,7 +17,7 @@ use self::{
     scoring::{Answer, Scoring},
 };
 use crate::{
-    EnvError, Environment, Episode,
+    EnvError, Environment, Episode, Rng,
     fingerprint::Fingerprint,
     rows::{self, Flaw, Rows},
 };
@@ -32,7 +32,7 @@ struct Row {
 }
 
 struct Dataset {
-    train: Vec<Row>,
+    train: Arc<[Row]>,
     eval: Vec<Row>,
     scoring: Arc<Scoring>,
     fingerprint: String,
@@ -62,7 +62,7 @@ pub(crate) fn build(run: &RunFile) -> Result<Arc<dyn Environment>, InputError> {
         fingerprint: fingerprint(&scoring, [&train, &eval]),
         options: toml::Table::try_from(&options).map_err(|error| run.error("env.options", error))?,
         scoring: Arc::new(scoring),
-        train,
+        train: train.into(),
         eval,
     }))
 }
@@ -122,7 +122,8 @@ impl Environment for Dataset {
             scenarios: vec![Scenario { name: SCENARIO.into(), train_tasks, eval_tasks, weight: None }],
             reward_names: vec![REWARD.into()],
             fingerprint: self.fingerprint.clone(),
-            ..Description::default()
+            baselines: vec![Baseline::Random.into()],
+            choices: Vec::new(),
         }
     }
 
@@ -135,14 +136,14 @@ impl Environment for Dataset {
             return Err(EnvError::UnknownTask(format!("the only scenario is `{SCENARIO}`, not `{}`", task.scenario)));
         }
         let (split, rows) = match task.split() {
-            Split::Train => ("train", &self.train),
-            Split::Eval => ("eval", &self.eval),
+            Split::Train => ("train", &self.train[..]),
+            Split::Eval => ("eval", &self.eval[..]),
             Split::Unspecified => return Err(EnvError::UnknownTask("it names no split".into())),
         };
         let row = usize::try_from(task.seed).ok().and_then(|index| rows.get(index)).ok_or_else(|| {
             EnvError::UnknownTask(format!("seed {} is beyond the {} tasks of the {split} split", task.seed, rows.len()))
         })?;
-        let episode = Question { scoring: self.scoring.clone(), answer: row.answer.clone() };
+        let episode = Question { scoring: self.scoring.clone(), answer: row.answer.clone(), train: self.train.clone() };
         Ok((Box::new(episode), Observation { messages: row.prompt.clone(), ..Observation::default() }))
     }
 }
@@ -150,6 +151,7 @@ impl Environment for Dataset {
 struct Question {
     scoring: Arc<Scoring>,
     answer: Answer,
+    train: Arc<[Row]>,
 }
 
 #[tonic::async_trait]
@@ -157,5 +159,10 @@ impl Episode for Question {
     async fn step(&mut self, reply: Reply) -> Result<Observation, EnvError> {
         let correct = self.scoring.accepts(&self.answer, &reply.text)?;
         Ok(Observation::end().reward(REWARD, correct.into()))
+    }
+
+    /// Guesses the answer of any training row.
+    fn baseline(&mut self, policy: Baseline, rng: &mut Rng) -> Option<Reply> {
+        (policy == Baseline::Random).then(|| Reply::text(rng.pick(&self.train).answer.text()))
     }
 }

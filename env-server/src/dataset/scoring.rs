@@ -23,6 +23,13 @@ pub(super) enum Answer {
 }
 
 impl Answer {
+    pub fn text(&self) -> String {
+        match self {
+            Self::Text(spellings) => spellings.first().cloned().unwrap_or_default(),
+            Self::Number(number) => number.to_plain_string(),
+        }
+    }
+
     pub fn add_to(&self, fingerprint: &mut Fingerprint) {
         match self {
             Self::Text(spellings) => {

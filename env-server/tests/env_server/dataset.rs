@@ -31,7 +31,7 @@ fn task(split: Split, seed: u64) -> Task {
 
 async fn score(env: &Env, text: &str, cut_off: bool) -> Result<f64, EnvError> {
     let (mut episode, _) = env.start(&task(Split::Train, 0)).await?;
-    let last = episode.step(Reply { text: text.into(), cut_off }).await?;
+    let last = episode.step(Reply { cut_off, ..Reply::text(text) }).await?;
     assert!(last.done && last.rewards.keys().eq(&env.describe().reward_names));
     Ok(last.rewards["correct"])
 }
@@ -110,7 +110,8 @@ async fn prompts_are_text_or_messages_and_keep_their_own_system_message() {
 "#;
     let folder = folder("train = 'a.csv'\neval = 'a.csv'", &[("a.csv", rows)]);
     let env = open(&folder, &["env.system_prompt=shared"]).unwrap();
-    let expected = [("shared", "[urgent] help"), ("shared", r#"[{"id": 1}]"#), ("shared", "hi"), ("own", "hi")];
+    let expected =
+        [("shared", "[urgent] help"), ("shared", r#"[{"id": 1}]"#), ("shared", "hi"), ("shared\n\nown", "hi")];
     for (seed, (system, user)) in (0..).zip(expected) {
         assert_eq!(
             opening(&env, Split::Train, seed).await,

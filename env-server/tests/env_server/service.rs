@@ -62,7 +62,12 @@ impl Drop for Turns {
 
 fn observation(left: u64, reward: Option<f64>) -> Observation {
     let rewards = reward.map(|reward| ("length".to_owned(), reward)).into_iter().collect();
-    Observation { messages: vec![Message::new("user", left.to_string())], rewards, done: left == 0 }
+    Observation {
+        messages: vec![Message::new("user", left.to_string())],
+        rewards,
+        done: left == 0,
+        ..Observation::default()
+    }
 }
 
 fn task(seed: u64) -> PlayRequest {
@@ -70,7 +75,7 @@ fn task(seed: u64) -> PlayRequest {
 }
 
 fn reply(text: &str) -> PlayRequest {
-    PlayRequest { request: Some(Request::Reply(Reply { text: text.into(), cut_off: false })) }
+    PlayRequest { request: Some(Request::Reply(Reply::text(text))) }
 }
 
 async fn start() -> (EnvironmentClient<Channel>, Arc<Notify>) {

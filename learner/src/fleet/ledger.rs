@@ -12,16 +12,16 @@ use std::{
 
 use tracing::warn;
 use troupe_proto::{
-    Description, Episode, EpisodeResult, EpisodeTicket, Lease, Sampling, Split, Task, episode_result::Outcome,
+    Baseline, Episode, EpisodeResult, EpisodeTicket, Lease, Split, Task, episode_result::Outcome,
     learner_message::Message,
 };
-use troupe_service::{Settings, seed, settings::UniformGroups};
+use troupe_service::{Settings, settings::UniformGroups};
 use troupe_weights::Weights;
 
 use super::{
     episode_check::check,
     group::{Fate, GroupId, Played, Round, RoundId},
-    tasks::Tasks,
+    rules::Rules,
     version::Version,
 };
 use crate::grpo::reward;
@@ -30,41 +30,6 @@ const MAX_ATTEMPTS: u32 = 3;
 const MAX_DROPS_IN_A_ROW: u32 = 10;
 
 pub(super) type ActorId = u64;
-
-/// What does not change during a run.
-pub(crate) struct Rules {
-    settings: Settings,
-    tasks: Tasks,
-    vocab: usize,
-    incarnation: u64,
-}
-
-impl Rules {
-    pub fn new(settings: &Settings, description: &Description, vocab: usize, incarnation: u64) -> Self {
-        let tasks = Tasks {
-            seed: settings.seed,
-            groups_per_step: settings.train.groups_per_step,
-            description: description.clone(),
-        };
-        Self { settings: settings.clone(), tasks, vocab, incarnation }
-    }
-
-    fn sampling(&self, purpose: Split) -> Sampling {
-        let Settings { sampling, eval, .. } = &self.settings;
-        Sampling {
-            temperature: if purpose == Split::Eval { eval.temperature } else { sampling.temperature },
-            top_k: sampling.top_k,
-            top_p: sampling.top_p,
-            max_new_tokens: sampling.max_new_tokens,
-            max_turns: sampling.max_turns,
-            max_context: sampling.max_context.unwrap_or(u32::MAX),
-        }
-    }
-
-    fn episode_seed(&self, GroupId { round, slot, draw }: GroupId, index: usize) -> u64 {
-        seed::derive(round.label(), &[self.settings.seed, round.step, slot.into(), draw.into(), index as u64])
-    }
-}
 
 /// One episode of a group: done if it has an episode, else lent if it has a lease, else open.
 #[derive(Clone, Default)]
@@ -85,7 +50,17 @@ struct Group {
     /// Fixed by its first lease.
     version: Option<Arc<Version>>,
     seats: Vec<Seat>,
-    /// Uniform groups that held the slot before.
+    slot: Slot,
+}
+
+/// What a group hands on to the one that replaces it.
+#[derive(Clone, Default)]
+struct Slot {
+    /// Who plays, if not the version.
+    baseline: Baseline,
+    /// Of the scenarios, when the slot opened.
+    weights: Arc<[f64]>,
+    /// Uniform groups that have held it.
     refills: u32,
 }
 
@@ -137,10 +112,6 @@ impl Ledger {
         }
     }
 
-    pub(super) fn incarnation(&self) -> u64 {
-        self.rules.incarnation
-    }
-
     /// Makes `weights` the version that new groups are sampled from.
     pub(super) fn publish(&mut self, number: u64, weights: Weights) {
         let previous = self.newest.take().map(|version| version.weights.clone());
@@ -154,22 +125,26 @@ impl Ledger {
         self.versions.iter().filter_map(Weak::upgrade).find(|version| version.weights.hash() == hash)
     }
 
-    /// Opens the slots of every step that the newest version is fresh enough for.
-    pub(super) fn open_steps(&mut self) {
+    /// Opens the slots of every step that the newest version is fresh enough for, with the scenarios' `weights` for each.
+    pub(super) fn open_steps(&mut self, weights: impl Fn(u64) -> Vec<f64>) {
         let train = &self.rules.settings.train;
         let (slots, last) =
             (train.groups_per_step, train.steps.min(self.newest_number() + 1 + train.max_staleness.unwrap_or(0)));
         while self.opened < last {
             self.opened += 1;
-            self.open_round(RoundId { step: self.opened, purpose: Split::Train }, slots);
+            let round = RoundId { step: self.opened, purpose: Split::Train };
+            let fresh = Slot { weights: weights(round.step).into(), ..Slot::default() };
+            (0..slots).for_each(|slot| self.draw_group(GroupId { round, slot, draw: 0 }, fresh.clone()));
         }
     }
 
-    /// Opens an evaluation of the newest version, which must be taken before another is published.
-    pub(super) fn open_evaluation(&mut self) -> RoundId {
+    /// Opens an evaluation of `baseline`, or else of the newest version. It must be taken before the next is opened.
+    pub(super) fn open_evaluation(&mut self, baseline: Baseline) -> RoundId {
         let round = RoundId { step: self.newest_number(), purpose: Split::Eval };
-        let tasks = self.rules.tasks.count(Split::Eval).min(self.rules.settings.eval.tasks);
-        self.open_round(round, u32::try_from(tasks).unwrap_or(u32::MAX));
+        self.played.insert(round, Vec::new());
+        for (task, slot) in self.rules.tasks.held_out(self.rules.settings.eval.tasks).into_iter().zip(0..) {
+            self.open_group(GroupId { round, slot, draw: 0 }, task, 1, Slot { baseline, ..Slot::default() });
+        }
         round
     }
 
@@ -220,12 +195,12 @@ impl Ledger {
     pub(super) fn record(&mut self, actor: ActorId, result: EpisodeResult) {
         let index = result.index as usize;
         let Some(id) = self.settle(actor, result.lease, index) else { return };
+        let has_tokens = self.groups.get(&id).is_some_and(|group| group.slot.baseline == Baseline::Unspecified);
+        let vocab = has_tokens.then_some(self.rules.vocab);
         let outcome = match result.outcome {
-            Some(Outcome::Episode(episode)) => {
-                check(&episode, &self.rules.sampling(id.round.purpose), self.rules.vocab)
-                    .map(|()| episode)
-                    .map_err(|problem| format!("the episode was refused, as {problem}"))
-            }
+            Some(Outcome::Episode(episode)) => check(&episode, &self.rules.sampling(id.round.purpose), vocab)
+                .map(|()| episode)
+                .map_err(|problem| format!("the episode was refused, as {problem}")),
             Some(Outcome::Failure(reason)) => Err(reason),
             None => Err("the result was empty".into()),
         };
@@ -274,6 +249,7 @@ impl Ledger {
             episodes,
             version: Some(troupe_proto::Version { number: version.number, hash: version.weights.hash().to_vec() }),
             sampling: Some(self.rules.sampling(id.round.purpose)),
+            baseline: group.slot.baseline.into(),
         };
         self.loans.insert(lease.id, Loan { actor: holder, group: id });
         self.outbox.push((holder, Message::Lease(lease)));
@@ -284,14 +260,12 @@ impl Ledger {
         self.newest.as_ref().map_or(0, |version| version.number)
     }
 
-    fn open_round(&mut self, round: RoundId, slots: u32) {
-        (0..slots).for_each(|slot| self.open_group(GroupId { round, slot, draw: 0 }, 0));
+    fn draw_group(&mut self, id: GroupId, slot: Slot) {
+        self.open_group(id, self.rules.tasks.train(id, &slot.weights), self.rules.settings.train.group_size, slot);
     }
 
-    fn open_group(&mut self, id: GroupId, refills: u32) {
-        let size = if id.round.purpose == Split::Eval { 1 } else { self.rules.settings.train.group_size };
-        let seats = vec![Seat::default(); size as usize];
-        self.groups.insert(id, Group { task: self.rules.tasks.draw(id), version: None, seats, refills });
+    fn open_group(&mut self, id: GroupId, task: Task, size: u32, slot: Slot) {
+        self.groups.insert(id, Group { task, version: None, seats: vec![Seat::default(); size as usize], slot });
         self.lendable.insert(id);
     }
 
@@ -320,7 +294,7 @@ impl Ledger {
             .flat_map(|seat| &seat.episode)
             .map(|episode| reward::total(episode, &env.reward_weights));
         let refills = id.round.purpose == Split::Train && train.uniform_groups == UniformGroups::Refill;
-        let fate = if refills && group.refills < train.max_refills && reward::is_uniform(rewards) {
+        let fate = if refills && group.slot.refills < train.max_refills && reward::is_uniform(rewards) {
             Fate::Refilled
         } else {
             Fate::Complete
@@ -349,7 +323,7 @@ impl Ledger {
 
     /// Moves a group to its round, revokes what is still lent of it, and draws its slot again if it was dropped.
     fn close(&mut self, id: GroupId, fate: Fate) {
-        let Some(Group { task, version, seats, refills }) = self.groups.remove(&id) else { return };
+        let Some(Group { task, version, seats, slot }) = self.groups.remove(&id) else { return };
         self.lendable.remove(&id);
         for lease in seats.iter().filter_map(|seat| seat.lease) {
             if let Some(Loan { actor: holder, .. }) = self.loans.remove(&lease) {
@@ -360,7 +334,8 @@ impl Ledger {
         }
         // An evaluation is of fixed tasks, so it goes without one that fails.
         if fate != Fate::Complete && id.round.purpose == Split::Train {
-            self.open_group(GroupId { draw: id.draw + 1, ..id }, refills + u32::from(fate == Fate::Refilled));
+            let refills = slot.refills + u32::from(fate == Fate::Refilled);
+            self.draw_group(GroupId { draw: id.draw + 1, ..id }, Slot { refills, ..slot });
         }
         let failures = seats.iter().map(|seat| seat.failures).sum();
         let episodes = seats.into_iter().map(|seat| seat.episode).collect::<Option<_>>().unwrap_or_default();

@@ -1,7 +1,7 @@
 use half::bf16;
 use proptest::{collection::vec, prelude::*};
 use troupe_proto::{
-    Description, Episode, EpisodeResult, Lease, Scenario, Sequence, Split, StopReason, Turn, episode_result::Outcome,
+    Episode, EpisodeResult, Lease, Scenario, Sequence, Split, StopReason, Turn, episode_result::Outcome,
     learner_message::Message,
 };
 use troupe_service::{Settings, settings::UniformGroups};
@@ -13,15 +13,15 @@ fn ledger(change: impl FnOnce(&mut Settings)) -> Ledger {
     let mut settings = Settings::default();
     (settings.train.group_size, settings.train.groups_per_step, settings.train.max_staleness) = (4, 2, Some(0));
     change(&mut settings);
-    let scenarios = vec![Scenario { name: "only".into(), train_tasks: 1000, eval_tasks: 3 }];
-    let mut ledger = Ledger::new(Rules::new(&settings, &Description { scenarios, ..Default::default() }, 10, 1));
+    let scenarios = [Scenario { name: "only".into(), train_tasks: 1000, eval_tasks: 3, weight: None }];
+    let mut ledger = Ledger::new(Rules::new(&settings, &scenarios, 10, 1));
     publish(&mut ledger, 0);
     ledger
 }
 
 fn publish(ledger: &mut Ledger, number: u64) {
     ledger.publish(number, Weights::new([bf16::from_bits(number as u16)]));
-    ledger.open_steps();
+    ledger.open_steps(|_| vec![1.0]);
 }
 
 fn step(step: u64) -> RoundId {
@@ -39,7 +39,7 @@ fn episode(reward: f64) -> Episode {
         sequences: vec![Sequence { ids: vec![1, 2] }],
         turns: vec![turn],
         stop_reason: StopReason::Done.into(),
-        prompt: vec![],
+        ..Default::default()
     }
 }
 
@@ -161,7 +161,7 @@ fn refilling_replaces_uniform_groups_but_never_waits_for_ever() {
 #[test]
 fn an_evaluation_is_greedy_and_leaves_out_a_task_that_fails() {
     let mut ledger = ledger(|_| ());
-    let id = ledger.open_evaluation();
+    let id = ledger.open_evaluation(Baseline::Unspecified);
     ledger.join(64);
     play_out(&mut ledger, |lease, index| {
         assert_eq!(lease.sampling.unwrap().temperature == 0.0, lease.task.as_ref().unwrap().split() == Split::Eval);

@@ -5,6 +5,7 @@ mod group;
 mod ledger;
 #[cfg(test)]
 mod ledger_tests;
+mod rules;
 mod service;
 mod tasks;
 mod version;
@@ -15,12 +16,13 @@ use std::{
 };
 
 use tokio::sync::{Notify, mpsc, watch};
-use troupe_proto::{EpisodeResult, LearnerMessage, RunEnd};
+use troupe_proto::{Baseline, EpisodeResult, LearnerMessage, RunEnd};
 use troupe_weights::Weights;
 
 pub(crate) use self::{
     group::{Fate, Played, Round, RoundId},
-    ledger::{Ledger, Rules},
+    ledger::Ledger,
+    rules::Rules,
     service::{SERVICE_NAME, service},
 };
 use self::{ledger::ActorId, version::Version};
@@ -52,10 +54,6 @@ impl Fleet {
         Arc::new(Self { state, changed: Notify::new(), phase: watch::Sender::new(Phase::Running) })
     }
 
-    pub fn incarnation(&self) -> u64 {
-        self.lock().ledger.incarnation()
-    }
-
     pub fn actors(&self) -> usize {
         self.lock().outboxes.len()
     }
@@ -64,12 +62,12 @@ impl Fleet {
         self.lock().ledger.publish(number, weights);
     }
 
-    pub fn open_steps(&self) {
-        self.update(|state| state.ledger.open_steps());
+    pub fn open_steps(&self, weights: impl Fn(u64) -> Vec<f64>) {
+        self.update(|state| state.ledger.open_steps(weights));
     }
 
-    pub fn open_evaluation(&self) -> RoundId {
-        self.update(|state| state.ledger.open_evaluation())
+    pub fn open_evaluation(&self, baseline: Baseline) -> RoundId {
+        self.update(|state| state.ledger.open_evaluation(baseline))
     }
 
     /// Waits until every slot of the round is filled, or the run must stop.

@@ -17,7 +17,6 @@ use troupe_proto::{
 use troupe_service::net;
 
 use super::{ActorId, Fleet, Phase};
-use crate::base_model::BaseModel;
 
 pub(crate) const SERVICE_NAME: &str = learner_server::SERVICE_NAME;
 const CHUNK_BYTES: usize = 1 << 20;
@@ -27,11 +26,10 @@ type Responses<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
 pub(crate) struct LearnerService {
     fleet: Arc<Fleet>,
     run: Run,
-    files: [StoredFile; 2],
+    files: Vec<StoredFile>,
 }
 
-pub(crate) fn service(fleet: Arc<Fleet>, run: Run, base: &BaseModel) -> LearnerServer<LearnerService> {
-    let files = [base.int8.clone(), base.tokenizer.clone()];
+pub(crate) fn service(fleet: Arc<Fleet>, run: Run, files: Vec<StoredFile>) -> LearnerServer<LearnerService> {
     LearnerServer::new(LearnerService { fleet, run, files }).max_decoding_message_size(MAX_MESSAGE_BYTES)
 }
 

@@ -1,49 +1,56 @@
-//! Which task each slot gets. It depends on the seed and the slot alone, so a resume needs no cursor.
+//! Which task each slot gets. It depends on the seed, the slot and the scenarios' weights, so a resume needs no cursor.
 
-use troupe_proto::{Description, Split, Task};
+use troupe_proto::{Scenario, Split, Task};
 use troupe_service::seed;
 
 use super::group::GroupId;
+
+/// Multiples of it, less their whole parts, are spread evenly over any run of slots.
+const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
 
 #[derive(Clone, Debug)]
 pub(super) struct Tasks {
     pub seed: u64,
     pub groups_per_step: u32,
-    pub description: Description,
+    pub scenarios: Vec<Scenario>,
 }
 
 impl Tasks {
-    pub fn count(&self, split: Split) -> u64 {
-        self.scenarios(split).fold(0, |total, (_, count)| total.saturating_add(count))
+    /// At most `count` held-out tasks, from each scenario in turn. They do not depend on the run's seed,
+    /// so that runs are scored alike.
+    pub fn held_out(&self, count: u64) -> Vec<Task> {
+        let most = self.scenarios.iter().map(|scenario| scenario.eval_tasks).max().unwrap_or(0);
+        let tasks = (0..most).flat_map(|place| {
+            let scenarios = self.scenarios.iter().filter(move |scenario| place < scenario.eval_tasks);
+            scenarios.map(move |scenario| task(scenario, Split::Eval, shuffle(place, scenario.eval_tasks, 0)))
+        });
+        tasks.take(count as usize).collect()
     }
 
-    /// Training goes through its tasks in a new order each epoch. Every evaluation plays the same ones.
-    pub fn draw(&self, GroupId { round, slot, draw }: GroupId) -> Task {
-        let count = self.count(round.purpose);
-        let mut index = if round.purpose == Split::Eval {
-            // Not the run's seed, so that runs with different seeds are scored on the same tasks.
-            shuffle(slot.into(), count, 0)
-        } else if draw > 0 {
-            seed::derive("redraw", &[self.seed, round.step, slot.into(), draw.into()]) % count
-        } else {
-            let place = (round.step - 1) * u64::from(self.groups_per_step) + u64::from(slot);
-            shuffle(place % count, count, seed::derive("epoch", &[self.seed, place / count]))
-        };
-        let mut scenario = "";
-        for (name, count) in self.scenarios(round.purpose) {
-            scenario = name;
-            let Some(rest) = index.checked_sub(count) else { break };
-            index = rest;
+    /// A scenario by `weights`, and the next of its tasks in an order that is new each epoch.
+    pub fn train(&self, GroupId { round, slot, draw }: GroupId, weights: &[f64]) -> Task {
+        let place = (round.step - 1) * u64::from(self.groups_per_step) + u64::from(slot);
+        // A redraw keeps its slot's scenario, so that refilling does not shift the mix.
+        let fraction = seed::derive("scenario", &[self.seed]).wrapping_add(place.wrapping_mul(GOLDEN_RATIO)) as f64
+            / 2f64.powi(64);
+        let (mut rest, mut scenario) = (fraction * weights.iter().sum::<f64>(), &self.scenarios[0]);
+        for (candidate, weight) in self.scenarios.iter().zip(weights).filter(|(_, weight)| **weight > 0.0) {
+            (scenario, rest) = (candidate, rest - weight);
+            if rest < 0.0 {
+                break;
+            }
         }
-        Task { scenario: scenario.into(), split: round.purpose.into(), seed: index }
+        let count = scenario.train_tasks.max(1);
+        let index = match draw {
+            0 => shuffle(place % count, count, seed::derive("epoch", &[self.seed, place / count])),
+            _ => seed::derive("redraw", &[self.seed, round.step, slot.into(), draw.into()]) % count,
+        };
+        task(scenario, Split::Train, index)
     }
+}
 
-    fn scenarios(&self, split: Split) -> impl Iterator<Item = (&str, u64)> {
-        let scenarios = self.description.scenarios.iter();
-        scenarios.map(move |scenario| {
-            (&*scenario.name, if split == Split::Eval { scenario.eval_tasks } else { scenario.train_tasks })
-        })
-    }
+fn task(scenario: &Scenario, split: Split, seed: u64) -> Task {
+    Task { scenario: scenario.name.clone(), split: split.into(), seed }
 }
 
 /// Where a permutation of `0..count` sends `index`, in constant memory: a Feistel network on the next even
@@ -67,31 +74,46 @@ fn shuffle(mut index: u64, count: u64, key: u64) -> u64 {
 mod tests {
     use std::collections::BTreeSet;
 
-    use troupe_proto::Scenario;
-
     use super::{super::RoundId, *};
 
-    fn epoch(seed: u64, epoch: u64) -> Vec<(String, u64)> {
-        let scenario = |name: &str, train_tasks| Scenario { name: name.into(), train_tasks, eval_tasks: 1 };
-        let scenarios = vec![scenario("a", 13), scenario("none", 0), scenario("b", 17)];
-        let tasks = Tasks { seed, groups_per_step: 3, description: Description { scenarios, ..Default::default() } };
+    fn tasks(seed: u64) -> Tasks {
+        let scenario =
+            |name: &str, eval_tasks| Scenario { name: name.into(), train_tasks: 30, eval_tasks, weight: None };
+        Tasks { seed, groups_per_step: 3, scenarios: vec![scenario("a", 1), scenario("b", 0), scenario("c", 9)] }
+    }
+
+    fn ten_steps(seed: u64, first: u64, weights: [f64; 3]) -> Vec<Task> {
         let group = |step, slot| GroupId { round: RoundId { step, purpose: Split::Train }, slot, draw: 0 };
-        let groups = (1..=10).flat_map(|step| (0..3).map(move |slot| group(10 * epoch + step, slot)));
-        groups.map(|id| tasks.draw(id)).map(|task| (task.scenario, task.seed)).collect()
+        (first..first + 10)
+            .flat_map(|step| (0..3).map(move |slot| tasks(seed).train(group(step, slot), &weights)))
+            .collect()
     }
 
     #[test]
     fn an_epoch_visits_every_task_once_in_its_own_order() {
-        let all: BTreeSet<_> =
-            (0..13).map(|seed| ("a".into(), seed)).chain((0..17).map(|seed| ("b".into(), seed))).collect();
-        let orders = [epoch(0, 0), epoch(0, 1), epoch(1, 0)];
-        assert!(orders.iter().all(|order| order.iter().cloned().collect::<BTreeSet<_>>() == all));
+        let orders = [(0, 1), (0, 11), (1, 1)].map(|(seed, first)| ten_steps(seed, first, [0.0, 1.0, 0.0]));
+        assert!(orders.iter().flatten().all(|task| task.scenario == "b"));
+        let orders = orders.map(|order| order.iter().map(|task| task.seed).collect::<Vec<_>>());
+        assert!(orders.iter().all(|order| order.iter().copied().collect::<BTreeSet<_>>() == (0..30).collect()));
         assert_eq!(BTreeSet::from(orders).len(), 3);
     }
 
     #[test]
-    fn the_smallest_and_largest_counts_shuffle() {
-        assert_eq!(shuffle(0, 1, 5), 0);
+    fn even_a_few_steps_follow_the_weights() {
+        for seed in 0..20 {
+            let count = |name| ten_steps(seed, 1, [1.0, 0.0, 2.0]).iter().filter(|task| task.scenario == name).count();
+            assert!(count("a").abs_diff(10) <= 2 && count("b") == 0);
+        }
+    }
+
+    #[test]
+    fn held_out_tasks_cover_the_scenarios_and_never_repeat() {
+        assert_eq!(tasks(0).held_out(3).iter().map(|task| task.scenario.as_str()).collect::<Vec<_>>(), ["a", "c", "c"]);
+        assert_eq!(
+            tasks(0).held_out(99).into_iter().map(|task| (task.scenario, task.seed)).collect::<BTreeSet<_>>().len(),
+            10
+        );
+        assert_eq!(tasks(0).held_out(5), tasks(1).held_out(5));
         assert_ne!(shuffle(0, u64::MAX, 5), shuffle(1, u64::MAX, 5));
     }
 }

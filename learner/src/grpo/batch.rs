@@ -1,7 +1,9 @@
 //! Packs a step's episodes into prefix trees that fit a token budget.
 
-use troupe_proto::Episode;
-use troupe_torch::{PrefixTree, Target, common_prefix};
+use std::collections::BTreeSet;
+
+use troupe_proto::{Episode, Kept};
+use troupe_torch::{PrefixTree, Support, Target, common_prefix};
 
 /// An episode to train on.
 #[derive(Clone, Copy, Debug)]
@@ -17,8 +19,8 @@ impl<'a> Sample<'a> {
     fn inputs(&self) -> impl Iterator<Item = &'a [u32]> + use<'a> {
         let Episode { sequences, turns, .. } = self.episode;
         sequences.iter().zip(0..).map(|(sequence, index)| {
-            let last = turns.iter().rfind(|turn| turn.sequence == index);
-            &sequence.ids[..last.map_or(0, |turn| turn.start as usize + turn.log_probs.len() - 1)]
+            let mut turns = turns.iter().rev().filter(|turn| turn.sequence == index);
+            &sequence.ids[..turns.find_map(|turn| Some(turn.start as usize + turn.sampled().next_back()?)).unwrap_or(0)]
         })
     }
 }
@@ -51,12 +53,16 @@ impl<'a> MicroBatch<'a> {
         for (index, Sample { episode, advantage, share }) in samples.iter().enumerate() {
             for turn in &episode.turns {
                 let (sequence, start) = (turn.sequence as usize, turn.start as usize);
-                batch.targets.extend((0..turn.log_probs.len()).map(|offset| Target {
+                batch.targets.extend(turn.sampled().map(|offset| Target {
                     node: batch.tree.node(first_sequence + sequence, start + offset - 1),
                     id: episode.sequences[sequence].ids[start + offset],
-                    kept: turn.kept.get(offset).map(|kept| &kept.ids[..]),
+                    support: match turn.kept.get(offset) {
+                        None => Support::All,
+                        Some(Kept { mask: Some(mask), .. }) => Support::Mask(&episode.masks[*mask as usize].words),
+                        Some(Kept { ids, .. }) => Support::Ids(ids),
+                    },
                 }));
-                batch.sampler_log_probs.extend(&turn.log_probs);
+                batch.sampler_log_probs.extend(turn.sampled().map(|offset| turn.log_probs[offset]));
             }
             batch.advantages.resize(batch.targets.len(), *advantage as f32);
             batch.shares.resize(batch.targets.len(), *share as f32);
@@ -69,19 +75,29 @@ impl<'a> MicroBatch<'a> {
 
 /// Cuts `samples` into micro-batches of at most `budget` distinct tokens. A longer episode gets one to itself.
 pub(super) fn pack<'a>(mut samples: Vec<Sample<'a>>, budget: usize) -> Vec<MicroBatch<'a>> {
+    samples.retain(|sample| sample.episode.sampled_tokens() > 0);
     // Sorted, neighbours share the most.
     samples.sort_by(|a, b| a.inputs().cmp(b.inputs()));
-    let (mut starts, mut tokens, mut previous) = (Vec::new(), 0, &[][..]);
+    let (mut starts, mut tokens, mut packed) = (Vec::new(), 0, BTreeSet::new());
     for (index, sample) in samples.iter().enumerate() {
-        let alone: usize = sample.inputs().map(<[u32]>::len).sum();
-        let first = sample.inputs().next().unwrap_or_default();
-        tokens += alone - common_prefix(previous, first);
+        tokens += add(&mut packed, sample);
         if starts.is_empty() || tokens > budget {
             starts.push(index);
-            tokens = alone;
+            packed.clear();
+            tokens = add(&mut packed, sample);
         }
-        previous = first;
     }
     let ends = starts.iter().skip(1).copied().chain([samples.len()]);
     starts.iter().zip(ends).map(|(&start, end)| MicroBatch::new(&samples[start..end])).collect()
+}
+
+/// Adds a sample's sequences to those `packed`, and counts the tokens that they add to the tree.
+fn add<'a>(packed: &mut BTreeSet<&'a [u32]>, sample: &Sample<'a>) -> usize {
+    let new_tokens = |ids: &'a [u32]| {
+        let neighbours = [packed.range::<&[u32], _>(..ids).next_back(), packed.range::<&[u32], _>(ids..).next()];
+        let shared = neighbours.into_iter().flatten().map(|other| common_prefix(other, ids)).max().unwrap_or(0);
+        packed.insert(ids);
+        ids.len() - shared
+    };
+    sample.inputs().map(new_tokens).sum()
 }

@@ -6,4 +6,5 @@ mod optimizer;
 pub mod reward;
 mod trainer;
 
+pub(crate) use optimizer::learning_rate;
 pub use trainer::{Gradient, Prepared, StepReport, Trainer, TrainerState};

@@ -6,7 +6,7 @@ use tch::{Kind, Tensor};
 use troupe_service::settings::{Schedule, Train};
 
 /// The rate of `step`, counted from 1. As in transformers, a warm-up starts from exactly 0.
-pub(super) fn learning_rate(train: &Train, step: u64) -> f64 {
+pub(crate) fn learning_rate(train: &Train, step: u64) -> f64 {
     let Some(since_warmup) = (step - 1).checked_sub(train.warmup_steps) else {
         return train.learning_rate * (step - 1) as f64 / train.warmup_steps as f64;
     };

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use troupe_proto::Episode;
+use troupe_proto::{Episode, Turn};
 use troupe_service::settings::ScaleRewards;
 
 /// Keeps a nearly uniform group's advantages bounded.
@@ -20,6 +20,17 @@ pub fn named(episode: &Episode) -> BTreeMap<&str, f64> {
 /// The weighted sum of the episode's named rewards. `None` if it has none.
 pub fn total(episode: &Episode, weights: &BTreeMap<String, f64>) -> Option<f64> {
     named(episode).into_iter().map(|(name, reward)| weights.get(name).unwrap_or(&1.0) * reward).reduce(|a, b| a + b)
+}
+
+/// The weighted sum of what one turn earned.
+pub fn of_turn(turn: &Turn, weights: &BTreeMap<String, f64>) -> f64 {
+    turn.rewards.iter().map(|(name, reward)| weights.get(name).unwrap_or(&1.0) * reward).sum()
+}
+
+/// The KL divergence from the sampler to the learner, from each sampled token's log-ratio of the second to the first.
+/// It is unbiased like the plain mean, but never negative and far less noisy. NaN if there are none.
+pub fn divergence(log_ratios: impl IntoIterator<Item = f64>) -> f64 {
+    mean(log_ratios.into_iter().map(|gap| gap.exp_m1() - gap)).unwrap_or(f64::NAN)
 }
 
 /// Whether no episode of a group did better than another.

@@ -75,7 +75,7 @@ pub struct StepReport {
 pub struct TrainerState {
     /// How many times the optimizer has moved the weights.
     pub updates: u64,
-    /// The adapter, then AdamW's two moments.
+    /// The parameters, then two running statistics: for an adapter, AdamW's moments.
     pub vectors: [Vec<f32>; 3],
 }
 
@@ -121,17 +121,12 @@ impl Trainer {
         let (trained, entropies) = first_pass.unwrap_or_default();
         let trained_tokens = trained.len();
         let (sampled, scored, entropies) = probe.unwrap_or((prepared.sampler_log_probs(), trained, entropies));
-        // Unbiased like the plain log-ratio, but never negative and far less noisy.
-        let divergence = sampled
-            .iter()
-            .zip(scored)
-            .map(|(sampled, scored)| f64::from(scored - sampled))
-            .map(|gap| gap.exp_m1() - gap);
+        let log_ratios = sampled.iter().zip(scored).map(|(sampled, scored)| f64::from(scored - sampled));
         StepReport {
             loss: loss / f64::from(passes),
             grad_norm: grad_norm / f64::from(passes),
             learning_rate: rate,
-            sampler_kl: reward::mean(divergence).unwrap_or(f64::NAN),
+            sampler_kl: reward::divergence(log_ratios),
             entropy: reward::mean(entropies.into_iter().map(f64::from)).unwrap_or(f64::NAN),
             trained_tokens,
             packed_tokens: prepared.packed_tokens().iter().sum(),
@@ -154,7 +149,7 @@ impl Trainer {
 
         let is_masked = |episode: &Episode| objective.mask_cut_off && episode.is_cut_off();
         let episodes = || groups.iter().copied().flatten();
-        let tokens = episodes().filter(|episode| !is_masked(episode)).map(Episode::completion_tokens).sum();
+        let tokens = episodes().filter(|episode| !is_masked(episode)).map(Episode::sampled_tokens).sum();
         let size = StepSize { episodes: episodes().count(), tokens };
         let trained = groups.iter().zip(&advantages).zip(&uniform).filter(|(_, uniform)| !(skips_uniform && **uniform));
         let samples = trained
@@ -163,7 +158,7 @@ impl Trainer {
         let samples = samples.map(|(episode, &advantage)| Sample {
             episode,
             advantage,
-            share: objective::token_share(&self.settings, size, episode.completion_tokens()),
+            share: objective::token_share(&self.settings, size, episode.sampled_tokens()),
         });
         Prepared { batches: pack(samples.collect(), train.micro_batch_tokens), advantages, uniform, skips_uniform }
     }
@@ -206,10 +201,13 @@ impl Trainer {
         let mut tokens = 0;
         let episodes = groups.iter().copied().flatten().take_while(|episode| {
             let wanted = tokens < PROBE_TOKENS;
-            tokens += episode.completion_tokens();
+            tokens += episode.sampled_tokens();
             wanted
         });
         let batch = MicroBatch::unweighted(episodes);
+        if batch.targets.is_empty() {
+            return Default::default();
+        }
         let scores = no_grad(|| self.model.score(&batch.tree, Some(&self.adapter), &batch.targets, self.distribution));
         (batch.sampler_log_probs, to_vec(&scores.log_probs), to_vec(&scores.entropies))
     }

@@ -12,11 +12,11 @@ use serde::{Deserialize, Serialize};
 use tracing::warn;
 use troupe_service::InputError;
 
-use super::{EvalRecord, StepRecord, write_atomically};
-use crate::grpo::TrainerState;
+use super::{EvalRecord, Scores, StepRecord, write_atomically};
+use crate::{curriculum::CurriculumState, grpo::TrainerState};
 
 const FORMAT: &str = "1";
-const TENSORS: [&str; 3] = ["adapter", "adam_mean", "adam_mean_square"];
+const TENSORS: [&str; 3] = ["parameters", "first_statistic", "second_statistic"];
 
 /// How far a run has come. Tasks and seeds follow from the step, so nothing of the ledger needs keeping.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -27,6 +27,9 @@ pub(crate) struct Progress {
     pub uniform_groups: usize,
     pub failed_groups: usize,
     pub evaluations: Vec<EvalRecord>,
+    /// Of the first evaluation and of the latest.
+    pub scores: Vec<Scores>,
+    pub curriculum: CurriculumState,
 }
 
 impl Progress {

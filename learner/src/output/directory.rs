@@ -8,19 +8,13 @@ use std::{
 
 use anyhow::{Context, bail, ensure};
 use serde::{Deserialize, Serialize};
-use troupe_model::peft;
 use troupe_service::{InputError, Settings};
-use troupe_torch::{Adapter, to_vec};
 
 use super::{EvalRecord, Identity, Progress, Saved, StepRecord, checkpoint, json_lines, transcript, write_atomically};
-use crate::{
-    base_model::BaseModel,
-    fleet::Round,
-    grpo::{StepReport, Trainer},
-};
+use crate::{fleet::Round, grpo::StepReport, trainee::Trainee};
 
 const FORMAT: u32 = 1;
-const MANIFEST: &str = "troupe.json";
+pub(super) const MANIFEST: &str = "troupe.json";
 const SETTINGS: &str = "run.toml";
 const LOGS: [&str; 3] = ["metrics.jsonl", "eval.jsonl", "ledger.jsonl"];
 const EPISODES: &str = "episodes";
@@ -99,7 +93,7 @@ impl RunDirectory {
     }
 
     /// Saves the run, unless it has not moved since it was last saved.
-    pub fn checkpoint(&mut self, progress: &Progress, trainer: &Trainer) -> anyhow::Result<()> {
+    pub fn checkpoint(&mut self, progress: &Progress, trainee: &dyn Trainee) -> anyhow::Result<()> {
         if progress.step == 0 || *progress == self.saved || self.torn {
             return Ok(());
         }
@@ -107,16 +101,15 @@ impl RunDirectory {
         for (bytes, log) in log_bytes.iter_mut().zip(&self.logs) {
             *bytes = log.sync_data().and_then(|()| log.metadata()).context("cannot sync the logs")?.len();
         }
-        let saved = Saved { progress: progress.clone(), state: trainer.state(), log_bytes };
+        let saved = Saved { progress: progress.clone(), state: trainee.state(), log_bytes };
         checkpoint::write(&self.path.join(CHECKPOINTS), &saved, self.settings.checkpoint.keep)?;
         self.saved = saved.progress;
         Ok(())
     }
 
-    pub fn write_adapter(&self, adapter: &Adapter, base: &BaseModel) -> anyhow::Result<()> {
+    pub fn write_adapter(&self, files: &[(&str, Vec<u8>)]) -> anyhow::Result<()> {
         let folder = self.path.join(ADAPTER);
         fs::create_dir_all(&folder).with_context(|| format!("cannot make {}", folder.display()))?;
-        let files = peft::files(adapter.layout(), &to_vec(adapter.flat()), &base.name, base.commit.as_deref())?;
         files.iter().try_for_each(|(name, bytes)| write_atomically(&folder.join(name), bytes))
     }
 
@@ -128,7 +121,7 @@ impl RunDirectory {
         report: Option<&StepReport>,
     ) -> anyhow::Result<()> {
         self.torn = true;
-        transcript::write(&self.path.join(EPISODES), round, report, &self.settings)?;
+        transcript::write(&self.path.join(EPISODES).join(transcript::file_name(round)), round, report, &self.settings)?;
         for (log, lines) in
             [(Log::Ledger, json_lines(transcript::ledger(round, report))?), (log, json_lines([record])?)]
         {

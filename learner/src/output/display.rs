@@ -10,7 +10,7 @@ use indicatif::ProgressBar;
 use tracing::{info, warn};
 use troupe_service::{Settings, terminal};
 
-use super::{EvalRecord, Progress, StepRecord};
+use super::{Comparison, EvalRecord, Progress, StepRecord, comparison::Estimate};
 
 /// Steps in a row with only uniform groups before that is worth a warning.
 const UNIFORM_STREAK: u64 = 5;
@@ -78,8 +78,14 @@ impl Display {
     }
 
     /// Prints the result on standard output.
-    pub fn summarize(&self, progress: &Progress, directory: &Path) {
-        let Progress { step, wall_seconds, groups, uniform_groups, failed_groups, evaluations } = progress;
+    pub fn summarize(
+        &self,
+        progress: &Progress,
+        remarks: Vec<String>,
+        comparison: Option<&Comparison>,
+        directory: &Path,
+    ) {
+        let Progress { step, wall_seconds, groups, uniform_groups, failed_groups, evaluations, .. } = progress;
         let mut lines = vec![format!(
             "Trained {step} steps in {wall_seconds:.0} s, on {groups} groups, of which {uniform_groups} were uniform."
         )];
@@ -95,10 +101,16 @@ impl Display {
             lines.push(format!("Held-out reward {before}: {}", score(first)));
             lines.push(format!("Held-out reward after:  {}", score(last)));
         }
+        lines.extend(remarks);
         lines.push(format!("Adapter: {}", directory.join("adapter").display()));
-        // A closed pipe must not fail a run that is complete.
-        drop(writeln!(io::stdout(), "{}", lines.join("\n")));
+        lines.extend(comparison.map(|comparison| format!("\n{comparison}")));
+        print(lines.join("\n"));
     }
+}
+
+/// Prints a result on standard output. A closed pipe must not fail a run that is complete.
+pub(crate) fn print(text: impl std::fmt::Display) {
+    drop(writeln!(io::stdout(), "{text}"));
 }
 
 fn number(value: Option<f64>) -> String {
@@ -106,13 +118,9 @@ fn number(value: Option<f64>) -> String {
 }
 
 fn score(EvalRecord { outcomes, tasks_failed, .. }: &EvalRecord) -> String {
-    let error = outcomes.reward_std.map(|deviation| format!(" ± {:.3}", deviation / (outcomes.episodes as f64).sqrt()));
+    let estimate = outcomes
+        .reward_mean
+        .map(|mean| Estimate::from_moments(mean, outcomes.reward_std, outcomes.episodes).to_string());
     let failed = (*tasks_failed > 0).then(|| format!(", without {tasks_failed} that could not be played"));
-    format!(
-        "{}{} on {} tasks{}",
-        number(outcomes.reward_mean),
-        error.unwrap_or_default(),
-        outcomes.episodes,
-        failed.unwrap_or_default()
-    )
+    format!("{} on {} tasks{}", estimate.as_deref().unwrap_or("missing"), outcomes.episodes, failed.unwrap_or_default())
 }

@@ -14,14 +14,17 @@ use crate::base_model::BaseModel;
 
 /// Settings that say where and how fast a run goes, or how far, and may change at a resume.
 /// The model and the environment's options are compared by their contents instead, so that files may move.
-const FREE: [&str; 12] = [
+const FREE: [&str; 15] = [
     "device",
     "threads",
-    "model",
+    "model.name",
+    "model.revision",
+    "model.chat_template",
     "train.steps",
     "train.max_staleness",
     "train.micro_batch_tokens",
-    "eval",
+    "eval.every",
+    "eval.tasks",
     "checkpoint",
     "actor",
     "env.urls",
@@ -34,17 +37,16 @@ const FREE: [&str; 12] = [
 pub(crate) struct Identity(BTreeMap<String, Value>);
 
 impl Identity {
-    pub fn new(settings: &Settings, base: &BaseModel, environment: &Description) -> Self {
+    pub fn new(settings: &Settings, base: Option<&BaseModel>, environment: &Description) -> Self {
         let mut parts = BTreeMap::new();
         flatten("", json!(settings), &mut parts);
-        let template = blake3::hash(base.chat.format().template.as_bytes()).to_string();
-        let hashes = [
-            ("the model's weights", &base.int8.hash),
-            ("the model's tokenizer", &base.tokenizer.hash),
-            ("the model's chat template", &template),
-            ("the environment's data or options", &environment.fingerprint),
-        ];
-        parts.extend(hashes.map(|(name, hash)| (name.to_owned(), json!(hash))));
+        parts.insert("the environment's data or options".into(), json!(environment.fingerprint));
+        if let Some(base) = base {
+            let template = blake3::hash(base.chat.format().template.as_bytes()).to_string();
+            let hashes =
+                [("weights", &base.int8.hash), ("tokenizer", &base.tokenizer.hash), ("chat template", &template)];
+            parts.extend(hashes.map(|(name, hash)| (format!("the model's {name}"), json!(hash))));
+        }
         Self(parts)
     }
 

@@ -1,8 +1,10 @@
 //! What a run leaves behind, and what it shows meanwhile. `docs/run-directory.md` describes the files.
 
 mod checkpoint;
+mod comparison;
 mod directory;
 mod display;
+mod eval_directory;
 mod identity;
 mod records;
 mod transcript;
@@ -17,10 +19,13 @@ use anyhow::Context;
 
 pub(crate) use self::{
     checkpoint::{Progress, Saved},
+    comparison::{Comparison, Scores},
     directory::RunDirectory,
-    display::Display,
+    display::{Display, print},
+    eval_directory::EvalDirectory,
     identity::Identity,
-    records::{EvalRecord, StepRecord},
+    records::{EvalRecord, StepRecord, Timing},
+    transcript::readable,
 };
 
 /// Replaces `path` with `bytes`, so that a crash or a full disk leaves either the old file or the new one.

@@ -18,6 +18,11 @@ pub(crate) struct Outcomes {
     pub reward_std: Option<f64>,
     /// The mean of each named reward, unweighted, over the episodes that have it.
     pub rewards: BTreeMap<String, f64>,
+    /// The mean reward in each scenario.
+    pub scenarios: BTreeMap<String, f64>,
+    /// The mean of each of the environment's metrics.
+    pub metrics: BTreeMap<String, f64>,
+    pub parse_ok_ratio: Option<f64>,
     pub completion_tokens_mean: Option<f64>,
     pub turns_mean: Option<f64>,
     pub stop_reasons: BTreeMap<String, usize>,
@@ -25,26 +30,46 @@ pub(crate) struct Outcomes {
 
 impl Outcomes {
     fn new(round: &Round, settings: &Settings) -> Self {
-        let totals: Vec<f64> =
-            round.episodes().filter_map(|episode| reward::total(episode, &settings.env.reward_weights)).collect();
-        let (mut named, mut stop_reasons) = (BTreeMap::<&str, Vec<f64>>::new(), BTreeMap::new());
-        for episode in round.episodes() {
-            reward::named(episode).into_iter().for_each(|(name, reward)| named.entry(name).or_default().push(reward));
-            *stop_reasons.entry(episode.stop_reason().label().to_owned()).or_default() += 1;
-        }
+        let total = |episode| reward::total(episode, &settings.env.reward_weights);
+        let totals: Vec<f64> = round.episodes().filter_map(total).collect();
+        let by_scenario = round
+            .groups
+            .iter()
+            .flat_map(|group| group.episodes.iter().filter_map(total).map(|total| (&*group.task.scenario, total)));
+        let mut stop_reasons = BTreeMap::new();
+        round
+            .episodes()
+            .for_each(|episode| *stop_reasons.entry(episode.stop_reason().label().to_owned()).or_default() += 1);
         Self {
             episodes: round.episodes().count(),
             reward_mean: reward::mean(totals.iter().copied()),
             reward_std: reward::deviation(totals.iter().copied()),
-            rewards: named
-                .into_iter()
-                .filter_map(|(name, rewards)| Some((name.to_owned(), reward::mean(rewards)?)))
-                .collect(),
+            rewards: means(round.episodes().flat_map(reward::named)),
+            scenarios: means(by_scenario),
+            metrics: means(
+                round.episodes().flat_map(|episode| &episode.metrics).map(|(name, value)| (name.as_str(), *value)),
+            ),
+            parse_ok_ratio: reward::mean(
+                round.episodes().flat_map(|episode| &episode.turns).map(|turn| f64::from(!turn.malformed)),
+            ),
             completion_tokens_mean: reward::mean(round.episodes().map(|episode| episode.completion_tokens() as f64)),
             turns_mean: reward::mean(round.episodes().map(|episode| episode.turns.len() as f64)),
             stop_reasons,
         }
     }
+}
+
+fn means<'a>(named: impl Iterator<Item = (&'a str, f64)>) -> BTreeMap<String, f64> {
+    let mut values = BTreeMap::<_, Vec<_>>::new();
+    named.for_each(|(name, value)| values.entry(name).or_default().push(value));
+    values.into_iter().filter_map(|(name, values)| Some((name.to_owned(), reward::mean(values)?))).collect()
+}
+
+/// When a step began, how long it waited for episodes, and how long it took in all.
+pub(crate) struct Timing {
+    pub earlier_seconds: f64,
+    pub waiting: Duration,
+    pub whole: Duration,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -59,12 +84,17 @@ pub(crate) struct StepRecord {
     pub sampler_kl: f64,
     pub entropy: f64,
     pub staleness_max: u64,
+    /// The curriculum's, from 1.
+    pub stage: usize,
     /// Every group that was played to the end, refilled ones included.
     pub groups: usize,
     pub groups_uniform: usize,
     pub groups_refilled: usize,
     pub groups_failed: usize,
     pub attempts_failed: u32,
+    /// In every sequence of every episode, as if nothing were shared.
+    pub episode_tokens: usize,
+    pub actor_tokens: u64,
     pub trained_tokens: usize,
     pub packed_tokens: usize,
     pub wait_seconds: f64,
@@ -72,15 +102,8 @@ pub(crate) struct StepRecord {
 }
 
 impl StepRecord {
-    /// The step began `earlier_seconds` into the run, spent `waiting` on episodes, and took `whole` in all.
-    pub fn new(
-        round: &Round,
-        report: &StepReport,
-        settings: &Settings,
-        earlier_seconds: f64,
-        waiting: Duration,
-        whole: Duration,
-    ) -> Self {
+    pub fn new(round: &Round, report: &StepReport, settings: &Settings, stage: usize, timing: Timing) -> Self {
+        let Timing { earlier_seconds, waiting, whole } = timing;
         let refilled = round.with_fate(Fate::Refilled).count();
         Self {
             step: round.id.step,
@@ -96,11 +119,18 @@ impl StepRecord {
                 .map(|group| round.id.step - 1 - group.version)
                 .max()
                 .unwrap_or(0),
+            stage: stage + 1,
             groups: report.uniform.len() + refilled,
             groups_uniform: report.uniform.iter().filter(|&&uniform| uniform).count() + refilled,
             groups_refilled: refilled,
             groups_failed: round.failed(),
             attempts_failed: round.groups.iter().map(|group| group.failures).sum(),
+            episode_tokens: round
+                .episodes()
+                .flat_map(|episode| &episode.sequences)
+                .map(|sequence| sequence.ids.len())
+                .sum(),
+            actor_tokens: round.episodes().map(|episode| u64::from(episode.computed_tokens)).sum(),
             trained_tokens: report.trained_tokens,
             packed_tokens: report.packed_tokens,
             wait_seconds: waiting.as_secs_f64(),
@@ -121,10 +151,10 @@ pub(crate) struct EvalRecord {
 }
 
 impl EvalRecord {
-    pub fn new(round: &Round, settings: &Settings, taken: Duration) -> Self {
+    pub fn new(round: &Round, policy: &str, settings: &Settings, taken: Duration) -> Self {
         Self {
             step: round.id.step,
-            policy: "model".into(),
+            policy: policy.into(),
             outcomes: Outcomes::new(round, settings),
             tasks_failed: round.failed(),
             seconds: taken.as_secs_f64(),

@@ -42,9 +42,40 @@ pub(super) fn ledger(round: &Round, report: Option<&StepReport>) -> impl Iterato
     })
 }
 
-/// Writes the round's file in `folder`, a line for each episode.
+pub(super) fn file_name(round: &Round) -> String {
+    format!("{}-{:06}.jsonl", round.id.label(), round.id.step)
+}
+
+/// The round's episodes, for a person to read.
+pub(crate) fn readable(round: &Round, settings: &Settings) -> String {
+    let said = |message: &Message| format!("[{}]\n{}", message.role, message.content);
+    let mut parts = Vec::new();
+    for group in &round.groups {
+        parts.push(format!("=== {}, task {} ===", group.task.scenario, group.task.seed));
+        if let Fate::Failed(reason) = &group.fate {
+            parts.push(format!("It could not be played: {reason}"));
+        }
+        for episode in &group.episodes {
+            parts.extend(episode.prompt.iter().map(said));
+            for turn in &episode.turns {
+                parts.push(said(&Message::new("assistant", turn.reply.clone().unwrap_or_default().text)));
+                parts.extend(turn.observation.iter().map(said));
+            }
+            let total = reward::total(episode, &settings.env.reward_weights)
+                .map_or("missing".into(), |total| format!("{total:.3}"));
+            parts.push(format!(
+                "Reward {total} {:.3?}; stop reason: {}",
+                reward::named(episode),
+                episode.stop_reason().label()
+            ));
+        }
+    }
+    parts.join("\n\n")
+}
+
+/// Writes a line for each episode.
 pub(super) fn write(
-    folder: &Path,
+    path: &Path,
     round: &Round,
     report: Option<&StepReport>,
     settings: &Settings,
@@ -55,7 +86,7 @@ pub(super) fn write(
     let turn = |turn: &Turn| {
         let reply = turn.reply.clone().unwrap_or_default();
         json!({
-            "reply": reply.text, "cut_off": reply.cut_off, "tokens": turn.log_probs.len(),
+            "reply": reply.text, "cut_off": reply.cut_off, "malformed": turn.malformed, "tokens": turn.log_probs.len(),
             "rewards": turn.rewards, "observation": messages(&turn.observation),
         })
     };
@@ -66,13 +97,12 @@ pub(super) fn write(
                 "version": group.version,
                 "reward": reward::total(episode, &settings.env.reward_weights), "rewards": reward::named(episode),
                 "advantage": report.zip(index).map(|(report, index)| report.advantages[index][place]),
-                "stop_reason": episode.stop_reason().label(),
+                "stop_reason": episode.stop_reason().label(), "metrics": episode.metrics,
                 "prompt": messages(&episode.prompt), "turns": episode.turns.iter().map(turn).collect::<Value>(),
             })
         })
     });
-    let path = folder.join(format!("{}-{:06}.jsonl", round.id.label(), round.id.step));
-    fs::write(&path, json_lines(lines)?).with_context(|| format!("cannot write {}", path.display()))
+    fs::write(path, json_lines(lines)?).with_context(|| format!("cannot write {}", path.display()))
 }
 
 /// Deletes the transcripts of steps after `step`, which a resume plays again.

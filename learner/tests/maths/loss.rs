@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use tch::Device;
 use troupe_learner::grpo::Trainer;
 use troupe_model::EMBEDDING;
-use troupe_proto::{Episode, StopReason};
+use troupe_proto::{Episode, Kept, Mask, StopReason};
 use troupe_service::settings::{Loss, UniformGroups};
 use troupe_torch::{PrefixTree, Transformer, to_vec};
 
@@ -155,4 +155,25 @@ fn a_tied_checkpoint_gives_the_same_logits_with_or_without_its_head() {
         )
     });
     assert_eq!(with, without);
+}
+
+#[test]
+fn forced_tokens_are_context_and_never_trained() {
+    let model = Model::new();
+    let trainer = model.trainer(&model.adapter(1), |_| ());
+    // The same two sampled tokens, once amid forced ones and once after a longer prompt.
+    let (mut forced, mut plain) = (Vec::new(), Vec::new());
+    for (id, reward) in [(5, 1.0), (6, 0.0)] {
+        plain.push(on_policy(&trainer, episode(&[1, 2, 3], &[id, 7], reward)));
+        let mut episode = episode(&[1], &[2, 3, id, 7, 8, 9], reward);
+        let all = Kept { mask: Some(0), ..Default::default() };
+        episode.masks = vec![Mask { words: vec![u32::MAX; 3] }];
+        episode.turns[0].kept = (0..6)
+            .map(|at| if (2..4).contains(&at) { all.clone() } else { Kept { forced: true, ..Default::default() } })
+            .collect();
+        episode.turns[0].log_probs[2..4].copy_from_slice(&plain[plain.len() - 1].turns[0].log_probs);
+        forced.push(episode);
+    }
+    assert_eq!(trainer.prepare(&[&forced]).packed_tokens(), [5]);
+    assert_close("gradient", &gradient(&trainer, &[forced]), &gradient(&trainer, &[plain]), 1e-5);
 }

@@ -93,7 +93,7 @@ impl Reference {
             let mut turns: Vec<_> = episode.turns.iter().map(turn).collect();
             turns.last_mut().unwrap().rewards = episode.rewards.clone();
             let stop_reason = if episode.cut_off { StopReason::TokenLimit } else { StopReason::Done }.into();
-            Episode { sequences: vec![Sequence { ids: episode.ids.clone() }], turns, stop_reason, prompt: Vec::new() }
+            Episode { sequences: vec![Sequence { ids: episode.ids.clone() }], turns, stop_reason, ..Default::default() }
         };
         let groups = recorded.groups.iter().map(|group| group.iter().map(episode).collect()).collect();
         let tensors = TensorFile::open(&folder.join("reference.safetensors")).unwrap();

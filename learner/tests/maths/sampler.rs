@@ -2,9 +2,9 @@
 
 use half::bf16;
 use tokio::task::JoinSet;
-use troupe_engine::{CpuBackend, CpuOptions, Engine, Generation, Isa, Policy, Request, Sampling, Vocabulary};
+use troupe_engine::{CpuBackend, CpuOptions, Engine, Generation, Isa, Kept, Policy, Request, Sampling, Vocabulary};
 use troupe_model::{Store, int8};
-use troupe_proto::{Episode, KeptIds};
+use troupe_proto::Episode;
 use troupe_torch::to_vec;
 
 use crate::support::*;
@@ -27,7 +27,12 @@ async fn play(engine: &Engine, policy: &Policy, prompt: Vec<u32>, sampling: Samp
     let Generation { ids, log_probs, kept, .. } = engine.generate(request).await.unwrap();
     let mut episode = episode(&prompt, &ids, seed as f64);
     episode.turns[0].log_probs = log_probs;
-    episode.turns[0].kept = kept.into_iter().map(|ids| KeptIds { ids }).collect();
+    episode.turns[0].kept = (kept.into_iter())
+        .map(|kept| match kept {
+            Kept::Ids(ids) => troupe_proto::Kept { ids, ..Default::default() },
+            unconstrained => panic!("{unconstrained:?}"),
+        })
+        .collect();
     episode
 }
 

@@ -106,7 +106,7 @@ pub fn episode(prompt: &[u32], reply: &[u32], reward: f64) -> Episode {
     let rewards = [("r".into(), reward)].into();
     let turn = Turn { start: prompt.len() as u32, log_probs: vec![0.0; reply.len()], rewards, ..Default::default() };
     let sequences = vec![Sequence { ids: [prompt, reply].concat() }];
-    Episode { sequences, turns: vec![turn], stop_reason: StopReason::Done.into(), prompt: Vec::new() }
+    Episode { sequences, turns: vec![turn], stop_reason: StopReason::Done.into(), ..Default::default() }
 }
 
 pub fn on_policy(trainer: &Trainer, mut episode: Episode) -> Episode {

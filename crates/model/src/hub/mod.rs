@@ -21,6 +21,8 @@ use snapshot::Snapshot;
 pub enum Files {
     /// Only `config.json`: enough to refuse a model before its weights arrive.
     Config,
+    /// Also the small files in which a chat template may be.
+    Template,
     /// The configuration, tokenizer, chat template and safetensors weights.
     All,
 }

@@ -31,8 +31,12 @@ impl<'a> Snapshot<'a> {
     /// Optional files do not count, because `huggingface_hub` does not always record that one is absent.
     pub fn cached(cache: &'a Cache, revision: &str, files: Files) -> Option<Self> {
         let snapshot = Self::new(cache, cache.commit(revision)?);
-        let whole =
-            snapshot.has(CONFIG) && (files == Files::Config || snapshot.has(TOKENIZER) && snapshot.has_weights());
+        let whole = snapshot.has(CONFIG)
+            && match files {
+                Files::Config => true,
+                Files::Template => snapshot.has("tokenizer_config.json"),
+                Files::All => snapshot.has(TOKENIZER) && snapshot.has_weights(),
+            };
         whole.then_some(snapshot)
     }
 
@@ -60,6 +64,9 @@ impl<'a> Snapshot<'a> {
         // These go first, so that an interrupted download never passes for a whole one.
         for file in OPTIONAL {
             fetch(file)?;
+        }
+        if files == Files::Template {
+            return Ok(());
         }
         if !fetch(TOKENIZER)? {
             return Err(remote.unusable(format!("it has no {TOKENIZER}")));

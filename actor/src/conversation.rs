@@ -1,0 +1,179 @@
+//! A language model's side of an episode: observations to tokens, and tokens to replies.
+//!
+//! Replies stay as they were sampled. With the whole history the ids only grow; when the history is cut, the next
+//! turn starts a new sequence. Either way each token is trained in the context that it was sampled in.
+
+use anyhow::{Context, ensure};
+use troupe_chat::{Chat, Form, Grammar, Message, Tool};
+use troupe_engine::{Constraint, Engine, Kept, Policy, Request};
+use troupe_proto::{Episode, Mask, Observation, Reply, Sampling, Sequence, StopReason, ToolCall, Turn, reply_form};
+
+pub(crate) struct Conversation<'a> {
+    chat: &'a Chat,
+    engine: &'a Engine,
+    policy: &'a Policy,
+    sampling: Sampling,
+    tools: Vec<Tool>,
+    /// Every message before the last reply.
+    messages: Vec<Message>,
+    /// The ids of the first prompt.
+    opening: Vec<u32>,
+    /// For each earlier turn, its reply's ids and then those of its observation.
+    exchanges: Vec<Vec<u32>>,
+    /// The ids and text of the reply that awaits its observation.
+    last_reply: Option<(Vec<u32>, String)>,
+}
+
+impl<'a> Conversation<'a> {
+    pub fn new(chat: &'a Chat, engine: &'a Engine, policy: &'a Policy, sampling: Sampling) -> Self {
+        let (tools, messages, opening, exchanges, last_reply) = Default::default();
+        Self { chat, engine, policy, sampling, tools, messages, opening, exchanges, last_reply }
+    }
+
+    /// Answers `observation`, and adds the tokens to `episode`. Gives the turn, unless a limit leaves no room
+    /// for one, and the limit that ends the episode, if one does.
+    pub async fn reply(
+        &mut self,
+        observation: &Observation,
+        episode: &mut Episode,
+        seed: u64,
+    ) -> anyhow::Result<(Option<Turn>, Option<StopReason>)> {
+        let Sampling { temperature, top_k, top_p, max_new_tokens, max_context, .. } = self.sampling;
+        let Some(context) = self.read(observation)? else { return Ok((None, Some(StopReason::ObservationLimit))) };
+        let room = (max_context as usize).saturating_sub(context.len()).min(max_new_tokens as usize);
+        if room == 0 {
+            let tokens = context.len();
+            ensure!(
+                !episode.turns.is_empty(),
+                "the prompt has {tokens} tokens, and sampling.max_context is {max_context}"
+            );
+            return Ok((None, Some(StopReason::ContextLimit)));
+        }
+
+        let request = Request {
+            policy: self.policy.clone(),
+            prompt: context.clone(),
+            sampling: troupe_engine::Sampling {
+                temperature: temperature as f32,
+                top_k: top_k as usize,
+                top_p: top_p as f32,
+            },
+            max_new_tokens: room,
+            // Positions repeat when the history is cut, so each turn has its own stream.
+            seed: seed.wrapping_add(episode.turns.len() as u64),
+        };
+        let generation = self.engine.generate_within(request, self.constraint(observation)?).await?;
+        let reply = self.parse(&generation.ids, generation.cut_off)?;
+
+        if episode.sequences.last().is_some_and(|last| context.starts_with(&last.ids)) {
+            episode.sequences.pop();
+        }
+        episode.sequences.push(Sequence { ids: [&context[..], &generation.ids].concat() });
+        episode.computed_tokens += generation.computed_tokens as u32;
+        self.last_reply = Some((generation.ids, reply.text.clone()));
+        let turn = Turn {
+            sequence: episode.sequences.len() as u32 - 1,
+            start: context.len() as u32,
+            log_probs: generation.log_probs,
+            kept: generation.kept.into_iter().map(|kept| to_wire(kept, &mut episode.masks)).collect(),
+            reply: Some(reply),
+            ..Turn::default()
+        };
+        let limit = if room < max_new_tokens as usize { StopReason::ContextLimit } else { StopReason::TokenLimit };
+        Ok((Some(turn), generation.cut_off.then_some(limit)))
+    }
+
+    /// Takes in an observation, and gives the ids that the model replies to. `None` if it is too long.
+    fn read(&mut self, observation: &Observation) -> anyhow::Result<Option<Vec<u32>>> {
+        let observed: Vec<_> =
+            observation.messages.iter().map(|message| Message::new(&message.role, &message.content)).collect();
+        let Some((reply_ids, reply_text)) = self.last_reply.take() else {
+            self.tools = observation.tools.iter().map(read_tool).collect::<Result<_, _>>()?;
+            self.opening = self.chat.prompt(&observed, &self.tools)?;
+            self.messages = observed;
+            return Ok(Some(self.opening.clone()));
+        };
+        let suffix = self.chat.next_turn(&self.messages, &self.tools, &reply_ids, &observed)?;
+        if (1..suffix.len()).contains(&(self.sampling.max_observation_tokens as usize)) {
+            return Ok(None);
+        }
+        self.exchanges.push([reply_ids, suffix].concat());
+        self.messages.push(Message::new("assistant", reply_text));
+        self.messages.extend_from_slice(&observed);
+
+        let seen = self.sampling.history.map_or(usize::MAX, |turns| turns as usize);
+        if seen == 0 {
+            // A tool's result makes no sense without the call before it, so the user says it.
+            let latest: Vec<_> = observed.iter().map(|message| message.content.as_str()).collect();
+            let system = self.messages.iter().take_while(|message| message.role == "system").cloned();
+            let messages: Vec<_> = system.chain([Message::new("user", latest.join("\n\n"))]).collect();
+            return Ok(Some(self.chat.prompt(&messages, &self.tools)?));
+        }
+        let recent = &self.exchanges[self.exchanges.len().saturating_sub(seen)..];
+        Ok(Some(self.opening.iter().chain(recent.iter().flatten()).copied().collect()))
+    }
+
+    fn constraint(&self, observation: &Observation) -> anyhow::Result<Option<Box<dyn Constraint>>> {
+        let form =
+            match observation.form.as_ref().and_then(|form| form.form.as_ref()).filter(|_| self.sampling.constrained) {
+                None => return Ok(None),
+                Some(reply_form::Form::JsonSchema(schema)) => Form::JsonSchema(schema),
+                Some(reply_form::Form::Regex(pattern)) => Form::Regex(pattern),
+                Some(reply_form::Form::Choices(list)) => Form::Choices(&list.choices),
+                Some(reply_form::Form::ToolCall(_)) => Form::ToolCall(&self.tools),
+            };
+        Ok(Some(Box::new(Within(self.chat.grammar(form).context("the environment's reply form")?))))
+    }
+
+    fn parse(&self, ids: &[u32], cut_off: bool) -> anyhow::Result<Reply> {
+        let mut reply = Reply { cut_off, ..Reply::text(self.chat.decode(ids)?) };
+        if !self.tools.is_empty() {
+            let to_wire = |call: troupe_chat::ToolCall| ToolCall {
+                name: call.name,
+                arguments: serde_json::Value::from(call.arguments).to_string(),
+            };
+            match self.chat.tool_calls(ids) {
+                Ok(calls) => reply.tool_calls = calls.into_iter().map(to_wire).collect(),
+                Err(problem) => reply.tool_call_error = problem,
+            }
+        }
+        Ok(reply)
+    }
+}
+
+fn read_tool(tool: &troupe_proto::Tool) -> anyhow::Result<Tool> {
+    let parameters =
+        serde_json::from_str(&tool.parameters).with_context(|| format!("the parameters of tool `{}`", tool.name))?;
+    Ok(Tool { name: tool.name.clone(), description: tool.description.clone(), parameters })
+}
+
+/// A grammar repeats a few masks many times, so an episode carries each once.
+fn to_wire(kept: Kept, masks: &mut Vec<Mask>) -> troupe_proto::Kept {
+    match kept {
+        Kept::Ids(ids) => troupe_proto::Kept { ids, ..Default::default() },
+        Kept::Forced => troupe_proto::Kept { forced: true, ..Default::default() },
+        Kept::Mask(words) => {
+            let index = masks.iter().position(|mask| mask.words == words).unwrap_or_else(|| {
+                masks.push(Mask { words });
+                masks.len() - 1
+            });
+            troupe_proto::Kept { mask: Some(index as u32), ..Default::default() }
+        }
+    }
+}
+
+struct Within(Grammar);
+
+impl Constraint for Within {
+    fn forced(&mut self) -> Result<Vec<u32>, String> {
+        self.0.forced().map_err(|error| error.to_string())
+    }
+
+    fn allowed(&mut self) -> Result<Vec<u32>, String> {
+        self.0.allowed().map_err(|error| error.to_string())
+    }
+
+    fn consume(&mut self, id: u32) -> Result<(), String> {
+        self.0.consume(id).map_err(|error| error.to_string())
+    }
+}

@@ -1,0 +1,116 @@
+//! `mix`: several environments in one run, each with a weight. A part's scenarios, rewards and metrics
+//! are named `PART/NAME`.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+use troupe_proto::{Baseline, Description, Observation, Reply, Scenario, Task};
+use troupe_service::{InputError, RunFile, settings};
+
+use crate::{EnvError, Environment, Episode, Fingerprint, Rng};
+
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields, expecting = "a table that describes one environment of the mix")]
+struct Part {
+    /// By default, the part's own name.
+    name: Option<String>,
+    weight: Option<f64>,
+    system_prompt: Option<String>,
+    #[serde(default)]
+    options: toml::Table,
+}
+
+struct Mix {
+    parts: BTreeMap<String, Arc<dyn Environment>>,
+    description: Description,
+    options: toml::Table,
+}
+
+pub(crate) fn build(run: &RunFile) -> Result<Arc<dyn Environment>, InputError> {
+    let mut written: BTreeMap<String, Part> = run.env_options()?;
+    if written.is_empty() {
+        return Err(run.error("env.options", "a mix needs a table for each part, such as [env.options.compiler-opt]"));
+    }
+    let baselines = vec![Baseline::Random.into(), Baseline::Heuristic.into()];
+    let mut description = Description { name: "mix".into(), baselines, ..Description::default() };
+    let (mut parts, mut fingerprint) = (BTreeMap::new(), Fingerprint::default());
+    for (label, part) in &mut written {
+        let (key, weight) = (format!("env.options.{label}"), *part.weight.get_or_insert(1.0));
+        if label.contains(['/', '.']) {
+            return Err(run.error(&key, "a part's name cannot hold `/` or `.`"));
+        } else if !(weight > 0.0 && weight.is_finite()) {
+            return Err(run.error(&format!("{key}.weight"), format!("must be above 0, not {weight}")));
+        }
+        let name = part.name.get_or_insert_with(|| label.clone()).clone();
+        let env = settings::Env {
+            name,
+            system_prompt: part.system_prompt.clone(),
+            options: part.options.clone(),
+            ..Default::default()
+        };
+        let env = crate::build(&run.with_env(&key, env))?;
+        part.options = env.options();
+
+        let inner = env.describe();
+        let total: f64 = inner.scenarios.iter().map(Scenario::share).sum();
+        description.scenarios.extend(inner.scenarios.iter().map(|scenario| Scenario {
+            name: format!("{label}/{}", scenario.name),
+            weight: Some(weight * scenario.share() / total.max(f64::MIN_POSITIVE)),
+            ..*scenario
+        }));
+        description.reward_names.extend(inner.reward_names.iter().map(|name| format!("{label}/{name}")));
+        description.baselines.retain(|baseline| inner.baselines.contains(baseline));
+        fingerprint.add(label).add(&weight.to_string()).add(&inner.fingerprint);
+        parts.insert(label.clone(), env);
+    }
+    description.fingerprint = fingerprint.finish().to_string();
+    let options = toml::Table::try_from(written).map_err(|error| run.error("env.options", error))?;
+    Ok(Arc::new(Mix { parts, description, options }))
+}
+
+#[tonic::async_trait]
+impl Environment for Mix {
+    fn describe(&self) -> Description {
+        self.description.clone()
+    }
+
+    fn options(&self) -> toml::Table {
+        self.options.clone()
+    }
+
+    async fn start(&self, task: &Task) -> Result<(Box<dyn Episode>, Observation), EnvError> {
+        let found =
+            task.scenario.split_once('/').and_then(|(label, scenario)| Some((label, self.parts.get(label)?, scenario)));
+        let (label, env, scenario) =
+            found.ok_or_else(|| EnvError::UnknownTask(format!("no part has `{}`", task.scenario)))?;
+        let (inner, opening) = env.start(&Task { scenario: scenario.into(), ..*task }).await?;
+        Ok((Box::new(Labelled { label: label.into(), inner }), labelled(label, opening)))
+    }
+}
+
+struct Labelled {
+    label: String,
+    inner: Box<dyn Episode>,
+}
+
+#[tonic::async_trait]
+impl Episode for Labelled {
+    async fn step(&mut self, reply: Reply) -> Result<Observation, EnvError> {
+        self.inner.step(reply).await.map(|observation| labelled(&self.label, observation))
+    }
+
+    async fn finish(&mut self) -> Result<Observation, EnvError> {
+        self.inner.finish().await.map(|observation| labelled(&self.label, observation))
+    }
+
+    fn baseline(&mut self, policy: Baseline, rng: &mut Rng) -> Option<Reply> {
+        self.inner.baseline(policy, rng)
+    }
+}
+
+fn labelled(label: &str, mut observation: Observation) -> Observation {
+    for named in [&mut observation.rewards, &mut observation.metrics] {
+        *named = std::mem::take(named).into_iter().map(|(name, value)| (format!("{label}/{name}"), value)).collect();
+    }
+    observation
+}

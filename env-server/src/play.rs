@@ -1,0 +1,89 @@
+//! `env-server play`: a person takes the model's place.
+
+use std::io::{self, BufRead};
+
+use anyhow::bail;
+use troupe_env_server::{Episode, Rng, build, rollout};
+use troupe_proto::{Baseline, Observation, Reply, Split, Task, reply_form::Form};
+use troupe_service::{InputError, RunFileArgs};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    run: RunFileArgs,
+    /// The scenario to play [default: the first]
+    #[arg(long, value_name = "NAME")]
+    scenario: Option<String>,
+    /// Which of its training tasks
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    let env = build(&args.run.load()?)?;
+    let scenarios = env.describe().scenarios;
+    let Some(scenario) =
+        scenarios.iter().find(|scenario| args.scenario.as_ref().is_none_or(|name| *name == scenario.name))
+    else {
+        let names: Vec<_> = scenarios.iter().map(|scenario| scenario.name.as_str()).collect();
+        bail!(InputError(format!("--scenario: the scenarios are {}", names.join(", "))));
+    };
+    if args.seed >= scenario.train_tasks {
+        bail!(InputError(format!("--seed: `{}` has {} training tasks", scenario.name, scenario.train_tasks)));
+    }
+    println!("Type each reply on one line. /random and /heuristic let a baseline move, and /quit ends the episode.");
+
+    let task = Task { scenario: scenario.name.clone(), split: Split::Train.into(), seed: args.seed };
+    let mut rng = Rng::new(args.seed);
+    let played = rollout::play(&*env, &task, |played, episode| {
+        show(played.latest());
+        ask(episode, !played.opening.tools.is_empty(), &mut rng)
+    });
+    let played = played.await?;
+    if played.latest().done {
+        show(played.latest());
+    }
+    println!("\nReturn: {:.3}", played.total());
+    played.rewards.iter().chain(&played.metrics).for_each(|(name, value)| println!("  {name}: {value:.3}"));
+    Ok(())
+}
+
+fn show(observation: &Observation) {
+    observation.messages.iter().for_each(|message| println!("\n[{}]\n{}", message.role, message.content));
+    observation.rewards.iter().for_each(|(name, value)| println!("({name} {value:+.3})"));
+    if !observation.tools.is_empty() {
+        println!("\nCall a tool as NAME {{\"argument\": value}}:");
+        observation.tools.iter().for_each(|tool| println!("  {}: {} {}", tool.name, tool.description, tool.parameters));
+    }
+    if let Some(Form::Choices(list)) = observation.form.as_ref().and_then(|form| form.form.as_ref()) {
+        println!("Choices: {}", list.choices.join(" | "));
+    }
+}
+
+/// The person's next reply, or `None` if they have had enough.
+fn ask(episode: &mut dyn Episode, has_tools: bool, rng: &mut Rng) -> Option<Reply> {
+    loop {
+        eprint!("> ");
+        let line = io::stdin().lock().lines().next()?.ok()?;
+        let policy = match line.trim() {
+            "" => continue,
+            "/quit" => return None,
+            "/random" => Baseline::Random,
+            "/heuristic" => Baseline::Heuristic,
+            text if has_tools => return Some(tool_call(text)),
+            text => return Some(Reply::text(text)),
+        };
+        match episode.baseline(policy, rng) {
+            Some(reply) => return Some(reply).inspect(|reply| println!("{}", reply.text)),
+            None => println!("This environment has no {} policy.", policy.label()),
+        }
+    }
+}
+
+fn tool_call(text: &str) -> Reply {
+    let (name, arguments) = text.split_at(text.find([' ', '{']).unwrap_or(text.len()));
+    match serde_json::from_str(if arguments.is_empty() { "{}" } else { arguments }) {
+        Ok(arguments @ serde_json::Value::Object(_)) => Reply::call(name, arguments),
+        _ => Reply { tool_call_error: "The arguments are not a JSON object.".into(), ..Reply::text(text) },
+    }
+}

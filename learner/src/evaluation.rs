@@ -1,0 +1,110 @@
+//! Playing without training: `learner eval` and `--dry-run`.
+
+use std::{path::Path, time::Instant};
+
+use anyhow::bail;
+use tracing::info;
+use troupe_proto::Baseline;
+use troupe_service::{InputError, RunFile};
+use troupe_weights::Weights;
+
+use crate::{
+    output::{self, Comparison, EvalDirectory, EvalRecord, Scores},
+    services::Services,
+    setup::{Options, Setup},
+    trainee,
+};
+
+/// Episodes in a dry run.
+const DRY_RUN_TASKS: u64 = 3;
+
+/// Who plays in an evaluation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum PolicyKind {
+    /// The base model, and the adapter if there is one
+    Model,
+    /// The environment's random policy
+    Random,
+    /// The environment's heuristic policy
+    Heuristic,
+}
+
+/// Scores `policies`, or all that there are, on the same held-out tasks, and prints the table.
+pub fn evaluate(
+    run: &RunFile,
+    options: &Options,
+    adapter: Option<&Path>,
+    policies: &[PolicyKind],
+    out: Option<&Path>,
+) -> anyhow::Result<()> {
+    let with_model = policies.is_empty() || policies.contains(&PolicyKind::Model);
+    if adapter.is_some() && !with_model {
+        bail!(InputError::new("--adapter has no effect without --policy model"));
+    }
+    let (mut setup, listener) = Setup::new(run, options, with_model)?;
+    // Nothing trains, so the actors have every core.
+    setup.settings.train.max_staleness = Some(0);
+    require_held_out(run, &setup)?;
+    let (base, trained) = trainee::stored_weights(&mut setup, adapter)?;
+    let mut entrants = Vec::new();
+    if with_model {
+        entrants.push(("base", Baseline::Unspecified, base));
+        entrants.extend(trained.map(|weights| ("adapter", Baseline::Unspecified, weights)));
+    }
+    for (kind, baseline) in [(PolicyKind::Random, Baseline::Random), (PolicyKind::Heuristic, Baseline::Heuristic)] {
+        if policies.contains(&kind) || (policies.is_empty() && setup.description.baselines().any(|own| own == baseline))
+        {
+            require_baseline(run, &setup, baseline)?;
+            entrants.push((baseline.label(), baseline, Vec::new()));
+        }
+    }
+    let mut directory = out.map(EvalDirectory::create).transpose()?;
+
+    let scores = Services::during(&setup, listener, |services| {
+        let score = |(name, baseline, weights)| {
+            info!("evaluating {name}");
+            let began = Instant::now();
+            services.fleet.publish(0, Weights::new(weights));
+            let round = services.evaluate(baseline)?;
+            if let Some(directory) = &mut directory {
+                directory.log(
+                    &EvalRecord::new(&round, name, &setup.settings, began.elapsed()),
+                    &round,
+                    &setup.settings,
+                )?;
+            }
+            Ok(Scores::new(name, &round, &setup.settings))
+        };
+        entrants.into_iter().map(score).collect::<anyhow::Result<Vec<_>>>()
+    })?;
+    let comparison = Comparison::new(&scores);
+    output::print(&comparison);
+    out.map_or(Ok(()), |out| comparison.write(out))
+}
+
+/// Plays a few held-out tasks with the random policy, through an actor and the environment, and prints them.
+pub fn dry_run(run: &RunFile) -> anyhow::Result<()> {
+    let (mut setup, listener) = Setup::new(run, &Options::default(), false)?;
+    require_held_out(run, &setup)?;
+    require_baseline(run, &setup, Baseline::Random)?;
+    setup.settings.eval.tasks = DRY_RUN_TASKS;
+    let round = Services::during(&setup, listener, |services| {
+        services.fleet.publish(0, Weights::new([]));
+        services.evaluate(Baseline::Random)
+    })?;
+    output::print(output::readable(&round, &setup.settings));
+    if round.failed() > 0 {
+        bail!("{} of the {} episodes could not be played", round.failed(), round.groups.len());
+    }
+    Ok(())
+}
+
+fn require_held_out(run: &RunFile, setup: &Setup) -> Result<(), InputError> {
+    let has_any = setup.curriculum.scenarios().iter().any(|scenario| scenario.eval_tasks > 0);
+    if has_any { Ok(()) } else { Err(run.error("env.name", "the environment has no held-out tasks to play")) }
+}
+
+fn require_baseline(run: &RunFile, setup: &Setup, baseline: Baseline) -> Result<(), InputError> {
+    let problem = format!("`{}` has no {} policy", setup.description.name, baseline.label());
+    if setup.description.baselines().any(|own| own == baseline) { Ok(()) } else { Err(run.error("env.name", problem)) }
+}

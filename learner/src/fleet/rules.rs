@@ -1,0 +1,54 @@
+//! What does not change during a run, and what each group's purpose makes of it.
+
+use troupe_proto::{Sampling, Scenario, Split};
+use troupe_service::{Settings, seed, settings::History};
+
+use super::{group::GroupId, tasks::Tasks};
+
+pub(crate) struct Rules {
+    pub(super) settings: Settings,
+    pub(super) tasks: Tasks,
+    pub(super) vocab: usize,
+    pub(super) incarnation: u64,
+}
+
+impl Rules {
+    pub fn new(settings: &Settings, scenarios: &[Scenario], vocab: usize, incarnation: u64) -> Self {
+        let tasks =
+            Tasks { seed: settings.seed, groups_per_step: settings.train.groups_per_step, scenarios: scenarios.into() };
+        Self { settings: settings.clone(), tasks, vocab, incarnation }
+    }
+
+    pub(super) fn sampling(&self, purpose: Split) -> Sampling {
+        let Settings { sampling, eval, .. } = &self.settings;
+        let train = Sampling {
+            temperature: sampling.temperature,
+            top_k: sampling.top_k,
+            top_p: sampling.top_p,
+            max_new_tokens: sampling.max_new_tokens,
+            max_turns: sampling.max_turns,
+            max_context: sampling.max_context.unwrap_or(u32::MAX),
+            max_observation_tokens: sampling.max_observation_tokens,
+            history: if let History::Last(turns) = sampling.history { Some(turns) } else { None },
+            constrained: sampling.constrained,
+        };
+        match purpose {
+            Split::Eval => Sampling {
+                temperature: eval.temperature.unwrap_or(0.0),
+                top_k: eval.top_k.unwrap_or(train.top_k),
+                top_p: eval.top_p.unwrap_or(train.top_p),
+                max_new_tokens: eval.max_new_tokens.unwrap_or(train.max_new_tokens),
+                max_turns: eval.max_turns.unwrap_or(train.max_turns),
+                constrained: eval.constrained.unwrap_or(train.constrained),
+                ..train
+            },
+            _ => train,
+        }
+    }
+
+    /// Every evaluation of a run uses the same seeds, so that two differ by their policies alone.
+    pub(super) fn episode_seed(&self, GroupId { round, slot, draw }: GroupId, index: usize) -> u64 {
+        let step = if round.purpose == Split::Eval { 0 } else { round.step };
+        seed::derive(round.label(), &[self.settings.seed, step, slot.into(), draw.into(), index as u64])
+    }
+}

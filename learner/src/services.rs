@@ -1,0 +1,121 @@
+//! The learner's server and its local actors, from their start to a clean end.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant, SystemTime},
+};
+
+use anyhow::{Context, anyhow, bail};
+use tokio::{net::TcpListener, task::JoinSet, time};
+use tokio_util::sync::CancellationToken;
+use tonic::service::Routes;
+use tracing::{info, warn};
+use troupe_engine::{CpuOptions, Isa};
+use troupe_proto::Baseline;
+use troupe_service::{exit::Resumable, net, process, seed};
+
+use crate::{
+    fleet::{self, Fleet, Ledger, Round, RoundId, Rules},
+    setup::Setup,
+};
+
+/// How often a learner that waits says so.
+const REMIND_EVERY: Duration = Duration::from_secs(30);
+
+pub(crate) struct Services<'a> {
+    setup: &'a Setup,
+    pub fleet: Arc<Fleet>,
+    /// None of them ends while the run is well.
+    tasks: JoinSet<anyhow::Result<()>>,
+    interrupted: CancellationToken,
+}
+
+impl<'a> Services<'a> {
+    /// Serves on `listener` while `work` runs, and then tells every peer how it ended.
+    pub fn during<T>(
+        setup: &'a Setup,
+        listener: TcpListener,
+        work: impl FnOnce(&mut Self) -> anyhow::Result<T>,
+    ) -> anyhow::Result<T> {
+        let (closing, began) = (CancellationToken::new(), Instant::now());
+        let mut services = Self::start(setup, listener, &closing)?;
+        let outcome = work(&mut services);
+        match &outcome {
+            Err(error) if error.is::<Resumable>() => {}
+            outcome => services.fleet.end(outcome.as_ref().err().map(|error| format!("{error:#}"))),
+        }
+        if setup.serves_remote {
+            // Whoever was dialling before this learner came up must get one call through, or it would wait for ever.
+            std::thread::sleep((2 * net::LONGEST_BACKOFF).saturating_sub(began.elapsed()));
+        }
+        closing.cancel();
+        services.fleet.close();
+        setup.runtime.block_on(services.tasks.join_all());
+        outcome
+    }
+
+    /// Waits until every slot of a round is filled.
+    pub fn wait_for(&mut self, id: RoundId) -> anyhow::Result<Round> {
+        self.setup.runtime.block_on(async {
+            let began = Instant::now();
+            loop {
+                tokio::select! {
+                    biased;
+                    () = self.interrupted.cancelled() => bail!(Resumable(format!("interrupted in {id}; the same command takes it up again"))),
+                    Some(ended) = self.tasks.join_next() => {
+                        return Err(ended.context("a service crashed")?.err().unwrap_or_else(|| anyhow!("a service stopped")));
+                    }
+                    round = self.fleet.take(id) => return round,
+                    () = time::sleep(REMIND_EVERY) => match (self.fleet.actors(), began.elapsed().as_secs()) {
+                        (0, seconds) => warn!("{id} has waited {seconds} s for an actor; start one with `actor --learner URL`"),
+                        (actors, seconds) => info!("{id} has waited {seconds} s for episodes, from {actors} actors"),
+                    },
+                }
+            }
+        })
+    }
+
+    /// Plays the held-out tasks with `baseline`, or with the newest version if that is unspecified.
+    pub fn evaluate(&mut self, baseline: Baseline) -> anyhow::Result<Round> {
+        self.wait_for(self.fleet.open_evaluation(baseline))
+    }
+
+    fn start(setup: &'a Setup, listener: TcpListener, closing: &CancellationToken) -> anyhow::Result<Self> {
+        let _entered = setup.runtime.enter();
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let incarnation = seed::derive("incarnation", &[now.as_nanos() as u64, std::process::id().into()]);
+        let rules = Rules::new(&setup.settings, &setup.curriculum.scenarios(), setup.vocab(), incarnation);
+        let fleet = Fleet::new(Ledger::new(rules));
+        let files = setup.base().map(|base| vec![base.int8.clone(), base.tokenizer.clone()]).unwrap_or_default();
+        let mut routes = Routes::new(fleet::service(Arc::clone(&fleet), setup.describe_run(incarnation), files));
+        let mut names = vec![fleet::SERVICE_NAME];
+        if let Some(hosted) = &setup.hosted {
+            routes = routes.add_service(troupe_env_server::service(Arc::clone(hosted)));
+            names.push(troupe_env_server::SERVICE_NAME);
+        }
+        let (interrupted, local) = (process::shutdown_on_signal()?, net::endpoint(&net::local_url(&listener)?)?);
+        if setup.serves_remote {
+            info!("listening on http://{}", listener.local_addr()?);
+        }
+
+        let (mut tasks, shutdown) = (JoinSet::new(), closing.clone());
+        tasks.spawn(async move { net::serve(listener, routes, &names, shutdown).await });
+        let limits = &setup.settings.actor;
+        for index in 0..setup.local_actors {
+            let actor = troupe_actor::Options {
+                name: format!("local-{index}"),
+                learner: local.clone(),
+                environments: Vec::new(),
+                episodes: limits.episodes,
+                cpu: CpuOptions {
+                    threads: setup.threads().1,
+                    kv_cache_bytes: (limits.kv_cache_mib as usize) << 20,
+                    isa: Isa::best(),
+                },
+            };
+            let shutdown = closing.clone();
+            tasks.spawn(async move { troupe_actor::run(actor, shutdown).await.context("the local actor failed") });
+        }
+        Ok(Self { setup, fleet, tasks, interrupted })
+    }
+}
