@@ -1,11 +1,19 @@
 # `make train` and `make test` do all the set-up that they need.
 
-CONFIG ?= examples/helpdesk/run.toml
+CONFIG ?= examples/support-ops/cpu.toml
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
 CARGO_FLAGS := --release --locked --workspace
 BIN := $(or $(CARGO_TARGET_DIR),target)/release
 VENV := .venv/bin
+
+# Build scripts run in other folders, and would take an empty value for a path.
+ifeq ($(LIBTORCH),)
+unexport LIBTORCH
+else
+override LIBTORCH := $(abspath $(LIBTORCH))
+export LIBTORCH
+endif
 
 .PHONY: train test build libtorch lint test-live bench
 .NOTPARALLEL:
@@ -14,7 +22,7 @@ VENV := .venv/bin
 train: build
 	$(BIN)/learner --config $(CONFIG) $(ARGS)
 
-test: libtorch
+test: build
 	cargo test $(CARGO_FLAGS)
 
 build: libtorch

@@ -14,6 +14,10 @@ compare() {
 echo "Every objective and schedule, on the tiny model"
 compare tiny --model tests/fixtures/tiny-llama
 
+echo "The chat templates that ship with TRL"
+"$python" tests/reference/make_templates.py "$scratch/templates.json"
+TEMPLATES_FILE=$scratch/templates.json cargo test --release --locked --workspace --test templates
+
 echo "An adapter that Troupe trains on $model, loaded by PEFT"
 "$learner" --config examples/helpdesk/run.toml --out "$scratch/run" \
     --set "model.name=$model" --set train.steps=3 --set eval.every=0

@@ -42,11 +42,6 @@ impl<'a> Conversation<'a> {
         let Some(context) = self.read(observation)? else { return Ok((None, Some(StopReason::ObservationLimit))) };
         let room = (max_context as usize).saturating_sub(context.len()).min(max_new_tokens as usize);
         if room == 0 {
-            let tokens = context.len();
-            ensure!(
-                !episode.turns.is_empty(),
-                "the prompt has {tokens} tokens, and sampling.max_context is {max_context}"
-            );
             return Ok((None, Some(StopReason::ContextLimit)));
         }
 
@@ -85,11 +80,9 @@ impl<'a> Conversation<'a> {
 
     /// Takes in an observation, and gives the ids that the model replies to. `None` if it is too long.
     fn read(&mut self, observation: &Observation) -> anyhow::Result<Option<Vec<u32>>> {
-        let observed: Vec<_> =
-            observation.messages.iter().map(|message| Message::new(&message.role, &message.content)).collect();
+        let observed = chat_messages(observation);
         let Some((reply_ids, reply_text)) = self.last_reply.take() else {
-            self.tools = observation.tools.iter().map(read_tool).collect::<Result<_, _>>()?;
-            self.opening = self.chat.prompt(&observed, &self.tools)?;
+            (self.tools, self.opening) = open(self.chat, observation, self.sampling.max_context)?;
             self.messages = observed;
             return Ok(Some(self.opening.clone()));
         };
@@ -139,6 +132,24 @@ impl<'a> Conversation<'a> {
         }
         Ok(reply)
     }
+}
+
+/// The tools and the ids of an episode's first observation, or why the model cannot answer it.
+pub fn open(chat: &Chat, opening: &Observation, max_context: u32) -> anyhow::Result<(Vec<Tool>, Vec<u32>)> {
+    let tools = opening.tools.iter().map(read_tool).collect::<Result<Vec<_>, _>>()?;
+    let ids = chat.prompt(&chat_messages(opening), &tools)?;
+    let start = opening.messages.last().map_or("", |message| &message.content);
+    ensure!(
+        ids.len() < max_context as usize,
+        "the prompt \"{:.40}…\" has {} tokens, and sampling.max_context is {max_context}",
+        start.escape_debug().to_string(),
+        ids.len()
+    );
+    Ok((tools, ids))
+}
+
+fn chat_messages(observation: &Observation) -> Vec<Message> {
+    observation.messages.iter().map(|message| Message::new(&message.role, &message.content)).collect()
 }
 
 fn read_tool(tool: &troupe_proto::Tool) -> anyhow::Result<Tool> {

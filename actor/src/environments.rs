@@ -5,9 +5,9 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, anyhow};
 use tokio::{
-    sync::mpsc,
+    sync::{Notify, mpsc},
     time::{Instant, timeout},
 };
 use tokio_stream::wrappers::ReceiverStream;
@@ -15,7 +15,7 @@ use tonic::{
     Code, Status, Streaming,
     transport::{Channel, Endpoint},
 };
-use tracing::info;
+use tracing::{info, warn};
 use troupe_proto::{
     DescribeRequest, MAX_MESSAGE_BYTES, Observation, PlayRequest, Run, Task, environment_client::EnvironmentClient,
     play_request::Request,
@@ -37,6 +37,7 @@ pub(crate) struct Environments {
     next: AtomicUsize,
     fingerprint: String,
     patience: Duration,
+    lost: Notify,
 }
 
 /// One episode's stream. After an error it must be dropped, so a late answer is never taken for the next.
@@ -57,6 +58,7 @@ impl Environments {
         Ok(Self {
             servers: endpoints.into_iter().map(server).collect(),
             next: AtomicUsize::new(0),
+            lost: Notify::new(),
             fingerprint: run.env_fingerprint.clone(),
             patience: Duration::try_from_secs_f64(run.env_timeout_seconds).context("the environment's time-out")?,
         })
@@ -84,7 +86,12 @@ impl Environments {
         }
     }
 
-    /// Starts `task` on the next server that is up. While none is, it waits, for at most the time-out.
+    /// Returns when no server has been up for the whole time-out. The actor should then hand its leases back.
+    pub async fn lost(&self) {
+        self.lost.notified().await;
+    }
+
+    /// Starts `task` on the next server that is up, and waits while none is.
     pub async fn start(&self, task: &Task) -> anyhow::Result<(Play<'_>, Observation)> {
         let (began, mut backoff) = (Instant::now(), Backoff::default());
         loop {
@@ -94,7 +101,9 @@ impl Environments {
                 match self.open(server, task).await {
                     Ok(mut play) => return play.receive().await.map(|opening| (play, opening)),
                     Err(status) if turn + 1 == self.servers.len() && began.elapsed() >= self.patience => {
-                        bail!(server.blame(&status));
+                        warn!("giving up for now on {}", server.blame(&status));
+                        self.lost.notify_one();
+                        return std::future::pending().await;
                     }
                     Err(_) => server.verified.store(false, Ordering::Relaxed),
                 }

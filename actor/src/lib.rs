@@ -24,6 +24,7 @@ use troupe_service::{
     net::{self, Backoff},
 };
 
+pub use crate::conversation::open as open_episode;
 use crate::{environments::Environments, model::Model, session::Session};
 
 type Learner = LearnerClient<Channel>;

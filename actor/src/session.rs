@@ -41,7 +41,7 @@ impl Session {
         Self { learner, incarnation, model, environments }
     }
 
-    /// Plays leases until `shutdown`, or until the connection fails with a [`Status`].
+    /// Plays leases until `shutdown`, until the environment is lost, or until the connection fails with a [`Status`].
     pub async fn work(self, options: &Options, shutdown: &CancellationToken) -> anyhow::Result<()> {
         let (outbox, outgoing) = mpsc::channel(options.episodes as usize);
         let hello = Hello { name: options.name.clone(), capacity: options.episodes, incarnation: self.incarnation };
@@ -54,6 +54,7 @@ impl Session {
             let message = tokio::select! {
                 biased;
                 () = shutdown.cancelled() => break,
+                () = session.environments.lost() => break,
                 () = session.model.failed() => bail!("the engine has stopped"),
                 message = inbox.message() => message?.ok_or_else(|| Status::unavailable("the learner closed the stream"))?,
                 Some(ended) = episodes.join_next() => {

@@ -22,6 +22,7 @@ pub(crate) struct BaseModel {
     /// The Hub's commit, for a model from there.
     pub commit: Option<String>,
     pub checkpoint: Checkpoint,
+    pub fingerprint: String,
     pub chat: Chat,
     pub int8: StoredFile,
     pub tokenizer: StoredFile,
@@ -69,7 +70,8 @@ impl BaseModel {
                 return Err(error).context(format!("cannot write to {}; XDG_CACHE_HOME moves it", cache.display()));
             }
         };
-        Ok(Self { name, commit, checkpoint, chat, int8, tokenizer })
+        let fingerprint = checkpoint.fingerprint().map_err(|error| blame(&error))?;
+        Ok(Self { name, commit, checkpoint, fingerprint, chat, int8, tokenizer })
     }
 
     /// Writes into `settings` what the model decides, and where its files were found.

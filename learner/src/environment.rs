@@ -4,13 +4,17 @@ use std::{sync::Arc, time::Duration};
 
 use tokio::time::timeout;
 use tonic::Code;
-use tracing::info;
+use tracing::{info, warn};
+use troupe_chat::Chat;
 use troupe_env_server::Environment;
-use troupe_proto::{DescribeRequest, Description, environment_client::EnvironmentClient};
+use troupe_proto::{DescribeRequest, Description, Split, Task, environment_client::EnvironmentClient};
 use troupe_service::{
     InputError, RunFile, nearest,
     net::{self, Backoff},
 };
+
+/// Of each scenario, spread over its seeds.
+const TRIED_TASKS: usize = 32;
 
 /// Builds the run's environment or, if `env.urls` names servers, waits for one and asks it.
 pub(crate) async fn describe(run: &RunFile) -> Result<(Description, Option<Arc<dyn Environment>>), InputError> {
@@ -18,9 +22,49 @@ pub(crate) async fn describe(run: &RunFile) -> Result<(Description, Option<Arc<d
         let hosted = troupe_env_server::build(run)?;
         (hosted.describe(), Some(hosted))
     } else {
-        (ask_servers(run).await?, None)
+        let description = ask_servers(run).await?;
+        compare_with_own_settings(run, &description);
+        (description, None)
     };
     check(run, &description).map(|()| (description, hosted))
+}
+
+/// The servers decide what is played, whatever this run file says, and a difference should not pass in silence.
+fn compare_with_own_settings(run: &RunFile, description: &Description) {
+    let env = &run.settings.env;
+    if env.options.is_empty() && env.system_prompt.is_none() {
+        return;
+    }
+    let problem = match troupe_env_server::build(run) {
+        Ok(own) if own.describe().fingerprint == description.fingerprint => return,
+        Ok(_) => "they differ from this run file's".into(),
+        Err(error) => format!("this run file's cannot be compared with them: {error}"),
+    };
+    warn!("the env-servers' own options and system prompt apply, and {problem}");
+}
+
+/// Refuses a run whose tasks the model could not even read, such as under too short a context.
+pub(crate) async fn check_prompts(
+    run: &RunFile,
+    env: &dyn Environment,
+    chat: &Chat,
+    max_context: u32,
+) -> Result<(), InputError> {
+    let mut problem = None;
+    for scenario in env.describe().scenarios {
+        for seed in (0..scenario.train_tasks).step_by((scenario.train_tasks as usize).div_ceil(TRIED_TASKS).max(1)) {
+            let task = Task { scenario: scenario.name.clone(), split: Split::Train.into(), seed };
+            // An environment's own failures are handled as they are during the run.
+            let Ok((_, opening)) = env.start(&task).await else { return Ok(()) };
+            match troupe_actor::open_episode(chat, &opening, max_context) {
+                Ok(_) => return Ok(()),
+                Err(error) => problem = Some(error),
+            }
+        }
+    }
+    problem.map_or(Ok(()), |error| {
+        Err(InputError(format!("{}: no task that was tried can start: {error:#}", run.path().display())))
+    })
 }
 
 async fn ask_servers(run: &RunFile) -> Result<Description, InputError> {

@@ -15,7 +15,7 @@ use troupe_proto::Baseline;
 use troupe_service::{exit::Resumable, net, process, seed};
 
 use crate::{
-    fleet::{self, Fleet, Ledger, Round, RoundId, Rules},
+    fleet::{self, Fate, Fleet, Ledger, Played, Round, RoundId, Rules},
     setup::Setup,
 };
 
@@ -77,7 +77,13 @@ impl<'a> Services<'a> {
 
     /// Plays the held-out tasks with `baseline`, or with the newest version if that is unspecified.
     pub fn evaluate(&mut self, baseline: Baseline) -> anyhow::Result<Round> {
-        self.wait_for(self.fleet.open_evaluation(baseline))
+        let round = self.wait_for(self.fleet.open_evaluation(baseline))?;
+        match round.groups.last() {
+            Some(Played { fate: Fate::Failed(reason), .. }) if round.failed() == round.groups.len() => {
+                bail!("no held-out task could be played; the last: {reason}")
+            }
+            _ => Ok(round),
+        }
     }
 
     fn start(setup: &'a Setup, listener: TcpListener, closing: &CancellationToken) -> anyhow::Result<Self> {

@@ -87,6 +87,9 @@ impl Setup {
         settings.eval.temperature.get_or_insert(if tabular { settings.sampling.temperature } else { 0.0 });
         if let Subject::Language(base) = &subject {
             base.resolve(run, &mut settings)?;
+            if let Some((hosted, max_context)) = hosted.as_deref().zip(settings.sampling.max_context) {
+                runtime.block_on(environment::check_prompts(run, hosted, &base.chat, max_context))?;
+            }
         }
         if let Some(hosted) = &hosted {
             settings.env.options = hosted.options();

@@ -86,7 +86,9 @@ impl Training<'_> {
             self.display.step(&record);
             bad_steps = if record.grad_norm.is_finite() { 0 } else { bad_steps + 1 };
             if bad_steps == MAX_BAD_STEPS {
-                bail!("the gradient was not finite in {MAX_BAD_STEPS} steps in a row; lower train.learning_rate");
+                bail!(
+                    "the gradient was not finite in {MAX_BAD_STEPS} steps in a row; start a new run with a lower train.learning_rate"
+                );
             }
         }
     }

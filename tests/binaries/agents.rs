@@ -89,7 +89,8 @@ async fn a_random_model_always_fits_the_form_and_is_scored_under_it() {
     let is_move = |text: &str| {
         serde_json::from_str::<Value>(text).is_ok_and(|value| value["move"] == "up" || value["move"] == "down")
     };
-    let forms: [(ReplyForm, Box<dyn Fn(&Call) -> bool + Send + Sync>); 4] = [
+    type Fits = Box<dyn Fn(&Call) -> bool + Send + Sync>;
+    let forms: [(ReplyForm, Fits); 4] = [
         (ReplyForm::choices(["north", "nowhere"]), Box::new(|call| ["north", "nowhere"].contains(&&*call.reply.text))),
         (
             ReplyForm::regex("<b>[^<]{1,5}</b>"),

@@ -21,6 +21,7 @@ async fn wrong_settings_and_flags_are_named() {
         ("--set model.name=./absent", "there is no folder"),
         ("--set model.name=someone/absent", "HF_HUB_OFFLINE"),
         ("--set sampling.max_context=9999", "the model's limit is 2048"),
+        ("--set sampling.max_context=5", "and sampling.max_context is 5"),
         ("--local-actors 0", "needs --bind"),
         ("--bind nonsense", "--bind nonsense"),
     ] {
@@ -38,6 +39,16 @@ async fn broken_rows_are_named_with_their_line() {
     assert_refused(&folder, "", &["rows.jsonl:8"]).await;
     folder.write("rows.jsonl", rows.replace("\"Row 2\", \"answer\"", "\"Row 2\", \"label\""));
     assert_refused(&folder, "", &["rows.jsonl:3", "answer"]).await;
+    folder.write("rows.csv", "prompt,answer,,\nHi,e,,\nHello, world,e,\n");
+    assert_refused(&folder, "--set env.options.train=rows.csv", &["rows.csv:3"]).await;
+}
+
+#[tokio::test]
+async fn answers_that_the_pattern_can_never_give_are_warned_of() {
+    let folder = Folder::with_dataset();
+    folder.write("rows.csv", "prompt,answer\na,18.0\nb,3.0\nc,4.0\n");
+    let said = folder.train(r"--dry-run --set env.options.train=rows.csv --set env.options.reply_pattern=\d+").await;
+    assert_says(&said, "rows.csv:2: reply_pattern would reject");
 }
 
 #[tokio::test]

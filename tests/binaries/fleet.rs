@@ -81,6 +81,24 @@ async fn remote_actors_run_ahead_but_only_as_far_as_allowed() {
 }
 
 #[tokio::test]
+async fn a_run_outlasts_its_env_server() {
+    let folder = Folder::with_dataset();
+    let (address, _reserved) = reserve_address();
+    let serve = || folder.start("env-server", &format!("--config run.toml --bind {address}"));
+    let first = serve();
+    let settings = format!("--set env.urls={address} --set env.timeout_seconds=2 --set env.system_prompt=other");
+    let mut learner = folder.learner(&format!("--out out --bind 127.0.0.1:0 --set train.steps=40 {settings}"));
+    learner.says("they differ from this run file's").await;
+    let mut actor = folder.start("actor", &format!("--learner {} --episodes 1", learner.says("listening on ").await));
+    learner.says("joined").await;
+    first.kill().await;
+    actor.says("waiting for the environment").await;
+    let _second = serve();
+    learner.exits_with(0).await;
+    assert_eq!(folder.column("out/metrics.jsonl", "groups_failed"), [0.0; 40]);
+}
+
+#[tokio::test]
 async fn an_actor_refuses_an_environment_with_other_data() {
     let folder = Folder::with_dataset();
     let mut learner = folder.learner("--out out --bind 127.0.0.1:0");

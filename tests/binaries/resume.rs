@@ -70,6 +70,8 @@ async fn another_run_never_overwrites_a_directory() {
         assert_says(&folder.learner(flags).exits_with(2).await, cause);
     }
     assert_says(&folder.train("--out out").await, "Held-out reward after");
+    fs::remove_dir_all(folder.path("out/checkpoints")).unwrap();
+    assert_says(&folder.learner("--out out").exits_with(2).await, "a finished run with no checkpoint");
     assert!(folder.read("out/metrics.jsonl") == metrics && folder.adapter("out") == adapter);
 
     for seed in [0, 1, 0] {

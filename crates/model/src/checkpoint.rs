@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     fs, io,
-    os::unix::fs::MetadataExt,
+    os::unix::fs::{FileExt, MetadataExt},
     path::Path,
 };
 
@@ -41,6 +41,23 @@ impl Checkpoint {
     /// Reads the weight `name`, which must have `shape`.
     pub fn read(&self, name: &str, shape: &[usize]) -> Result<TensorData, ModelError> {
         self.shard_of(name).read(name, shape)
+    }
+
+    /// Tells one model from another by the start of every matrix, wherever and however it is sharded.
+    /// Run directories store it, so it must never change.
+    pub fn fingerprint(&self) -> Result<String, ModelError> {
+        let mut hasher = blake3::Hasher::new();
+        for (name, shape) in self.architecture.matrices() {
+            let shard = self.shard_of(&name);
+            let (_, range) = shard.locate(&name, &shape)?;
+            let mut start = vec![0; range.len().min(4096)];
+            shard
+                .file
+                .read_exact_at(&mut start, range.start as u64)
+                .map_err(|error| ModelError::new(&shard.path, error))?;
+            hasher.update(name.as_bytes()).update(&start);
+        }
+        Ok(hasher.finalize().to_string())
     }
 
     /// Changes whenever the files do, without reading them.

@@ -298,12 +298,12 @@ impl Settings {
         count("train.group_size", train.group_size.into(), least, 4096)?;
         require("train.discount", train.discount, share)?;
         count("train.groups_per_step", train.groups_per_step.into(), 1, 65536)?;
-        require("train.learning_rate", train.learning_rate, not_negative)?;
+        require("train.learning_rate", train.learning_rate, ("from 0 to 100", |x| (0.0..=100.0).contains(&x)))?;
         require("train.max_grad_norm", train.max_grad_norm, not_negative)?;
         require("train.weight_decay", train.weight_decay, not_negative)?;
         require("train.adam_beta1", train.adam_beta1, below_one)?;
         require("train.adam_beta2", train.adam_beta2, below_one)?;
-        require("train.adam_epsilon", train.adam_epsilon, positive)?;
+        require("train.adam_epsilon", train.adam_epsilon, ("from 1e-20 to 1", |x| (1e-20..=1.0).contains(&x)))?;
         count("train.max_staleness", train.max_staleness.unwrap_or(0), 0, 1024)?;
         require("train.micro_batch_tokens", train.micro_batch_tokens as u64, some)?;
         require("objective.passes", objective.passes.into(), some)?;

@@ -37,7 +37,7 @@ fn errors_name_the_line_the_setting_and_the_cause() {
         ),
         ("[train]\nsteps = -1", "run.toml:2: train.steps"),
         ("[train]\ngroup_size = 1", "run.toml:2: train.group_size: must be from 2 to 4096, not 1"),
-        ("[train]\nlearning_rate = nan", "run.toml:2: train.learning_rate: must be 0 or more"),
+        ("[train]\nlearning_rate = nan", "run.toml:2: train.learning_rate: must be from 0 to 100"),
         ("[train]\nlr_schedule = 'cos'", "unknown value `cos`, expected one of `constant`, `linear`, `cosine`"),
         ("[sampling]\ntop_k = 300", "sampling.top_k: must be from 0 to 256"),
         ("device = 'tpu'", "run.toml:1: device: `tpu` is not one of"),

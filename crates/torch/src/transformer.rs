@@ -92,10 +92,10 @@ impl Transformer {
             };
             let x = self.norm(&residual, &block.norms[0]);
             let mixed = attention.attend(&project(Query, &x), &project(Key, &x), &project(Value, &x));
-            residual = residual + project(Output, &mixed);
+            let attended = &residual + project(Output, &mixed);
 
-            let x = self.norm(&residual, &block.norms[1]);
-            residual = residual + project(Down, &(project(Gate, &x).silu() * project(Up, &x)));
+            let x = self.norm(&attended, &block.norms[1]);
+            residual = attended + project(Down, &(project(Gate, &x).silu() * project(Up, &x)));
         }
         self.norm(&residual, &self.final_norm)
     }

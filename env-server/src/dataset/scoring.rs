@@ -124,6 +124,14 @@ impl Scoring {
         }))
     }
 
+    /// Whether `reply_pattern` would pick anything out of a reply that is just `answer`.
+    pub fn finds_something_in(&self, answer: &Answer) -> bool {
+        let text = answer.text();
+        let finds =
+            |text: &str| self.reply_pattern.as_ref().is_none_or(|pattern| matches!(pattern.extract(text), Ok(Some(_))));
+        finds(&text) || finds(&text.to_uppercase())
+    }
+
     /// Whether `answer`, read from `value`, accepts a reply that repeats it.
     pub fn accepts_itself(&self, answer: &Answer, value: &Value) -> bool {
         let accepts = |reply: &str| self.accepts(answer, reply) == Ok(true);

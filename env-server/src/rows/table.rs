@@ -26,8 +26,10 @@ pub(super) fn read(text: &str, fields: Fields) -> Result<Rows, Flaw> {
         if is_blank(&cells) || cells == header {
             continue;
         }
-        if cells.len() != header.len() && !cells.get(named..).is_some_and(is_blank) {
-            return Err(start.ragged(cells.len(), header.len()));
+        // A cell under no name is most often the second half of one that lacks its quotes.
+        if !cells.get(named..).is_some_and(is_blank) {
+            let filled = cells.iter().rposition(|cell| !cell.trim().is_empty()).map_or(0, |last| last + 1);
+            return Err(start.ragged(if filled > named { filled } else { cells.len() }, named));
         }
         rows.push(places.map(|place| Cell { line: start.line, value: Value::Untyped(cells[place].clone()) }));
     }

@@ -51,6 +51,8 @@ struct Group {
     version: Option<Arc<Version>>,
     seats: Vec<Seat>,
     slot: Slot,
+    /// The fault may be theirs, so a replay goes to another actor if there is one.
+    failed_by: BTreeSet<ActorId>,
 }
 
 /// What a group hands on to the one that replaces it.
@@ -62,6 +64,8 @@ struct Slot {
     weights: Arc<[f64]>,
     /// Uniform groups that have held it.
     refills: u32,
+    /// Counted by slot, because failures come back sooner than episodes, and so would bunch up in time.
+    drops_in_a_row: u32,
 }
 
 struct Loan {
@@ -89,7 +93,6 @@ pub(crate) struct Ledger {
     actors: BTreeMap<ActorId, Actor>,
     outbox: Vec<(ActorId, Message)>,
     next_id: u64,
-    drops_in_a_row: u32,
     fatal: Option<String>,
 }
 
@@ -107,7 +110,6 @@ impl Ledger {
             actors: BTreeMap::new(),
             outbox: Vec::new(),
             next_id: 0,
-            drops_in_a_row: 0,
             fatal: None,
         }
     }
@@ -184,7 +186,7 @@ impl Ledger {
                 .map_or(0, |group| group.seats.len());
             for index in 0..seats {
                 if let Some(group) = self.settle(actor, lease, index) {
-                    self.reopen(group, index, failure);
+                    self.reopen(group, index, actor, failure);
                 }
             }
         }
@@ -206,7 +208,7 @@ impl Ledger {
         };
         match outcome {
             Ok(episode) => self.fill(id, index, episode),
-            Err(reason) => self.reopen(id, index, Some(&reason)),
+            Err(reason) => self.reopen(id, index, actor, Some(&reason)),
         }
     }
 
@@ -225,9 +227,13 @@ impl Ledger {
         let group = self.groups.get_mut(&id)?;
         let open: Vec<_> = group.seats.iter_mut().enumerate().filter(|(_, seat)| seat.is_open()).collect();
         let share = open.len().min(fair);
+        let all_failed = self.actors.keys().all(|id| group.failed_by.contains(id));
         let fits = |actor: &Actor| actor.load + share.min(actor.capacity) <= actor.capacity;
-        let (&holder, actor) =
-            self.actors.iter_mut().filter(|(_, actor)| fits(actor)).min_by_key(|(_, actor)| actor.load)?;
+        let (&holder, actor) = self
+            .actors
+            .iter_mut()
+            .filter(|(id, actor)| fits(actor) && (all_failed || !group.failed_by.contains(id)))
+            .min_by_key(|(_, actor)| actor.load)?;
         let count = share.min(actor.capacity);
         actor.load += count;
         if count == open.len() {
@@ -265,7 +271,16 @@ impl Ledger {
     }
 
     fn open_group(&mut self, id: GroupId, task: Task, size: u32, slot: Slot) {
-        self.groups.insert(id, Group { task, version: None, seats: vec![Seat::default(); size as usize], slot });
+        self.groups.insert(
+            id,
+            Group {
+                task,
+                version: None,
+                seats: vec![Seat::default(); size as usize],
+                slot,
+                failed_by: BTreeSet::new(),
+            },
+        );
         self.lendable.insert(id);
     }
 
@@ -299,13 +314,14 @@ impl Ledger {
         } else {
             Fate::Complete
         };
-        self.drops_in_a_row = 0;
+        group.slot.drops_in_a_row = 0;
         self.close(id, fate);
     }
 
-    fn reopen(&mut self, id: GroupId, index: usize, failure: Option<&str>) {
+    fn reopen(&mut self, id: GroupId, index: usize, actor: ActorId, failure: Option<&str>) {
         let Some(group) = self.groups.get_mut(&id) else { return };
         group.seats[index].failures += u32::from(failure.is_some());
+        group.failed_by.extend(failure.map(|_| actor));
         let Some(reason) = failure.filter(|_| group.seats[index].failures == MAX_ATTEMPTS) else {
             self.lendable.insert(id);
             return;
@@ -314,8 +330,8 @@ impl Ledger {
             "dropped group {id} (task {} of `{}`) after {MAX_ATTEMPTS} attempts: {reason}",
             group.task.seed, group.task.scenario
         );
-        self.drops_in_a_row += 1;
-        if self.drops_in_a_row == MAX_DROPS_IN_A_ROW {
+        group.slot.drops_in_a_row += 1;
+        if group.slot.drops_in_a_row == MAX_DROPS_IN_A_ROW {
             self.fatal = Some(format!("{MAX_DROPS_IN_A_ROW} groups in a row could not be played; the last: {reason}"));
         }
         self.close(id, Fate::Failed(reason.into()));
@@ -323,7 +339,7 @@ impl Ledger {
 
     /// Moves a group to its round, revokes what is still lent of it, and draws its slot again if it was dropped.
     fn close(&mut self, id: GroupId, fate: Fate) {
-        let Some(Group { task, version, seats, slot }) = self.groups.remove(&id) else { return };
+        let Some(Group { task, version, seats, slot, .. }) = self.groups.remove(&id) else { return };
         self.lendable.remove(&id);
         for lease in seats.iter().filter_map(|seat| seat.lease) {
             if let Some(Loan { actor: holder, .. }) = self.loans.remove(&lease) {

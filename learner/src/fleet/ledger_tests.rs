@@ -128,6 +128,40 @@ fn ten_drops_in_a_row_stop_the_run_with_the_reason() {
 }
 
 #[test]
+fn a_sick_actor_beside_a_healthy_one_drops_nothing() {
+    let mut ledger = ledger(|settings| settings.train.groups_per_step = 30);
+    let (sick, _) = (ledger.join(64), ledger.join(4));
+    while let lent @ [_, ..] = &leases(&mut ledger)[..] {
+        for loan in lent {
+            answer(
+                &mut ledger,
+                loan,
+                |index| if loan.0 == sick { Outcome::Failure("down".into()) } else { varied(index) },
+            );
+        }
+    }
+    let round = ledger.take(step(1)).unwrap().unwrap();
+    assert!(round.failed() == 0 && round.groups.iter().any(|group| group.failures > 0));
+}
+
+#[test]
+fn scattered_bad_tasks_do_not_stop_the_run_even_if_they_fail_first() {
+    let mut ledger = ledger(|settings| settings.train.groups_per_step = 100);
+    ledger.join(1000);
+    let mut good = Vec::new();
+    while let lent @ [_, ..] = &leases(&mut ledger)[..] {
+        for loan in lent {
+            match loan.1.task.as_ref().unwrap().seed % 4 {
+                0 => answer(&mut ledger, loan, |_| Outcome::Failure("too long".into())),
+                _ => good.push(loan.clone()),
+            }
+        }
+    }
+    good.iter().for_each(|loan| answer(&mut ledger, loan, varied));
+    assert!(ledger.take(step(1)).unwrap().unwrap().failed() > 10);
+}
+
+#[test]
 fn an_impossible_episode_is_a_failure() {
     let faults: [fn(&mut Episode); 8] = [
         |episode| episode.sequences[0].ids[1] = 10,

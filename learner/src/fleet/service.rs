@@ -92,11 +92,16 @@ impl Learner for LearnerService {
 
 /// Books an actor's results until its stream ends, then takes its leases back.
 async fn receive(fleet: Arc<Fleet>, actor: ActorId, name: String, mut inbox: Streaming<ActorMessage>) {
+    let mut has_failed = false;
     let failure = loop {
         match inbox.message().await {
             Ok(Some(ActorMessage { message: Some(Message::Result(result)) })) => {
                 if let Some(Outcome::Failure(reason)) = &result.outcome {
-                    debug!("an episode failed on actor {name}: {reason}");
+                    if std::mem::replace(&mut has_failed, true) {
+                        debug!("an episode failed on actor {name}: {reason}");
+                    } else {
+                        warn!("an episode failed on actor {name}, and is not scored: {reason}");
+                    }
                 }
                 fleet.record(actor, result);
             }

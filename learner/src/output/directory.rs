@@ -66,7 +66,11 @@ impl RunDirectory {
         let saved = checkpoint::read_newest(&path.join(CHECKPOINTS))?;
         let (progress, log_bytes) =
             saved.as_ref().map(|saved| (saved.progress.clone(), saved.log_bytes)).unwrap_or_default();
-        if progress.step > settings.train.steps {
+        if saved.is_none() && path.join(ADAPTER).exists() {
+            bail!(refuse(
+                "it holds a finished run with no checkpoint to go on from; choose another directory with --out".into()
+            ));
+        } else if progress.step > settings.train.steps {
             bail!(refuse(format!("its run has taken {} steps, which is more than train.steps", progress.step)));
         }
         write_atomically(&path.join(SETTINGS), toml::to_string(settings)?.as_bytes())?;

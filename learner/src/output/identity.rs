@@ -14,7 +14,7 @@ use crate::base_model::BaseModel;
 
 /// Settings that say where and how fast a run goes, or how far, and may change at a resume.
 /// The model and the environment's options are compared by their contents instead, so that files may move.
-const FREE: [&str; 15] = [
+const FREE: [&str; 14] = [
     "device",
     "threads",
     "model.name",
@@ -24,7 +24,6 @@ const FREE: [&str; 15] = [
     "train.max_staleness",
     "train.micro_batch_tokens",
     "eval.every",
-    "eval.tasks",
     "checkpoint",
     "actor",
     "env.urls",
@@ -44,7 +43,7 @@ impl Identity {
         if let Some(base) = base {
             let template = blake3::hash(base.chat.format().template.as_bytes()).to_string();
             let hashes =
-                [("weights", &base.int8.hash), ("tokenizer", &base.tokenizer.hash), ("chat template", &template)];
+                [("weights", &base.fingerprint), ("tokenizer", &base.tokenizer.hash), ("chat template", &template)];
             parts.extend(hashes.map(|(name, hash)| (format!("the model's {name}"), json!(hash))));
         }
         Self(parts)
