@@ -58,6 +58,11 @@ impl<'a> Conversation<'a> {
             seed: seed.wrapping_add(episode.turns.len() as u64),
         };
         let generation = self.engine.generate_within(request, self.constraint(observation)?).await?;
+        let out_of_context = generation.cut_off && room < max_new_tokens as usize;
+        if out_of_context && !episode.turns.is_empty() {
+            // Where the context happened to end is no fault of this reply's, so the stump is not scored.
+            return Ok((None, Some(StopReason::ContextLimit)));
+        }
         let reply = self.parse(&generation.ids, generation.cut_off)?;
 
         if episode.sequences.last().is_some_and(|last| context.starts_with(&last.ids)) {
@@ -74,7 +79,7 @@ impl<'a> Conversation<'a> {
             reply: Some(reply),
             ..Turn::default()
         };
-        let limit = if room < max_new_tokens as usize { StopReason::ContextLimit } else { StopReason::TokenLimit };
+        let limit = if out_of_context { StopReason::ContextLimit } else { StopReason::TokenLimit };
         Ok((Some(turn), generation.cut_off.then_some(limit)))
     }
 

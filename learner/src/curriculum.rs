@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use tracing::info;
+use tracing::{info, warn};
 use troupe_proto::{Description, Scenario};
 use troupe_service::{
     InputError, RunFile, nearest,
@@ -37,7 +37,7 @@ pub(crate) struct Curriculum {
 impl Curriculum {
     pub fn new(run: &RunFile, description: &Description) -> Result<Self, InputError> {
         use CurriculumKind::{Mastery, Reward, Single, Steps};
-        let (settings, mut scenarios) = (run.settings.curriculum.clone(), description.scenarios.clone());
+        let (mut settings, mut scenarios) = (run.settings.curriculum.clone(), description.scenarios.clone());
         let select = |key: &str, patterns: &[String], scenarios: &[Scenario]| {
             let trained =
                 |scenario: &Scenario, pattern: &String| scenario.train_tasks > 0 && matches(pattern, &scenario.name);
@@ -88,10 +88,11 @@ impl Curriculum {
         let count = trainable().count();
         if settings.kind == Mastery && settings.min_share * count as f64 > 1.0 {
             return Err(run.error("curriculum.min_share", format!("{count} scenarios cannot each have that much")));
-        } else if settings.kind == Mastery && settings.max_share * (count as f64) < 1.0 {
-            return Err(
-                run.error("curriculum.max_share", format!("{count} scenarios with that much each do not fill a step"))
-            );
+        }
+        settings.max_share = settings.max_share.max((count as f64).recip());
+        let held_out = scenarios.iter().filter(|scenario| scenario.eval_tasks > 0).count() as u64;
+        if run.settings.eval.every > 0 && run.settings.eval.tasks < held_out {
+            warn!("eval.tasks is {}, so some of the {held_out} scenarios are never evaluated", run.settings.eval.tasks);
         }
         Ok(Self { settings, steps: run.settings.train.steps, scenarios, stages })
     }

@@ -21,7 +21,7 @@ async fn an_interrupted_or_killed_run_resumes_to_the_same_adapter_and_logs() {
     pausing.hangs().await;
     assert_says(&folder.learner(&command).exits_with(2).await, "another learner is using this directory");
     first.signal("TERM").await;
-    assert_says(&first.exits_with(75).await, "interrupted after step 1");
+    assert_says(&first.exits_with(75).await, "interrupted in step 2");
 
     let mut second = folder.learner(&command);
     second.says("resuming after step 1").await;

@@ -112,7 +112,7 @@ table! {
         top_k: u32 = 0,
         top_p: f64 = 1.0,
         max_new_tokens: u32 = 256,
-        max_turns: u32 = 16,
+        max_turns: u32 = 64,
         /// Unset: the model's own limit.
         max_context: Option<u32> = None,
         max_observation_tokens: u32 = 0,

@@ -84,7 +84,9 @@ fn read_rows(path: &Path, bytes: &[u8], options: &Options, scoring: &Scoring) ->
         read.push(Row { prompt, answer });
     }
     // A pattern that finds no bare answer at all just wants words or tags around it.
-    if let Some(line) = out_of_reach.first().filter(|_| read.iter().any(|row| scoring.finds_something_in(&row.answer)))
+    if let Some(line) = out_of_reach
+        .first()
+        .filter(|_| out_of_reach.len() < read.len() || read.iter().any(|row| scoring.finds_something_in(&row.answer)))
     {
         tracing::warn!(
             "{}:{line}: reply_pattern would reject a reply that repeats this answer, so it may never be earned \

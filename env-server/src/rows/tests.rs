@@ -61,7 +61,7 @@ fn a_broken_file_names_its_line_and_cause() {
         ("Title\nq;a\n1;2\n".into(), "a.csv:2:", "the fields are `q`, `a`"),
         ("prompt,answer,answer\na,b,c\n".into(), "a.csv:1:", "2 fields are called `answer`"),
         ("prompt,answer\n\"a\nb\",c\n\nd,e,f\n".into(), "a.csv:5:", "3 cells but the header has 2"),
-        ("prompt,answer,\na,b,c,\n".into(), "a.csv:2:", "4 cells but the header has 3"),
+        ("prompt,answer,\na,b,c,\n".into(), "a.csv:2:", "3 cells but the header has 2"),
         ("prompt,answer\ra,b\rc\r".into(), "a.csv:3:", "1 cell but the header has 2"),
         ("prompt,answer\na,\"b\nc,d\n".into(), "a.csv:2:", "never closed"),
         ("prompt,answer\n\"a,b\n\"c\",d\n".into(), "a.csv:2:", "quote is not closed"),

@@ -99,7 +99,7 @@ async fn bad_input_exits_2_before_it_listens() {
         (["--set", &broken], "b.csv:3: this row has 1 cell"),
         (["--set", "env.options.answer_field=label"], "a.csv:1: no field `label`"),
         (["--set", "env.options.trian=a.csv"], "`env.options.train`"),
-        (["--set", "env.name=datset"], "the known environments are `dataset`"),
+        (["--set", "env.name=datset"], "(the nearest is `dataset`); the known environments are `carbon-scheduler`"),
         (["--set", "env.name="], "required; the known environments are `dataset`"),
         (["--learner", "no port"], "--learner: `no port`"),
     ] {

@@ -128,7 +128,9 @@ impl Fleet {
         let result = change(&mut state);
         for (actor, message) in state.ledger.lend() {
             // A closed outbox belongs to an actor that is about to leave, which takes its leases back.
-            state.outboxes.get(&actor).map(|outbox| outbox.send(LearnerMessage { message: Some(message) }));
+            if let Some(outbox) = state.outboxes.get(&actor) {
+                drop(outbox.send(LearnerMessage { message: Some(message) }));
+            }
         }
         self.changed.notify_one();
         result

@@ -5,10 +5,11 @@ use std::collections::BTreeSet;
 use troupe_proto::{Episode, Kept};
 use troupe_torch::{PrefixTree, Support, Target, common_prefix};
 
-/// An episode to train on.
+/// An episode to train on, or one of its sequences.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Sample<'a> {
     pub episode: &'a Episode,
+    pub only: Option<u32>,
     pub advantage: f64,
     /// What the loss of each of its tokens is multiplied by, so that micro-batches simply add up.
     pub share: f64,
@@ -17,9 +18,10 @@ pub(super) struct Sample<'a> {
 impl<'a> Sample<'a> {
     /// What the model must read of each sequence: everything before its last trained token.
     fn inputs(&self) -> impl Iterator<Item = &'a [u32]> + use<'a> {
-        let Episode { sequences, turns, .. } = self.episode;
-        sequences.iter().zip(0..).map(|(sequence, index)| {
-            let mut turns = turns.iter().rev().filter(|turn| turn.sequence == index);
+        let (Episode { sequences, turns, .. }, only) = (self.episode, self.only);
+        sequences.iter().zip(0..).map(move |(sequence, index)| {
+            let mut turns =
+                turns.iter().rev().filter(|turn| turn.sequence == index && only.is_none_or(|only| only == index));
             &sequence.ids[..turns.find_map(|turn| Some(turn.start as usize + turn.sampled().next_back()?)).unwrap_or(0)]
         })
     }
@@ -41,7 +43,10 @@ impl<'a> MicroBatch<'a> {
     /// For scoring alone.
     pub fn unweighted(episodes: impl IntoIterator<Item = &'a Episode>) -> Self {
         Self::new(
-            &episodes.into_iter().map(|episode| Sample { episode, advantage: 0.0, share: 0.0 }).collect::<Vec<_>>(),
+            &episodes
+                .into_iter()
+                .map(|episode| Sample { episode, only: None, advantage: 0.0, share: 0.0 })
+                .collect::<Vec<_>>(),
         )
     }
 
@@ -50,8 +55,8 @@ impl<'a> MicroBatch<'a> {
         let (targets, sampler_log_probs, advantages, shares, episodes) = Default::default();
         let mut batch = Self { tree, targets, sampler_log_probs, advantages, shares, episodes };
         let mut first_sequence = 0;
-        for (index, Sample { episode, advantage, share }) in samples.iter().enumerate() {
-            for turn in &episode.turns {
+        for (index, Sample { episode, only, advantage, share }) in samples.iter().enumerate() {
+            for turn in episode.turns.iter().filter(|turn| only.is_none_or(|only| only == turn.sequence)) {
                 let (sequence, start) = (turn.sequence as usize, turn.start as usize);
                 batch.targets.extend(turn.sampled().map(|offset| Target {
                     node: batch.tree.node(first_sequence + sequence, start + offset - 1),
@@ -73,11 +78,11 @@ impl<'a> MicroBatch<'a> {
     }
 }
 
-/// Cuts `samples` into micro-batches of at most `budget` distinct tokens. A longer episode gets one to itself.
+/// Cuts `samples` into micro-batches of at most `budget` distinct tokens. A longer sample gets one to itself.
 pub(super) fn pack<'a>(mut samples: Vec<Sample<'a>>, budget: usize) -> Vec<MicroBatch<'a>> {
-    samples.retain(|sample| sample.episode.sampled_tokens() > 0);
+    samples.retain(|sample| sample.inputs().any(|ids| !ids.is_empty()));
     // Sorted, neighbours share the most.
-    samples.sort_by(|a, b| a.inputs().cmp(b.inputs()));
+    samples.sort_by(|a, b| a.inputs().flatten().cmp(b.inputs().flatten()));
     let (mut starts, mut tokens, mut packed) = (Vec::new(), 0, BTreeSet::new());
     for (index, sample) in samples.iter().enumerate() {
         tokens += add(&mut packed, sample);

@@ -52,19 +52,20 @@ pub(super) fn loss(objective: &Objective, batch: &MicroBatch, log_probs: LogProb
         Ratio::Episode => episode_means(&log_ratio, &batch.episodes).exp(),
     };
 
-    let mut losses = if objective.loss == Loss::Cispo {
-        -ratio.clamp_max(objective.cispo_cap).detach() * advantages * policy
+    let surrogate = if objective.loss == Loss::Cispo {
+        ratio.clamp_max(objective.cispo_cap).detach() * advantages * policy
     } else {
         let clipped = ratio.clamp(1.0 - objective.epsilon_low, 1.0 + objective.epsilon_high);
-        -(ratio * &advantages).minimum(&(clipped * advantages))
+        (ratio * &advantages).minimum(&(clipped * advantages))
     };
-    if objective.sampler_weight_cap > 0.0 {
-        losses = losses * (old - per_token(&batch.sampler_log_probs)).exp().clamp_max(objective.sampler_weight_cap);
-    }
-    if let Some(reference) = reference {
-        let gap = reference - policy;
-        losses = losses + objective.beta * log_ratio.exp() * (gap.expm1() - gap);
-    }
+    let corrected = match objective.sampler_weight_cap {
+        0.0 => surrogate,
+        cap => surrogate * (old - per_token(&batch.sampler_log_probs)).exp().clamp_max(cap),
+    };
+    let losses = match reference.map(|reference| reference - policy) {
+        Some(gap) => objective.beta * log_ratio.exp() * (gap.expm1() - gap) - corrected,
+        None => -corrected,
+    };
     losses.dot(&per_token(&batch.shares))
 }
 

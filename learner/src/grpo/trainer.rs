@@ -3,7 +3,10 @@
 use anyhow::ensure;
 use tch::{Tensor, no_grad};
 use troupe_proto::Episode;
-use troupe_service::{Settings, settings::UniformGroups};
+use troupe_service::{
+    Settings,
+    settings::{Ratio, UniformGroups},
+};
 use troupe_torch::{Adapter, Distribution, Scores, Transformer, to_vec};
 
 use super::{
@@ -155,10 +158,14 @@ impl Trainer {
         let samples = trained
             .flat_map(|((group, advantages), _)| group.iter().zip(advantages))
             .filter(|(episode, _)| !is_masked(episode));
-        let samples = samples.map(|(episode, &advantage)| Sample {
-            episode,
-            advantage,
-            share: objective::token_share(&self.settings, size, episode.sampled_tokens()),
+        let samples = samples.flat_map(|(episode, &advantage)| {
+            let share = objective::token_share(&self.settings, size, episode.sampled_tokens());
+            // A ratio for the whole episode needs all its sequences in one pass. Otherwise the budget may part them.
+            let parts: Vec<_> = match objective.ratio {
+                Ratio::Episode => vec![None],
+                Ratio::Token => (0..episode.sequences.len() as u32).map(Some).collect(),
+            };
+            parts.into_iter().map(move |only| Sample { episode, only, advantage, share })
         });
         Prepared { batches: pack(samples.collect(), train.micro_batch_tokens), advantages, uniform, skips_uniform }
     }

@@ -93,12 +93,20 @@ pub(crate) struct Comparison {
     policies: Vec<String>,
     /// The adapter if there is one, and otherwise the first policy.
     subject: String,
+    /// Tasks that count for no policy, because one could not play them.
+    left_out: usize,
     overall: Row,
     scenarios: Vec<Row>,
 }
 
 impl Comparison {
-    pub fn new(scores: &[Scores]) -> Self {
+    pub fn new(all: &[Scores]) -> Self {
+        let mut players = HashMap::<_, usize>::new();
+        all.iter().flat_map(|scores| scores.within(None)).for_each(|(task, _)| *players.entry(task).or_default() += 1);
+        let mut scores = all.to_vec();
+        for scores in &mut scores {
+            scores.tasks.retain(|(scenario, seed, _)| players[&(scenario.as_str(), *seed)] == all.len());
+        }
         let subject = scores.iter().find(|scores| scores.policy == "adapter").or(scores.first());
         let row = |scenario: Option<&str>| {
             let own: HashMap<_, _> = subject.iter().flat_map(|subject| subject.within(scenario)).collect();
@@ -123,6 +131,7 @@ impl Comparison {
             format: FORMAT,
             policies: scores.iter().map(|scores| scores.policy.clone()).collect(),
             subject: subject.map(|subject| subject.policy.clone()).unwrap_or_default(),
+            left_out: players.values().filter(|&&count| count < all.len()).count(),
             overall: row(None),
             scenarios: scenarios.into_iter().map(|scenario| row(Some(scenario))).collect(),
         }
@@ -135,15 +144,24 @@ impl Comparison {
 
 impl fmt::Display for Comparison {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // The heuristic is a ceiling more than a rival, so its lift is given only overall.
+        let rivals = || {
+            self.policies
+                .iter()
+                .filter(|policy| **policy != self.subject && *policy != "heuristic" && self.scenarios.len() > 1)
+        };
         let cells = |row: &Row| {
-            let tasks = row.rewards.values().map(|estimate| estimate.tasks).max().unwrap_or(0);
+            let tasks = row.rewards.values().next().map_or(0, |estimate| estimate.tasks);
             let rewards = self
                 .policies
                 .iter()
                 .map(|policy| row.rewards.get(policy).map_or("missing".into(), Estimate::to_string));
-            [row.scenario.clone(), tasks.to_string()].into_iter().chain(rewards).collect::<Vec<_>>()
+            let lifts =
+                rivals().map(|policy| row.lift.get(policy).map_or("missing".into(), |lift| format!("{lift:+}")));
+            [row.scenario.clone(), tasks.to_string()].into_iter().chain(rewards).chain(lifts).collect::<Vec<_>>()
         };
-        let header = ["scenario".into(), "tasks".into()].into_iter().chain(self.policies.iter().cloned()).collect();
+        let header = ["scenario".into(), "tasks".into()].into_iter().chain(self.policies.iter().cloned());
+        let header = header.chain(rivals().map(|policy| format!("lift over {policy}"))).collect();
         let overall = (self.scenarios.len() != 1).then_some(&self.overall);
         let table: Vec<Vec<String>> =
             [header].into_iter().chain(self.scenarios.iter().chain(overall).map(cells)).collect();
@@ -154,6 +172,9 @@ impl fmt::Display for Comparison {
             let padded: Vec<_> =
                 line.iter().enumerate().map(|(column, cell)| format!("{cell:<0$}", width(column))).collect();
             write!(formatter, "\n  {}", padded.join("   ").trim_end())?;
+        }
+        if self.left_out > 0 {
+            write!(formatter, "\n\nLeft out: {} tasks that not every policy could play.", self.left_out)?;
         }
         for (index, (policy, lift)) in
             self.policies.iter().filter_map(|policy| Some((policy, self.overall.lift.get(policy)?))).enumerate()
@@ -196,6 +217,7 @@ mod tests {
             scores("adapter", &[("a", 1, 21.0), ("a", 0, 1.0), ("b", 0, 11.0)]),
         ]);
         assert_eq!(comparison.overall.lift["base"], Estimate { mean: 1.0, interval: Some(0.0), tasks: 3 });
+        assert_eq!((comparison.overall.rewards["base"].mean, comparison.left_out), (10.0, 1));
         let text = comparison.to_string();
         assert!(
             text.contains("11.000 ± 24.843") && text.ends_with("adapter over base: +1.000 ± 0.000 (better)"),

@@ -53,6 +53,11 @@ fn an_episode_of_two_sequences_scores_each_in_its_own_context() {
     first.turns.extend(second.turns);
     let apart: Vec<_> = first.turns.iter().flat_map(|turn| turn.log_probs.clone()).collect();
     assert_close("log-probabilities", &to_vec(&trainer.score(&first).log_probs), &apart, 1e-5);
+
+    let groups = [vec![first, on_policy(&trainer, episode(&[1], &[2], 1.0))]];
+    let parted = model.trainer(&model.adapter(1), |s| s.train.micro_batch_tokens = 1);
+    assert_eq!(parted.prepare(&slices(&groups)).packed_tokens().len(), 3);
+    assert_close("gradient", &gradient(&parted, &groups), &gradient(&trainer, &groups), 2e-5);
 }
 
 #[test]
