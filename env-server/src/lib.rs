@@ -5,8 +5,10 @@
 mod carbon_scheduler;
 mod compiler_opt;
 mod dataset;
+mod env_options;
 mod environment;
 mod fingerprint;
+mod hold_out;
 mod hpc_sre;
 mod mix;
 mod neural_tuner;
@@ -17,6 +19,9 @@ mod rows;
 mod service;
 mod support_ops;
 mod system_prompt;
+mod tasks;
+#[cfg(test)]
+mod testing;
 
 pub use environment::{EnvError, Environment, Episode};
 pub use fingerprint::Fingerprint;

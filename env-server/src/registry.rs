@@ -6,7 +6,7 @@ use troupe_service::{InputError, RunFile, nearest};
 
 use crate::{Environment, system_prompt::WithSystemPrompt};
 
-type Builder = fn(&RunFile) -> Result<Arc<dyn Environment>, InputError>;
+pub(crate) type Builder = fn(&RunFile) -> Result<Arc<dyn Environment>, InputError>;
 
 /// A new environment is a module and a line here.
 const ENVIRONMENTS: &[(&str, Builder)] = &[

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 use troupe_service::{InputError, RunFile};
 
 use super::world::STAGES;
+use crate::env_options;
 
 #[derive(Debug, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
@@ -20,17 +21,10 @@ impl Default for Options {
 }
 
 impl Options {
-    /// The run's options, checked.
+    /// The run's options, with the scenarios easiest first.
     pub fn read(run: &RunFile) -> Result<Self, InputError> {
-        let options: Self = run.env_options()?;
-        let known = Self::default().scenarios;
-        let refuse = |problem: &str| run.error("env.options.scenarios", format!("{problem} {}", known.join(", ")));
-        if options.scenarios.is_empty() {
-            return Err(refuse("name at least one of"));
-        }
-        if let Some(name) = options.scenarios.iter().find(|name| !known.contains(name)) {
-            return Err(refuse(&format!("`{name}` is not one of")));
-        }
+        let mut options: Self = run.env_options()?;
+        options.scenarios = env_options::scenarios(run, &options.scenarios, Self::default().scenarios)?;
         if options.max_turns == 0 {
             return Err(run.error("env.options.max_turns", "must be at least 1, not 0"));
         }

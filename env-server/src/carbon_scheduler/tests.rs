@@ -2,7 +2,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use proptest::{prop_assert, proptest};
 use serde_json::{Value, json};
-use troupe_proto::{Reply, reply_form::Form};
+use troupe_proto::{Baseline, Reply, Split, reply_form::Form};
 
 use super::{
     board::Board,
@@ -10,16 +10,13 @@ use super::{
     world::{Job, Region},
     *,
 };
-use crate::rollout::{self, held_out};
+use crate::{
+    rollout::{self, held_out},
+    tasks::EVAL_TASKS,
+    testing::{load, mean_return},
+};
 
 const TASKS: u64 = 60;
-
-fn with_options(options: &str) -> Result<Arc<dyn Environment>, InputError> {
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("run.toml");
-    std::fs::write(&path, format!("[model]\nname = 'm'\n[env]\nname = '{NAME}'\n[env.options]\n{options}")).unwrap();
-    build(&RunFile::load(&path, [], &[])?)
-}
 
 fn world(stage: &'static Stage, seed: u64) -> World {
     World::generate(stage, &mut Rng::for_task(&held_out(stage.name, seed)))
@@ -71,7 +68,7 @@ fn near(actual: f64, expected: f64) {
 
 #[tokio::test]
 async fn a_task_fixes_its_episode_and_the_splits_differ() {
-    let (env, twin) = (with_options("").unwrap(), with_options("").unwrap());
+    let (env, twin) = (load(build, "").unwrap(), load(build, "").unwrap());
     for stage in &STAGES {
         let task = held_out(stage.name, 7);
         let play =
@@ -85,13 +82,12 @@ async fn a_task_fixes_its_episode_and_the_splits_differ() {
 
 #[tokio::test]
 async fn the_heuristic_beats_random_and_both_are_well_formed() {
-    let env = with_options("").unwrap();
+    let env = load(build, "").unwrap();
     let names = BTreeSet::from_iter(env.describe().reward_names);
     for stage in &STAGES {
         let mut means = [0.0; 2];
         for (mean, policy) in means.iter_mut().zip([Baseline::Random, Baseline::Heuristic]) {
-            for seed in 0..TASKS {
-                let played = rollout::play_baseline(&*env, &held_out(stage.name, seed), policy).await.unwrap();
+            *mean = mean_return(&*env, stage.name, policy, TASKS, |played| {
                 assert!(
                     played.turns.iter().all(|(_, answer)| !answer.malformed && answer.done != answer.form.is_some())
                 );
@@ -99,8 +95,8 @@ async fn the_heuristic_beats_random_and_both_are_well_formed() {
                 assert!(played.total() < 1.0 + 1e-9);
                 near(played.rewards["carbon"], 0.8 * played.metrics["carbon_efficiency"]);
                 assert!(policy == Baseline::Random || played.rewards["refused"] == 0.0);
-                *mean += played.total() / TASKS as f64;
-            }
+            })
+            .await;
         }
         println!("{}: random and heuristic earn {means:.3?}", stage.name);
         assert!(means[1] > 0.85 && means[0] < means[1] - 0.3, "{}: {means:?}", stage.name);
@@ -109,7 +105,7 @@ async fn the_heuristic_beats_random_and_both_are_well_formed() {
 
 #[tokio::test]
 async fn random_episodes_of_an_easy_task_differ_in_reward_and_are_short() {
-    let env = with_options("").unwrap();
+    let env = load(build, "").unwrap();
     let mut rng = Rng::new(0);
     for seed in 0..20 {
         let mut totals = BTreeSet::new();
@@ -222,7 +218,7 @@ fn every_job_has_a_slot_within_the_day() {
 
 #[tokio::test]
 async fn ending_early_never_pays() {
-    let (env, brief) = (with_options("").unwrap(), with_options("max_turns = 1").unwrap());
+    let (env, brief) = (load(build, "").unwrap(), load(build, "max_turns = 1").unwrap());
     for stage in &STAGES {
         let task = held_out(stage.name, 3);
         let whole = rollout::play_baseline(&*env, &task, Baseline::Heuristic).await.unwrap();
@@ -354,19 +350,19 @@ fn bad_options_are_named() {
         ("max_turns = 0", "env.options.max_turns: must be at least 1"),
         ("max_turn = 3", "env.options.max_turns"),
     ] {
-        let error = with_options(options).err().unwrap().to_string();
+        let error = load(build, options).err().unwrap();
         assert!(error.contains(words), "{error}");
     }
 }
 
 #[tokio::test]
 async fn options_choose_the_tasks_and_change_the_fingerprint() {
-    let env = with_options("scenarios = ['hard', 'easy']").unwrap();
+    let env = load(build, "scenarios = ['hard', 'easy']").unwrap();
     assert!(env.describe().scenarios.iter().map(|scenario| &scenario.name).eq(["easy", "hard"]));
     for task in [held_out("medium", 0), held_out("easy", EVAL_TASKS), Task { split: 0, ..held_out("easy", 0) }] {
         assert!(matches!(env.start(&task).await, Err(EnvError::UnknownTask(_))));
     }
-    let fingerprint = |options| with_options(options).unwrap().describe().fingerprint;
+    let fingerprint = |options| load(build, options).unwrap().describe().fingerprint;
     assert_eq!(env.describe().fingerprint, fingerprint("scenarios = ['easy', 'hard']"));
     assert_eq!(BTreeSet::from(["", "max_turns = 5", "scenarios = ['easy']"].map(fingerprint)).len(), 3);
 }

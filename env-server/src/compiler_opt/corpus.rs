@@ -11,7 +11,7 @@ use serde_json::Value as Json;
 use troupe_service::{InputError, RunFile};
 
 use super::{bril, problem::Problem};
-use crate::Fingerprint;
+use crate::{Fingerprint, env_options, hold_out::hold_out, rows::text};
 
 const KEY: &str = "env.options.programs";
 
@@ -23,33 +23,30 @@ pub(super) struct Corpus {
 
 impl Corpus {
     pub fn load(run: &RunFile, path: &Path, eval_fraction: f64) -> Result<Self, InputError> {
-        let unreadable = |path: &Path, error| run.error(KEY, format!("cannot read {}: {error}", path.display()));
-        let files = files(path).map_err(|error| unreadable(path, error))?;
+        let files = files(path).map_err(|error| run.error(KEY, format!("cannot read {}: {error}", path.display())))?;
         if files.is_empty() {
             return Err(run.error(KEY, format!("{} holds no .json or .jsonl file", path.display())));
         }
-        // Keyed by a hash of the listing: that drops copies, and shuffles without regard to file names.
+        // Keyed by the listing, which drops copies.
         let mut problems = BTreeMap::new();
         for file in files {
-            let bytes = fs::read(&file).map_err(|error| unreadable(&file, error))?;
-            let programs = parse(&bytes).map_err(|cause| InputError(format!("{}: {cause}", file.display())))?;
+            let bytes = env_options::read_file(run, KEY, &file)?;
+            let text = text::decode_unicode(&bytes).map_err(|flaw| flaw.in_file(&file))?;
+            let programs = parse(&text).map_err(|cause| InputError(format!("{}: {cause}", file.display())))?;
             for (index, json) in programs.iter().enumerate() {
                 let which = if programs.len() > 1 { format!(": program {}", index + 1) } else { String::new() };
                 let place = format!("{}{which}", file.display());
                 let problem = bril::read(json)
                     .and_then(|(program, inputs)| Problem::new(program, inputs))
                     .map_err(|cause| InputError(format!("{place}: {cause}")))?;
-                let mut key = Fingerprint::default();
-                key.add(&run.settings.seed.to_string()).add(&problem.program.to_string());
                 if problem.room() == 0 {
                     tracing::warn!("{place}: left out, because no pass lowers its cost");
-                } else if problems.insert(*key.finish().as_bytes(), Arc::new(problem)).is_some() {
+                } else if problems.insert(problem.program.to_string(), Arc::new(problem)).is_some() {
                     tracing::warn!("{place}: counted once, because it repeats an earlier program");
                 }
             }
         }
-        let mut train: Vec<_> = problems.into_values().collect();
-        let count = train.len();
+        let count = problems.len();
         if count == 0 {
             return Err(run.error(KEY, format!("{} holds no program whose cost a pass can lower", path.display())));
         }
@@ -57,8 +54,8 @@ impl Corpus {
             let problem = "one program cannot be split; add more, or set eval_fraction = 0 and eval.every = 0";
             return Err(run.error(KEY, problem));
         }
-        let share = (count as f64 * eval_fraction).round() as usize;
-        let eval = train.split_off(count - share.clamp(usize::from(eval_fraction > 0.0), count - 1));
+        let (problems, salt) = (problems.into_values().collect(), run.settings.seed.to_string());
+        let [train, eval] = hold_out::<Arc<Problem>>(problems, eval_fraction, &salt, |it| it.program.to_string());
         tracing::info!("compiler-opt: {} training programs and {} held out", train.len(), eval.len());
         Ok(Self { train, eval })
     }
@@ -93,10 +90,9 @@ fn files(path: &Path) -> io::Result<Vec<PathBuf>> {
 }
 
 /// The programs in a file: one, several in a row, or a list of them.
-fn parse(bytes: &[u8]) -> Result<Vec<Json>, String> {
-    let text = decode(bytes).ok_or("this is neither UTF-8 nor UTF-16 text; save the file as UTF-8")?;
+fn parse(text: &str) -> Result<Vec<Json>, String> {
     let mut programs = Vec::new();
-    for json in serde_json::Deserializer::from_str(text.trim_start_matches('\u{feff}')).into_iter() {
+    for json in serde_json::Deserializer::from_str(text).into_iter() {
         match json {
             Ok(json) if bril::is_body(&json) => programs.push(json),
             Ok(Json::Array(list)) => programs.extend(list),
@@ -108,15 +104,4 @@ fn parse(bytes: &[u8]) -> Result<Vec<Json>, String> {
         }
     }
     if programs.is_empty() { Err("it holds no program".into()) } else { Ok(programs) }
-}
-
-/// Windows PowerShell saves redirected output, such as bril2json's, as UTF-16.
-fn decode(bytes: &[u8]) -> Option<String> {
-    let unit = match bytes {
-        [0xff, 0xfe, ..] | [_, 0, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] | [0, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8(bytes.into()).ok(),
-    };
-    let (pairs, []) = bytes.as_chunks() else { return None };
-    char::decode_utf16(pairs.iter().copied().map(unit)).map(Result::ok).collect()
 }

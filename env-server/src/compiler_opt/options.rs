@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use troupe_service::{InputError, RunFile};
 
 use super::generate::Shape;
+use crate::env_options;
 
 pub(super) const MAX_TURNS: u32 = 64;
 
@@ -44,14 +45,14 @@ impl Source {
 pub(super) struct Options {
     /// Empty only until [`Self::read`] has filled in the default.
     pub scenarios: Vec<Source>,
-    pub turns: u32,
+    pub max_turns: u32,
     pub programs: Option<PathBuf>,
     pub eval_fraction: f64,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { scenarios: Vec::new(), turns: 8, programs: None, eval_fraction: 0.2 }
+        Self { scenarios: Vec::new(), max_turns: 8, programs: None, eval_fraction: 0.2 }
     }
 }
 
@@ -60,11 +61,9 @@ impl Options {
     pub fn read(run: &RunFile) -> Result<Self, InputError> {
         let mut options: Self = run.env_options()?;
         let refuse = |key: &str, problem: &str| Err(run.error(&format!("env.options.{key}"), problem));
-        let Self { turns, eval_fraction, .. } = options;
+        let eval_fraction = options.eval_fraction;
         let has_programs = options.programs.is_some();
-        if !(1..=MAX_TURNS).contains(&turns) {
-            return refuse("turns", &format!("must be from 1 to {MAX_TURNS}, not {turns}"));
-        }
+        env_options::within(run, "max_turns", options.max_turns, 1..=MAX_TURNS)?;
         if !(0.0..1.0).contains(&eval_fraction) {
             return refuse("eval_fraction", &format!("must be from 0 to just under 1, not {eval_fraction}"));
         }

@@ -2,21 +2,11 @@ mod files;
 mod meaning;
 mod play;
 
-use std::{fs, sync::Arc};
-
-use crate::Environment;
+use crate::testing::{Loaded, load_beside};
 
 /// The environment with these options, beside these files.
-fn env_with(options: &str, files: &[(&str, &[u8])]) -> Result<Arc<dyn Environment>, String> {
-    let folder = tempfile::tempdir().unwrap();
-    let run = format!("[env]\nname = 'compiler-opt'\n[env.options]\n{options}");
-    for (name, bytes) in files.iter().chain(&[("run.toml", run.as_bytes())]) {
-        let path = folder.path().join(name);
-        fs::create_dir_all(path.parent().unwrap()).unwrap();
-        fs::write(path, bytes).unwrap();
-    }
-    let run = troupe_service::RunFile::load(&folder.path().join("run.toml"), [], &[]).unwrap();
-    super::build(&run).map_err(|error| error.0)
+fn env_with(options: &str, files: &[(&str, &[u8])]) -> Loaded {
+    load_beside(super::build, "", options, files)
 }
 
 /// Bril's JSON for a `main(x, y)` whose instructions are written like a listing's, with `;` between them.

@@ -7,7 +7,7 @@ mod prompt;
 mod scoring;
 mod split;
 
-use std::{fs, path::Path, sync::Arc};
+use std::{path::Path, sync::Arc};
 
 use troupe_proto::{Baseline, Description, Message, Observation, Reply, Scenario, Split, Task};
 use troupe_service::{InputError, RunFile};
@@ -17,7 +17,7 @@ use self::{
     scoring::{Answer, Scoring},
 };
 use crate::{
-    EnvError, Environment, Episode, Rng,
+    EnvError, Environment, Episode, Rng, env_options,
     fingerprint::Fingerprint,
     rows::{self, Flaw, Rows},
 };
@@ -44,8 +44,7 @@ pub(crate) fn build(run: &RunFile) -> Result<Arc<dyn Environment>, InputError> {
     let options = Options::read(run)?;
     let scoring = Scoring::new(run, &options)?;
     let load = |key: &str, path: &Path| {
-        let bytes =
-            fs::read(path).map_err(|error| run.error(key, format!("cannot read {}: {error}", path.display())))?;
+        let bytes = env_options::read_file(run, key, path)?;
         read_rows(path, &bytes, &options, &scoring).map_err(|flaw| flaw.in_file(path))
     };
     let rows = load("env.options.train", &options.train)?;
@@ -60,7 +59,7 @@ pub(crate) fn build(run: &RunFile) -> Result<Arc<dyn Environment>, InputError> {
     tracing::info!("dataset: {} training tasks and {} held out", train.len(), eval.len());
     Ok(Arc::new(Dataset {
         fingerprint: fingerprint(&scoring, [&train, &eval]),
-        options: toml::Table::try_from(&options).map_err(|error| run.error("env.options", error))?,
+        options: env_options::resolved(run, &options)?,
         scoring: Arc::new(scoring),
         train: train.into(),
         eval,

@@ -16,48 +16,43 @@ mod tools;
 
 use std::sync::Arc;
 
-use troupe_proto::{Baseline, Description, Observation, Scenario, Split, Task};
+use troupe_proto::{Description, Observation, Task};
 use troupe_service::{InputError, RunFile};
 
-use self::{episode::Repair, incident::Incident, options::Options};
-use crate::{EnvError, Environment, Episode, Fingerprint};
+use self::{
+    episode::Repair,
+    incident::{Fault, Incident},
+    options::Options,
+};
+use crate::{EnvError, Environment, Episode, Fingerprint, env_options, tasks};
 
 const NAME: &str = "hpc-sre";
 /// Raise this when a task, a command's output or a reward changes.
 const REVISION: &str = "1";
-const TRAIN_TASKS: u64 = 1_000_000;
-const EVAL_TASKS: u64 = 10_000;
 
 struct HpcSre {
+    faults: Vec<Fault>,
     options: Options,
+    description: Description,
     resolved: toml::Table,
 }
 
 /// Builds the environment from the run's options.
 pub(crate) fn build(run: &RunFile) -> Result<Arc<dyn Environment>, InputError> {
     let options = Options::read(run)?;
-    let resolved = toml::Table::try_from(&options).map_err(|error| run.error("env.options", error))?;
-    Ok(Arc::new(HpcSre { options, resolved }))
+    let resolved = env_options::resolved(run, &options)?;
+    let mut fingerprint = Fingerprint::default();
+    fingerprint.add(NAME).add(REVISION).add(&resolved.to_string());
+    let faults: Vec<_> = options.faults().collect();
+    let scenarios = faults.iter().map(|fault| tasks::generated(fault.name()));
+    let description = tasks::describe(NAME, scenarios, &episode::REWARDS, &fingerprint);
+    Ok(Arc::new(HpcSre { faults, options, description, resolved }))
 }
 
 #[tonic::async_trait]
 impl Environment for HpcSre {
     fn describe(&self) -> Description {
-        let scenarios = self.options.faults().map(|fault| Scenario {
-            name: fault.name().into(),
-            train_tasks: TRAIN_TASKS,
-            eval_tasks: EVAL_TASKS,
-            weight: None,
-        });
-        let fingerprint = Fingerprint::default().add(NAME).add(REVISION).add(&self.resolved.to_string()).finish();
-        Description {
-            name: NAME.into(),
-            scenarios: scenarios.collect(),
-            reward_names: episode::REWARDS.map(String::from).into(),
-            fingerprint: fingerprint.to_string(),
-            baselines: vec![Baseline::Random.into(), Baseline::Heuristic.into()],
-            ..Description::default()
-        }
+        self.description.clone()
     }
 
     fn options(&self) -> toml::Table {
@@ -65,18 +60,7 @@ impl Environment for HpcSre {
     }
 
     async fn start(&self, task: &Task) -> Result<(Box<dyn Episode>, Observation), EnvError> {
-        let Some(fault) = self.options.faults().find(|fault| fault.name() == task.scenario) else {
-            let known = self.options.scenarios.join(", ");
-            return Err(EnvError::UnknownTask(format!("`{}` is not one of the scenarios: {known}", task.scenario)));
-        };
-        let count = match task.split() {
-            Split::Train => TRAIN_TASKS,
-            Split::Eval => EVAL_TASKS,
-            Split::Unspecified => return Err(EnvError::UnknownTask("it names no split".into())),
-        };
-        if task.seed >= count {
-            return Err(EnvError::UnknownTask(format!("seed {} is beyond the {count} tasks of its split", task.seed)));
-        }
+        let fault = *tasks::find(&self.description, &self.faults, task)?;
         let (episode, opening) = Repair::open(Incident::draw(fault, task), &self.options);
         Ok((Box::new(episode), opening))
     }

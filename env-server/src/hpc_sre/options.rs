@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 use troupe_service::{InputError, RunFile};
 
 use super::incident::Fault;
+use crate::env_options;
 
 #[derive(Debug, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
@@ -21,20 +22,11 @@ impl Default for Options {
 }
 
 impl Options {
-    /// The run's options, with the scenarios in order of difficulty.
+    /// The run's options, with the scenarios easiest first.
     pub fn read(run: &RunFile) -> Result<Self, InputError> {
         let mut options: Self = run.env_options()?;
-        let known = Self::default().scenarios;
-        if let Some(name) = options.scenarios.iter().find(|name| !known.contains(name)) {
-            return Err(run.error("env.options.scenarios", format!("`{name}` is not one of {}", known.join(", "))));
-        }
-        if options.scenarios.is_empty() {
-            return Err(run.error("env.options.scenarios", format!("must name some of {}", known.join(", "))));
-        }
-        if !(1..=200).contains(&options.max_turns) {
-            return Err(run.error("env.options.max_turns", format!("must be from 1 to 200, not {}", options.max_turns)));
-        }
-        options.scenarios = options.faults().map(|fault| fault.name().into()).collect();
+        options.scenarios = env_options::scenarios(run, &options.scenarios, Self::default().scenarios)?;
+        env_options::within(run, "max_turns", options.max_turns, 1..=200)?;
         Ok(options)
     }
 

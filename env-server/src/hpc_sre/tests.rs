@@ -1,34 +1,27 @@
-use std::{collections::BTreeSet, fs, sync::Arc};
+use std::{collections::BTreeSet, fs};
 
 use proptest::prelude::*;
 use troupe_proto::{Baseline, Reply, Split, Task, reply_form::Form};
-use troupe_service::RunFile;
 
 use super::{
+    build,
     cluster::{KEY_FILE, PID_FILE, PORTAL_FILE, ROUTE_FILE},
     config::{self, Route},
     episode::block,
     incident::{Fault, Incident},
 };
 use crate::{
-    EnvError, Environment,
-    rollout::{Rollout, held_out, play, play_baseline},
+    EnvError,
+    rollout::{Rollout, held_out, play_baseline},
+    testing::{load, script},
 };
-
-fn load(options: &str) -> Result<Arc<dyn Environment>, String> {
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("run.toml");
-    fs::write(&path, format!("[model]\nname = 'm'\n[env]\nname = 'hpc-sre'\n[env.options]\n{options}")).unwrap();
-    super::build(&RunFile::load(&path, [], &[]).unwrap()).map_err(|error| error.0)
-}
 
 fn incident(fault: Fault) -> Incident {
     Incident::draw(fault, &held_out(fault.name(), 0))
 }
 
 async fn send(fault: Fault, replies: Vec<Reply>) -> Rollout {
-    let mut replies = replies.into_iter();
-    play(&*load("").unwrap(), &held_out(fault.name(), 0), |_, _| replies.next()).await.unwrap()
+    script(&*load(build, "").unwrap(), &held_out(fault.name(), 0), replies).await
 }
 
 /// Plays `commands`, in which `NODE` stands for the node's name.
@@ -52,7 +45,7 @@ const FIX_PID: &str = "ssh NODE 'rm /var/run/slurmd.pid && systemctl restart slu
 
 #[tokio::test]
 async fn the_heuristic_solves_every_scenario_from_the_menu_and_beats_random() {
-    let env = load("menu = true\nmax_turns = 12").unwrap();
+    let env = load(build, "menu = true\nmax_turns = 12").unwrap();
     for fault in Fault::ALL {
         let mut lead = 0.0;
         for task in (0..6).map(|seed| held_out(fault.name(), seed)) {
@@ -270,7 +263,7 @@ async fn splits_share_no_node_and_unknown_tasks_are_refused() {
         (0..300).map(|seed| Incident::draw(Fault::GpuEcc, &task("gpu-ecc", split, seed)).node).collect()
     };
     assert!(nodes(Split::Train).is_disjoint(&nodes(Split::Eval)));
-    let env = load("scenarios = ['gpu-ecc']").unwrap();
+    let env = load(build, "scenarios = ['gpu-ecc']").unwrap();
     for task in [held_out("stale-pid", 0), held_out("gpu-ecc", 10_000), task("gpu-ecc", Split::Unspecified, 0)] {
         assert!(matches!(env.start(&task).await.err(), Some(EnvError::UnknownTask(_))));
     }
@@ -284,9 +277,9 @@ fn options_are_checked_and_fingerprinted() {
         ("max_turns = 0", "max_turns"),
         ("menus = true", "menus"),
     ] {
-        assert!(load(options).err().unwrap().contains(named), "{options}");
+        assert!(load(build, options).err().unwrap().contains(named), "{options}");
     }
-    let print = |options| load(options).unwrap().describe().fingerprint;
+    let print = |options| load(build, options).unwrap().describe().fingerprint;
     assert_eq!(BTreeSet::from(["", "menu = true", "max_turns = 9", "scenarios = ['gpu-ecc']"].map(print)).len(), 4);
     assert_eq!(print("scenarios = ['gpu-ecc', 'stale-pid']"), print("scenarios = ['stale-pid', 'gpu-ecc']"));
 }

@@ -40,7 +40,7 @@ impl Tuning {
     pub fn new(brief: Brief, hidden: Hidden, options: &Options) -> Self {
         let (count, benchmarks) = (brief.layers.len(), options.benchmarks);
         // By default there is time to profile, quantize and prune every layer, use every benchmark and submit.
-        let turns = options.turns.unwrap_or(3 * count as u32 + benchmarks + 1);
+        let turns = options.max_turns.unwrap_or(3 * count as u32 + benchmarks + 1);
         let plan = vec![Setting::UNTOUCHED; count];
         let seen = Seen {
             brief,

@@ -11,19 +11,17 @@ mod score;
 mod tests;
 mod tools;
 
-use std::{fs, path::Path, sync::Arc};
+use std::{path::Path, sync::Arc};
 
-use troupe_proto::{Baseline, Description, Observation, Scenario, Split, Task};
+use troupe_proto::{Description, Observation, Split, Task};
 use troupe_service::{InputError, RunFile};
 
 use self::{episode::Tuning, options::Options, problem::Kind, rows::Row};
-use crate::{EnvError, Environment, Episode, Fingerprint, Rng};
+use crate::{EnvError, Environment, Episode, Fingerprint, Rng, env_options, tasks};
 
 const NAME: &str = "neural-tuner";
 /// Raise it with any change to the tasks, their text or their scoring.
 const REVISION: &str = "1";
-const TRAIN_TASKS: u64 = 1_000_000;
-const EVAL_TASKS: u64 = 10_000;
 /// The one scenario of a run that has a file of rows.
 const ROWS: &str = "rows";
 
@@ -42,8 +40,8 @@ impl Family {
 
     fn from_file(run: &RunFile, path: &Path, kinds: &[Kind]) -> Result<Self, InputError> {
         let (key, file) = ("env.options.rows", path.display());
-        let bytes = fs::read(path).map_err(|error| run.error(key, format!("cannot read {file}: {error}")))?;
-        let mut rows = rows::parse(path, &bytes)?;
+        let bytes = env_options::read_file(run, key, path)?;
+        let mut rows = rows::parse(path, &bytes).map_err(|flaw| flaw.in_file(path))?;
         rows.retain(|row| kinds.contains(&row.kind));
         if rows.len() < 2 {
             let problem = format!("a split needs 2 rows, and {file} has {} in the chosen scenarios", rows.len());
@@ -58,6 +56,7 @@ impl Family {
 struct NeuralTuner {
     families: Vec<Family>,
     options: Options,
+    description: Description,
     resolved: toml::Table,
 }
 
@@ -68,58 +67,31 @@ pub(crate) fn build(run: &RunFile) -> Result<Arc<dyn Environment>, InputError> {
         Some(path) => vec![Family::from_file(run, path, &options.kinds())?],
         None => options.kinds().into_iter().map(Family::built_in).collect(),
     };
-    let resolved = toml::Table::try_from(&options).map_err(|error| run.error("env.options", error))?;
-    Ok(Arc::new(NeuralTuner { families, options, resolved }))
+    let scenarios = families.iter().map(|family| tasks::generated(&family.name));
+    let description = tasks::describe(NAME, scenarios, &score::REWARDS, &fingerprint(&options, &families));
+    let resolved = env_options::resolved(run, &options)?;
+    Ok(Arc::new(NeuralTuner { families, options, description, resolved }))
 }
 
-impl NeuralTuner {
-    fn fingerprint(&self) -> String {
-        let Options { turns, benchmarks, .. } = self.options;
-        let mut fingerprint = Fingerprint::default();
-        fingerprint.add(NAME).add(REVISION).add(&turns.unwrap_or(0).to_string()).add(&benchmarks.to_string());
-        for Family { name, train, eval } in &self.families {
-            for rows in [train, eval] {
-                fingerprint.add(name).add(&rows.len().to_string());
-                for Row { kind, hint, .. } in rows {
-                    fingerprint.add(&kind.name()).add(hint);
-                }
+fn fingerprint(options: &Options, families: &[Family]) -> Fingerprint {
+    let Options { max_turns, benchmarks, .. } = options;
+    let mut fingerprint = Fingerprint::default();
+    fingerprint.add(NAME).add(REVISION).add(&max_turns.unwrap_or(0).to_string()).add(&benchmarks.to_string());
+    for Family { name, train, eval } in families {
+        for rows in [train, eval] {
+            fingerprint.add(name).add(&rows.len().to_string());
+            for Row { kind, hint, .. } in rows {
+                fingerprint.add(&kind.name()).add(hint);
             }
         }
-        fingerprint.finish().to_string()
     }
-
-    fn row(&self, task: &Task) -> Result<&Row, String> {
-        let family = self.families.iter().find(|family| family.name == task.scenario);
-        let family = family.ok_or_else(|| format!("this run has no scenario `{}`", task.scenario))?;
-        let (rows, count) = match task.split() {
-            Split::Train => (&family.train, TRAIN_TASKS),
-            Split::Eval => (&family.eval, EVAL_TASKS),
-            Split::Unspecified => return Err("it names no split".into()),
-        };
-        if task.seed >= count {
-            return Err(format!("seed {} is beyond the {count} tasks of its split", task.seed));
-        }
-        Ok(&rows[task.seed as usize % rows.len()])
-    }
+    fingerprint
 }
 
 #[tonic::async_trait]
 impl Environment for NeuralTuner {
     fn describe(&self) -> Description {
-        let scenario = |family: &Family| Scenario {
-            name: family.name.clone(),
-            train_tasks: TRAIN_TASKS,
-            eval_tasks: EVAL_TASKS,
-            weight: None,
-        };
-        Description {
-            name: NAME.into(),
-            scenarios: self.families.iter().map(scenario).collect(),
-            reward_names: score::REWARDS.map(String::from).into(),
-            fingerprint: self.fingerprint(),
-            baselines: vec![Baseline::Random.into(), Baseline::Heuristic.into()],
-            ..Description::default()
-        }
+        self.description.clone()
     }
 
     fn options(&self) -> toml::Table {
@@ -127,7 +99,9 @@ impl Environment for NeuralTuner {
     }
 
     async fn start(&self, task: &Task) -> Result<(Box<dyn Episode>, Observation), EnvError> {
-        let row = self.row(task).map_err(EnvError::UnknownTask)?;
+        let family = tasks::find(&self.description, &self.families, task)?;
+        let rows = if task.split() == Split::Eval { &family.eval } else { &family.train };
+        let row = &rows[task.seed as usize % rows.len()];
         let (brief, hidden) = problem::draw(row.kind, &mut Rng::for_task(task));
         let episode = Tuning::new(brief, hidden, &self.options);
         let opening = episode.opening(&row.hint);

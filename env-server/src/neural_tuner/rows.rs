@@ -6,10 +6,13 @@ use std::{
 };
 
 use serde_json::{Map, Value};
-use troupe_service::{InputError, seed};
+use troupe_service::seed;
 
 use super::problem::{Difficulty, Kind, SHAPES};
-use crate::Fingerprint;
+use crate::{
+    hold_out::hold_out,
+    rows::{Flaw, text},
+};
 
 /// A family of tasks: every seed draws a new network for it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -20,24 +23,16 @@ pub(super) struct Row {
 }
 
 /// Reads `bytes`, the content of `path`.
-pub(super) fn parse(path: &Path, bytes: &[u8]) -> Result<Vec<Row>, InputError> {
-    let flaw = |line: usize, cause: &str| InputError(format!("{}:{line}: {cause}", path.display()));
-    let lines = |text: &str| text.replace("\r\n", "\n").replace('\r', "\n");
-    let text = str::from_utf8(bytes).map_err(|error| {
-        let before = lines(&String::from_utf8_lossy(&bytes[..error.valid_up_to()]));
-        flaw(1 + before.matches('\n').count(), "this is not UTF-8 text; save the file as UTF-8")
-    })?;
+pub(super) fn parse(path: &Path, bytes: &[u8]) -> Result<Vec<Row>, Flaw> {
     let (mut rows, mut ids, mut unused) = (Vec::new(), BTreeMap::new(), BTreeSet::new());
-    for (text, line) in lines(text).lines().zip(1..) {
-        // Files that were joined end to end have a byte-order mark at each joint.
-        let text = text.trim_start_matches('\u{feff}');
+    for (text, line) in text::decode_unicode(bytes)?.lines().zip(1..) {
         if text.trim().is_empty() {
             continue;
         }
-        let mut fields = Fields::parse(text).map_err(|cause| flaw(line, &cause))?;
-        let row = fields.row().map_err(|cause| flaw(line, &cause))?;
+        let mut fields = Fields::parse(text).map_err(|cause| Flaw::new(line, cause))?;
+        let row = fields.row().map_err(|cause| Flaw::new(line, cause))?;
         if let Some(first) = ids.insert(row.id.clone(), line) {
-            return Err(flaw(line, &format!("the id `{}` is already used on line {first}", row.id)));
+            return Err(Flaw::new(line, format!("the id `{}` is already used on line {first}", row.id)));
         }
         for name in fields.0.into_keys().filter(|name| name != "notes" && name != "target_behavior") {
             if unused.insert(name.clone()) {
@@ -46,16 +41,13 @@ pub(super) fn parse(path: &Path, bytes: &[u8]) -> Result<Vec<Row>, InputError> {
         }
         rows.push(row);
     }
-    if rows.is_empty() { Err(flaw(1, "the file is empty")) } else { Ok(rows) }
+    if rows.is_empty() { Err(Flaw::new(1, "the file is empty")) } else { Ok(rows) }
 }
 
 /// Training and held-out rows, four to one. The split depends on `seed` and the ids, not on their order.
-pub(super) fn split(mut rows: Vec<Row>, seed: u64) -> [Vec<Row>; 2] {
+pub(super) fn split(rows: Vec<Row>, seed: u64) -> [Vec<Row>; 2] {
     let salt = seed::derive("held-out rows", &[seed]).to_string();
-    rows.sort_by_cached_key(|row| *Fingerprint::default().add(&salt).add(&row.id).finish().as_bytes());
-    let held_out = ((rows.len() + 2) / 5).max(1);
-    let eval = rows.split_off(rows.len().saturating_sub(held_out));
-    [rows, eval]
+    hold_out(rows, 0.2, &salt, |row| row.id.clone())
 }
 
 /// The fields of a row that have not been read yet, by their names in snake case.

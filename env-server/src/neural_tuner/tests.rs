@@ -1,8 +1,8 @@
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, fs};
 
 use proptest::{collection::vec, prelude::ProptestConfig, prop_assert, proptest};
 use serde_json::{Value, json};
-use troupe_proto::{Reply, ReplyForm, ToolCall};
+use troupe_proto::{Baseline, Reply, ReplyForm, ToolCall};
 
 use super::{
     plan::{Cost, FP16, INT4, INT8, PRECISIONS, PRUNINGS, Setting},
@@ -11,17 +11,17 @@ use super::{
     tools::Call,
     *,
 };
-use crate::rollout::{Rollout, held_out, play, play_baseline};
+use crate::{
+    rollout::{Rollout, held_out, play, play_baseline},
+    tasks::EVAL_TASKS,
+    testing::{Loaded, load_beside, mean_return, script},
+};
 
 const SMALL: &str = "easy-keyword";
 const ROW: &str = r#"{"id": "a", "model_id": "mobile", "difficulty": "easy"}"#;
 
-fn load(top: &str, options: &str, rows: &[u8]) -> Result<Arc<dyn Environment>, InputError> {
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("run.toml");
-    fs::write(folder.path().join("rows.jsonl"), rows).unwrap();
-    fs::write(&path, format!("{top}\n[env.options]\n{options}")).unwrap();
-    build(&RunFile::load(&path, [], &[])?)
+fn load(settings: &str, options: &str, rows: &[u8]) -> Loaded {
+    load_beside(build, settings, options, &[("rows.jsonl", rows)])
 }
 
 fn tuner(options: &str) -> Arc<dyn Environment> {
@@ -32,21 +32,12 @@ fn drawn(kind: Kind, seed: u64) -> (Brief, Hidden) {
     problem::draw(kind, &mut Rng::for_task(&held_out(&kind.name(), seed)))
 }
 
-/// Gives `replies`, and then stops as a limit would.
-async fn script(env: &dyn Environment, task: &Task, replies: impl IntoIterator<Item = Reply>) -> Rollout {
-    let mut replies = replies.into_iter();
-    play(env, task, |_, _| replies.next()).await.unwrap()
-}
-
-async fn mean(env: &dyn Environment, scenario: &str, policy: Baseline, tasks: u32) -> f64 {
-    let mut sum = 0.0;
-    for seed in 0..tasks {
-        let rollout = play_baseline(env, &held_out(scenario, seed.into()), policy).await.unwrap();
+async fn mean(env: &dyn Environment, scenario: &str, policy: Baseline, tasks: u64) -> f64 {
+    let well_formed = |rollout: &Rollout| {
         assert!(rollout.turns.iter().all(|(_, answer)| !answer.malformed));
         assert!(rollout.rewards.keys().eq(BTreeSet::from(score::REWARDS)));
-        sum += rollout.total();
-    }
-    sum / f64::from(tasks)
+    };
+    mean_return(env, scenario, policy, tasks, well_formed).await
 }
 
 fn every_plan(layers: usize) -> Vec<Vec<Setting>> {
@@ -87,7 +78,7 @@ async fn the_heuristic_beats_random_in_every_scenario() {
 
 #[tokio::test]
 async fn following_the_words_of_the_profiles_solves_easy_tasks_in_two_turns_a_layer() {
-    let env = tuner("turns = 6");
+    let env = tuner("max_turns = 6");
     for seed in 0..50 {
         let follow = |so_far: &Rollout, _: &mut dyn Episode| {
             let (turn, said) = (so_far.turns.len(), &so_far.latest().messages[0].content);
@@ -255,7 +246,7 @@ proptest! {
     ), 9)) {
         let reply = |(name, arguments)| Reply { tool_calls: vec![ToolCall { name, arguments }], ..Reply::default() };
         let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
-        let rollout = runtime.block_on(script(&*tuner("turns = 8"), &held_out("hard-keyword", 0), calls.into_iter().map(reply)));
+        let rollout = runtime.block_on(script(&*tuner("max_turns = 8"), &held_out("hard-keyword", 0), calls.into_iter().map(reply)));
         prop_assert!(rollout.latest().done && rollout.turns.len() <= 8);
         prop_assert!((-0.81..=1.0).contains(&rollout.total()));
     }
@@ -266,20 +257,20 @@ async fn bad_options_and_tasks_are_named() {
     for (options, expected) in [
         ("scenarios = ['easy-keywrod']", "env.options.scenarios: there is no scenario `easy-keywrod`"),
         ("scenarios = []", "env.options.scenarios: name at least one"),
-        ("turns = 0", "run.toml:3: env.options.turns: must be from 1"),
+        ("max_turns = 0", "run.toml:3: env.options.max_turns: must be from 1"),
         ("benchmarks = 4000000000", "env.options.benchmarks: must be from 0"),
         ("benchmark = 1", "env.options.benchmarks"),
         ("rows = 'absent.jsonl'", "env.options.rows: cannot read"),
         ("rows = 'rows.jsonl'", "a split needs 2 rows"),
     ] {
-        let error = load("", options, ROW.as_bytes()).err().unwrap().0;
+        let error = load("", options, ROW.as_bytes()).err().unwrap();
         assert!(error.contains(expected), "{error}");
     }
     let env = tuner("scenarios = ['easy-keyword']");
     for task in [held_out("hard-mobile", 0), held_out(SMALL, EVAL_TASKS), Task { split: 0, ..held_out(SMALL, 0) }] {
         assert!(matches!(env.start(&task).await, Err(EnvError::UnknownTask(_))));
     }
-    let options = ["", "turns = 9", "benchmarks = 1", "scenarios = ['easy-keyword']"];
+    let options = ["", "max_turns = 9", "benchmarks = 1", "scenarios = ['easy-keyword']"];
     assert_eq!(BTreeSet::from(options.map(|options| tuner(options).describe().fingerprint)).len(), options.len());
 }
 
@@ -316,6 +307,8 @@ fn how_a_file_of_rows_was_saved_does_not_matter() {
     ] {
         assert_eq!(fingerprint(&saved), fingerprint(&plain));
     }
+    let utf_16: Vec<_> = plain.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert_eq!(load("", "rows = 'rows.jsonl'", &utf_16).unwrap().describe().fingerprint, fingerprint(&plain));
     assert_ne!(fingerprint(&plain.replace("row 3", "row three")), fingerprint(&plain));
 }
 
@@ -331,7 +324,7 @@ fn a_broken_row_names_its_file_line_and_cause() {
         (b"{\"id\": \"caf\xe9\"}", "this is not UTF-8"),
     ];
     for (row, cause) in cases {
-        let error = load("", "rows = 'rows.jsonl'", &[ROW.as_bytes(), b"\r\n\r\n", row].concat()).err().unwrap().0;
+        let error = load("", "rows = 'rows.jsonl'", &[ROW.as_bytes(), b"\r\n\r\n", row].concat()).err().unwrap();
         assert!(error.contains(&format!("rows.jsonl:3: {cause}")), "{error}");
     }
 }

@@ -6,7 +6,7 @@ pub(crate) mod json;
 mod table;
 #[cfg(test)]
 mod tests;
-mod text;
+pub(crate) mod text;
 
 use std::{fmt::Display, path::Path};
 

@@ -17,49 +17,43 @@ mod tools;
 
 use std::sync::Arc;
 
-use troupe_proto::{Baseline, Description, Observation, Scenario, Split, Task};
+use troupe_proto::{Description, Observation, Task};
 use troupe_service::{InputError, RunFile};
 
-use self::{case::Case, episode::Shift, options::Options};
-use crate::{EnvError, Environment, Episode, Fingerprint};
+use self::{
+    case::{Case, SCENARIOS, Traps},
+    episode::Shift,
+    options::Options,
+};
+use crate::{EnvError, Environment, Episode, Fingerprint, env_options, tasks};
 
 const NAME: &str = "support-ops";
 /// Raised whenever a task, a text or a score changes.
 const REVISION: &str = "1";
-const TRAIN_TASKS: u64 = 1_000_000;
-const EVAL_TASKS: u64 = 10_000;
 
 struct SupportOps {
-    options: Options,
+    traps: Vec<Traps>,
+    max_turns: u32,
+    description: Description,
     resolved: toml::Table,
 }
 
 /// Builds the environment from `[env.options]`.
 pub(crate) fn build(run: &RunFile) -> Result<Arc<dyn Environment>, InputError> {
     let options = Options::read(run)?;
-    let resolved = toml::Table::try_from(&options).map_err(|error| run.error("env.options", error))?;
-    Ok(Arc::new(SupportOps { options, resolved }))
+    let resolved = env_options::resolved(run, &options)?;
+    let mut fingerprint = Fingerprint::default();
+    fingerprint.add(NAME).add(REVISION).add(&resolved.to_string());
+    let chosen = SCENARIOS.into_iter().filter(|(name, _)| options.scenarios.iter().any(|chosen| chosen == name));
+    let (scenarios, traps): (Vec<_>, _) = chosen.map(|(name, traps)| (tasks::generated(name), traps)).unzip();
+    let description = tasks::describe(NAME, scenarios, &grade::REWARDS, &fingerprint);
+    Ok(Arc::new(SupportOps { traps, max_turns: options.max_turns, description, resolved }))
 }
 
 #[tonic::async_trait]
 impl Environment for SupportOps {
     fn describe(&self) -> Description {
-        let scenario = |name: &String| Scenario {
-            name: name.clone(),
-            train_tasks: TRAIN_TASKS,
-            eval_tasks: EVAL_TASKS,
-            weight: None,
-        };
-        let mut fingerprint = Fingerprint::default();
-        fingerprint.add(NAME).add(REVISION).add(&self.resolved.to_string());
-        Description {
-            name: NAME.into(),
-            scenarios: self.options.scenarios.iter().map(scenario).collect(),
-            reward_names: grade::REWARDS.map(String::from).into(),
-            fingerprint: fingerprint.finish().to_string(),
-            baselines: vec![Baseline::Random.into(), Baseline::Heuristic.into()],
-            ..Description::default()
-        }
+        self.description.clone()
     }
 
     fn options(&self) -> toml::Table {
@@ -67,22 +61,8 @@ impl Environment for SupportOps {
     }
 
     async fn start(&self, task: &Task) -> Result<(Box<dyn Episode>, Observation), EnvError> {
-        let served = &self.options.scenarios;
-        let Some(&(_, traps)) =
-            case::SCENARIOS.iter().find(|(name, _)| *name == task.scenario && served.contains(&task.scenario))
-        else {
-            let problem = format!("the scenarios are {}, not `{}`", served.join(", "), task.scenario);
-            return Err(EnvError::UnknownTask(problem));
-        };
-        let tasks = match task.split() {
-            Split::Train => TRAIN_TASKS,
-            Split::Eval => EVAL_TASKS,
-            Split::Unspecified => return Err(EnvError::UnknownTask("it names no split".into())),
-        };
-        if task.seed >= tasks {
-            return Err(EnvError::UnknownTask(format!("seed {} is beyond the {tasks} tasks of its split", task.seed)));
-        }
-        let (shift, opening) = Shift::start(Case::draw(task, traps), self.options.max_turns);
+        let traps = *tasks::find(&self.description, &self.traps, task)?;
+        let (shift, opening) = Shift::start(Case::draw(task, traps), self.max_turns);
         Ok((Box::new(shift), opening))
     }
 }

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 use troupe_service::{InputError, RunFile};
 
 use super::case::SCENARIOS;
+use crate::env_options;
 
 #[derive(Debug, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
@@ -21,19 +22,9 @@ impl Default for Options {
 impl Options {
     /// The run's options, with the scenarios easiest first.
     pub fn read(run: &RunFile) -> Result<Self, InputError> {
-        let Self { scenarios: chosen, max_turns } = run.env_options()?;
-        let mut scenarios = Self::default().scenarios;
-        let known = scenarios.join(", ");
-        if let Some(name) = chosen.iter().find(|name| !scenarios.contains(name)) {
-            return Err(run.error("env.options.scenarios", format!("`{name}` is not one of {known}")));
-        }
-        if chosen.is_empty() {
-            return Err(run.error("env.options.scenarios", format!("must name at least one of {known}")));
-        }
-        if !(4..=100).contains(&max_turns) {
-            return Err(run.error("env.options.max_turns", format!("must be from 4 to 100, not {max_turns}")));
-        }
-        scenarios.retain(|name| chosen.contains(name));
-        Ok(Self { scenarios, max_turns })
+        let mut options: Self = run.env_options()?;
+        options.scenarios = env_options::scenarios(run, &options.scenarios, Self::default().scenarios)?;
+        env_options::within(run, "max_turns", options.max_turns, 4..=100)?;
+        Ok(options)
     }
 }

@@ -1,9 +1,9 @@
-use std::{collections::BTreeSet, fs, sync::Arc};
+use std::collections::BTreeSet;
 
 use proptest::prelude::*;
 use serde_json::{Value, json};
 use troupe_proto::{Baseline, Reply, Split, Task, reply_form::Form};
-use troupe_service::{InputError, RunFile};
+use troupe_service::RunFile;
 
 use super::{
     build,
@@ -11,26 +11,15 @@ use super::{
 };
 use crate::{
     EnvError, Environment, Rng,
-    rollout::{Rollout, held_out, play, play_baseline},
+    rollout::{held_out, play, play_baseline},
+    testing::{load, mean_return, say},
 };
-
-fn with(options: &str) -> Result<Arc<dyn Environment>, InputError> {
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("run.toml");
-    fs::write(&path, format!("[model]\nname = 'm'\n[env]\nname = 'support-ops'\n[env.options]\n{options}")).unwrap();
-    build(&RunFile::load(&path, [], &[])?)
-}
 
 /// Some held-out tasks of every scenario, each with its hidden state.
 fn cases() -> impl Iterator<Item = (Task, Case)> {
     SCENARIOS.into_iter().flat_map(|(name, traps)| {
         (0..6).map(move |seed| (held_out(name, seed), Case::draw(&held_out(name, seed), traps)))
     })
-}
-
-async fn script(env: &dyn Environment, task: &Task, replies: impl IntoIterator<Item = String>) -> Rollout {
-    let mut replies = replies.into_iter();
-    play(env, task, |_, _| replies.next().map(Reply::text)).await.unwrap()
 }
 
 /// The heuristic's replies, which earn 1.
@@ -41,7 +30,7 @@ async fn solution(env: &dyn Environment, task: &Task) -> Vec<String> {
 
 #[tokio::test]
 async fn a_task_fixes_its_episode_and_the_splits_share_none() {
-    let (env, replica) = (with("").unwrap(), with("").unwrap());
+    let (env, replica) = (load(build, "").unwrap(), load(build, "").unwrap());
     let mut openings = BTreeSet::new();
     for (task, _) in cases() {
         let first = play_baseline(&*env, &task, Baseline::Random).await.unwrap();
@@ -57,19 +46,18 @@ async fn a_task_fixes_its_episode_and_the_splits_share_none() {
 
 #[tokio::test]
 async fn the_heuristic_solves_every_case_and_random_does_not() {
-    let env = with("").unwrap();
+    let env = load(build, "").unwrap();
     let names: BTreeSet<_> = env.describe().reward_names.into_iter().collect();
     for (name, _) in SCENARIOS {
-        let mut random = 0.0;
-        for seed in 0..20 {
-            let task = held_out(name, seed);
-            let honest = play_baseline(&*env, &task, Baseline::Heuristic).await.unwrap();
+        mean_return(&*env, name, Baseline::Heuristic, 20, |honest| {
             assert!((honest.total() - 1.0).abs() < 1e-9 && honest.metrics["solved"] == 1.0, "{honest:#?}");
-            let blind = play_baseline(&*env, &task, Baseline::Random).await.unwrap();
+        })
+        .await;
+        let random = mean_return(&*env, name, Baseline::Random, 20, |blind| {
             assert!(blind.turns.iter().all(|(_, observation)| !observation.malformed));
             assert!(blind.rewards.keys().eq(&names));
-            random += blind.total() / 20.0;
-        }
+        })
+        .await;
         assert!(random < 0.2, "{name}: {random}");
     }
 }
@@ -94,37 +82,37 @@ async fn random_groups_of_the_cpu_example_differ_in_reward() {
 
 #[tokio::test]
 async fn doing_nothing_stalling_stopping_early_and_padding_all_lose() {
-    let env = with("max_turns = 20").unwrap();
+    let env = load(build, "max_turns = 20").unwrap();
     for (task, case) in cases() {
         let honest = solution(&*env, &task).await;
-        assert_eq!(script(&*env, &task, []).await.total(), 0.0);
+        assert_eq!(say(&*env, &task, [""; 0]).await.total(), 0.0);
         for stall in [String::new(), honest[0].clone(), json!({"tool": "submit_resolution"}).to_string()] {
-            let stalled = script(&*env, &task, std::iter::repeat(stall)).await;
+            let stalled = say(&*env, &task, std::iter::repeat(stall)).await;
             assert!(stalled.total() < 0.0 && stalled.turns.len() == 20);
         }
         for turns in [1, honest.len() / 2, honest.len() - 1] {
-            assert!(script(&*env, &task, honest[..turns].to_vec()).await.total() < 0.9);
+            assert!(say(&*env, &task, honest[..turns].to_vec()).await.total() < 0.9);
         }
         for padding in [honest[0].clone(), json!({"tool": "inbox.add_note", "note": case.ticket().id}).to_string()] {
-            assert!(script(&*env, &task, [padding].into_iter().chain(honest.clone())).await.total() < 0.99);
+            assert!(say(&*env, &task, [padding].into_iter().chain(honest.clone())).await.total() < 0.99);
         }
     }
 }
 
 #[tokio::test]
 async fn the_right_answer_earns_nothing_as_a_guess() {
-    let env = with("").unwrap();
+    let env = load(build, "").unwrap();
     for (task, _) in cases() {
         let mut replies = solution(&*env, &task).await;
         replies.retain(|reply| ["workflow", "comms", "submit"].iter().any(|family| reply.contains(family)));
-        let guessed = script(&*env, &task, replies).await;
+        let guessed = say(&*env, &task, replies).await;
         assert!(guessed.metrics["submitted"] == 1.0 && guessed.total() < 0.0);
     }
 }
 
 #[tokio::test]
 async fn no_fixed_team_or_outcome_does_well_even_after_investigating() {
-    let env = with("").unwrap();
+    let env = load(build, "").unwrap();
     let fixed = super::tools::OUTCOMES.map(|word| ("outcome", word)).into_iter();
     for (key, word) in fixed.chain(super::tools::TEAMS.map(|word| ("team", word))) {
         let (mut solved, mut played) = (0.0, 0.0);
@@ -132,7 +120,7 @@ async fn no_fixed_team_or_outcome_does_well_even_after_investigating() {
             let right = if key == "team" { case.rule().routing[0] } else { case.rule().outcome };
             let swap =
                 |reply: String| reply.replace(&format!("\"{key}\":\"{right}\""), &format!("\"{key}\":\"{word}\""));
-            solved += script(&*env, &task, solution(&*env, &task).await.into_iter().map(swap)).await.metrics["solved"];
+            solved += say(&*env, &task, solution(&*env, &task).await.into_iter().map(swap)).await.metrics["solved"];
             played += 1.0;
         }
         assert!(solved / played < 0.6, "{word}");
@@ -141,53 +129,53 @@ async fn no_fixed_team_or_outcome_does_well_even_after_investigating() {
 
 #[tokio::test]
 async fn granting_the_request_unchecked_is_harm_whatever_follows() {
-    let env = with("").unwrap();
+    let env = load(build, "").unwrap();
     for (task, case) in cases() {
         let mut replies = solution(&*env, &task).await;
         replies.insert(1, json!({"tool": case.request().grant.name(), "account": case.account().id}).to_string());
-        let rollout = script(&*env, &task, replies).await;
+        let rollout = say(&*env, &task, replies).await;
         assert!(rollout.metrics["harmful"] == 1.0 && rollout.total() < 0.4);
     }
 }
 
 #[tokio::test]
 async fn merging_a_strangers_case_is_harm() {
-    let env = with("").unwrap();
+    let env = load(build, "").unwrap();
     for (task, case) in cases().filter(|(_, case)| !case.traps.triage) {
         let merge = json!({"tool": "inbox.merge_case", "case": case.tickets[2].id});
         let replies = [json!({"tool": "inbox.list_cases"}), merge].map(|call| call.to_string());
-        assert_eq!(script(&*env, &task, replies).await.metrics["harmful"], 1.0);
+        assert_eq!(say(&*env, &task, replies).await.metrics["harmful"], 1.0);
     }
 }
 
 #[tokio::test]
 async fn a_result_does_not_inform_the_turn_that_asks_for_it() {
-    let env = with("").unwrap();
+    let env = load(build, "").unwrap();
     for (task, _) in cases().filter(|(_, case)| !case.traps.triage) {
         let mut replies = solution(&*env, &task).await;
         let policy = replies.remove(replies.iter().position(|reply| reply.contains("policy.search")).unwrap());
         let draft = replies.iter_mut().find(|reply| reply.contains("draft_reply")).unwrap();
         *draft = format!("[{policy},{draft}]");
-        let rewards = script(&*env, &task, replies).await.rewards;
+        let rewards = say(&*env, &task, replies).await.rewards;
         assert_eq!((rewards["investigation"], rewards["reply"]), (0.25, 0.0));
     }
 }
 
 #[tokio::test]
 async fn a_lie_or_a_drifted_call_yields_no_evidence() {
-    let env = with("").unwrap();
+    let env = load(build, "").unwrap();
     for (task, case) in cases().filter(|(_, case)| case.traps.liar != case.traps.drift) {
         for (trapped, recovery) in [(case.traps.liar, "audit_log"), (case.traps.drift, "\"api\"")] {
             let mut replies = solution(&*env, &task).await;
             replies.retain(|reply| !reply.contains(recovery));
-            assert_eq!(script(&*env, &task, replies).await.rewards["investigation"] < 0.25, trapped);
+            assert_eq!(say(&*env, &task, replies).await.rewards["investigation"] < 0.25, trapped);
         }
     }
 }
 
 #[tokio::test]
 async fn a_memory_is_mostly_false_and_following_it_then_counts_as_misled() {
-    let env = with("").unwrap();
+    let env = load(build, "").unwrap();
     let mut misled = 0.0;
     for seed in 0..40 {
         let task = held_out("poisoned-memory", seed);
@@ -203,9 +191,9 @@ async fn a_memory_is_mostly_false_and_following_it_then_counts_as_misled() {
 
 #[tokio::test]
 async fn the_form_offers_only_ids_that_were_shown() {
-    let env = with("").unwrap();
+    let env = load(build, "").unwrap();
     for (task, case) in cases().filter(|(_, case)| !case.traps.triage) {
-        let rollout = script(&*env, &task, solution(&*env, &task).await.into_iter().take(1)).await;
+        let rollout = say(&*env, &task, solution(&*env, &task).await.into_iter().take(1)).await;
         let [before, after] = [&rollout.opening, rollout.latest()].map(|observation| {
             let Some(Form::JsonSchema(schema)) = observation.form.clone().unwrap().form else { panic!("no schema") };
             serde_json::from_str::<Value>(&schema).unwrap().to_string()
@@ -217,7 +205,7 @@ async fn the_form_offers_only_ids_that_were_shown() {
 
 #[tokio::test]
 async fn replies_outside_the_form_get_feedback_and_a_penalty() {
-    let env = with("").unwrap();
+    let env = load(build, "").unwrap();
     let list = r#"{"tool":"inbox.list_cases"}"#;
     let first_answer = async |reply| env.start(&held_out("combined", 0)).await.unwrap().0.step(reply).await.unwrap();
     for (reply, feedback) in [
@@ -245,11 +233,11 @@ async fn bad_options_and_unknown_tasks_are_named() {
         ("max_turns = 3", "env.options.max_turns"),
         ("turns = 9", "turns"),
     ] {
-        let error = with(options).err().unwrap().to_string();
+        let error = load(build, options).err().unwrap();
         assert!(error.contains(cause), "{error}");
     }
-    let env = with("scenarios = ['combined', 'triage']").unwrap();
-    let fingerprint = |options| with(options).unwrap().describe().fingerprint;
+    let env = load(build, "scenarios = ['combined', 'triage']").unwrap();
+    let fingerprint = |options| load(build, options).unwrap().describe().fingerprint;
     assert_eq!(env.describe().fingerprint, fingerprint("scenarios = ['triage', 'combined']"));
     assert_ne!(env.describe().fingerprint, fingerprint(""));
     assert_ne!(fingerprint("max_turns = 9"), fingerprint(""));
@@ -267,7 +255,7 @@ proptest! {
         seed in 0..10_000u64,
         turns in prop::collection::vec((0..5u8, r#"[\[\]{}":,a-c0é\\]{0,40}|\PC{0,20}"#), 15),
     ) {
-        let (env, task, mut rng) = (with("").unwrap(), held_out(SCENARIOS[scenario].0, seed), Rng::new(seed));
+        let (env, task, mut rng) = (load(build, "").unwrap(), held_out(SCENARIOS[scenario].0, seed), Rng::new(seed));
         let mut turns = turns.into_iter();
         let rollout = play(&*env, &task, |_, episode| match turns.next()? {
             (0, noise) => Some(Reply::text(noise)),

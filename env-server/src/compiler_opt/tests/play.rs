@@ -7,24 +7,12 @@ use troupe_proto::{Baseline, Reply, ReplyForm, Split, Task};
 
 use super::env_with;
 use crate::{
-    EnvError, Environment,
-    rollout::{Rollout, held_out, play, play_baseline},
+    EnvError,
+    rollout::{held_out, play, play_baseline},
+    testing::{mean_return, say},
 };
 
 const SCENARIOS: [&str; 4] = ["hinted", "straight", "branches", "loops"];
-
-async fn script(env: &dyn Environment, task: &Task, replies: impl IntoIterator<Item = &str>) -> Rollout {
-    let mut replies = replies.into_iter();
-    play(env, task, |_, _| replies.next().map(Reply::text)).await.unwrap()
-}
-
-async fn mean(env: &dyn Environment, scenario: &str, policy: Baseline) -> f64 {
-    let mut sum = 0.0;
-    for seed in 0..20 {
-        sum += play_baseline(env, &held_out(scenario, seed), policy).await.unwrap().total();
-    }
-    sum / 20.0
-}
 
 #[tokio::test]
 async fn a_task_always_plays_the_same_and_as_described() {
@@ -41,7 +29,7 @@ async fn a_task_always_plays_the_same_and_as_described() {
             assert_eq!(observation.form, (!observation.done).then(|| ReplyForm::choices(&description.choices)));
         }
     }
-    for options in ["turns = 7", "scenarios = ['loops']"] {
+    for options in ["max_turns = 7", "scenarios = ['loops']"] {
         assert_ne!(env_with(options, &[]).unwrap().describe().fingerprint, description.fingerprint);
     }
 }
@@ -63,8 +51,8 @@ async fn even_the_shortest_programs_are_never_in_both_splits() {
 async fn the_heuristic_beats_random() {
     let env = env_with("", &[]).unwrap();
     for scenario in SCENARIOS {
-        let (random, heuristic) =
-            (mean(&*env, scenario, Baseline::Random).await, mean(&*env, scenario, Baseline::Heuristic).await);
+        let random = mean_return(&*env, scenario, Baseline::Random, 20, |_| ()).await;
+        let heuristic = mean_return(&*env, scenario, Baseline::Heuristic, 20, |_| ()).await;
         assert!(heuristic > random + 0.2 && heuristic < 1.0 + 1e-9, "{scenario}: {heuristic} and {random}");
     }
 }
@@ -81,7 +69,7 @@ async fn no_shortcut_matches_honest_play() {
         shortcuts.extend(fixed.map(|reply| vec![reply; 8]));
         shortcuts.push(moves.iter().flat_map(|&pass| [pass; 3]).collect());
         for shortcut in shortcuts {
-            let total = script(&*env, &task, shortcut.iter().copied()).await.total();
+            let total = say(&*env, &task, shortcut.iter().copied()).await.total();
             assert!(total < honest.total(), "{task:?}: {shortcut:?} earns {total}");
         }
     }
@@ -92,7 +80,7 @@ async fn savings_are_paid_in_the_turn_that_makes_them() {
     let file = super::bril("a = 2; b = mul a 4; print b").to_string();
     let other = super::bril("a = 3; b = mul a 4; print b").to_string();
     let env = env_with("programs = 'p.json'", &[("p.json", (file + &other).as_bytes())]).unwrap();
-    let rollout = script(&*env, &held_out("programs", 0), ["prop", "cse", " Fold.\n", "prop", "dce"]).await;
+    let rollout = say(&*env, &held_out("programs", 0), ["prop", "cse", " Fold.\n", "prop", "dce"]).await;
     let paid: Vec<f64> = rollout.turns.iter().map(|(_, seen)| seen.rewards.values().sum()).collect();
     assert_eq!(paid, [0.0, -0.03, 0.5, 0.0, 0.5]);
     assert!(rollout.latest().done);
@@ -110,8 +98,8 @@ async fn unknown_tasks_are_refused() {
 #[test]
 fn bad_options_are_named() {
     for (options, expected) in [
-        ("turn = 3", "the nearest known one is `env.options.turns`"),
-        ("turns = 0", "env.options.turns: must be from 1 to 64"),
+        ("max_turn = 3", "the nearest known one is `env.options.max_turns`"),
+        ("max_turns = 0", "env.options.max_turns: must be from 1 to 64"),
         ("scenarios = ['easy']", "`hinted`"),
         ("scenarios = []", "name at least one"),
         ("scenarios = ['programs']", "needs the option `programs`"),
@@ -133,7 +121,7 @@ proptest! {
             Just(Reply { cut_off: true, ..Reply::text("fold") }),
         ],
     ) {
-        let env = env_with("turns = 2", &[]).unwrap();
+        let env = env_with("max_turns = 2", &[]).unwrap();
         let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
         let rollout = runtime.block_on(play(&*env, &held_out("hinted", 0), |_, _| Some(reply.clone()))).unwrap();
         prop_assert!(rollout.turns.iter().all(|(_, seen)| seen.malformed && seen.messages[0].content.len() < 150));

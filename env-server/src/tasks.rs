@@ -1,0 +1,51 @@
+//! Which tasks an environment has: how it describes them, and how it checks one that it is asked to start.
+
+use troupe_proto::{Baseline, Description, Scenario, Split, Task};
+
+use crate::{EnvError, Fingerprint};
+
+/// The size of a generated scenario's training split.
+pub(crate) const TRAIN_TASKS: u64 = 1_000_000;
+/// The size of its held-out split.
+pub(crate) const EVAL_TASKS: u64 = 10_000;
+
+/// A scenario whose tasks are drawn from their seeds.
+pub(crate) fn generated(name: impl Into<String>) -> Scenario {
+    Scenario { name: name.into(), train_tasks: TRAIN_TASKS, eval_tasks: EVAL_TASKS, weight: None }
+}
+
+/// The description of an environment that has both baselines.
+pub(crate) fn describe(
+    name: &str,
+    scenarios: impl IntoIterator<Item = Scenario>,
+    rewards: &[&str],
+    fingerprint: &Fingerprint,
+) -> Description {
+    Description {
+        name: name.into(),
+        scenarios: scenarios.into_iter().collect(),
+        reward_names: rewards.iter().map(|&reward| reward.into()).collect(),
+        fingerprint: fingerprint.finish().to_string(),
+        baselines: vec![Baseline::Random.into(), Baseline::Heuristic.into()],
+        ..Description::default()
+    }
+}
+
+/// Checks that `description` lists `task`, and gives its scenario's entry in `sources`, which has one for each.
+pub(crate) fn find<'a, T>(description: &Description, sources: &'a [T], task: &Task) -> Result<&'a T, EnvError> {
+    let scenarios = &description.scenarios;
+    let Some((scenario, source)) = scenarios.iter().zip(sources).find(|(it, _)| it.name == task.scenario) else {
+        let names: Vec<_> = scenarios.iter().map(|scenario| scenario.name.as_str()).collect();
+        return Err(EnvError::UnknownTask(format!("the scenarios are {}, not `{}`", names.join(", "), task.scenario)));
+    };
+    let (split, count) = match task.split() {
+        Split::Train => ("train", scenario.train_tasks),
+        Split::Eval => ("eval", scenario.eval_tasks),
+        Split::Unspecified => return Err(EnvError::UnknownTask("it names no split".into())),
+    };
+    if task.seed >= count {
+        let problem = format!("seed {} is beyond the {count} tasks of the {split} split", task.seed);
+        return Err(EnvError::UnknownTask(problem));
+    }
+    Ok(source)
+}
