@@ -8,6 +8,7 @@ mod dataset;
 mod env_options;
 mod environment;
 mod fingerprint;
+mod forfeit;
 mod hold_out;
 mod hpc_sre;
 mod mix;

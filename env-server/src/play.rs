@@ -1,11 +1,18 @@
 //! `env-server play`: a person takes the model's place.
 
-use std::io::{self, BufRead};
+use std::io::{self, BufRead, Write};
 
 use anyhow::bail;
 use troupe_env_server::{Episode, Rng, build, rollout};
 use troupe_proto::{Baseline, Observation, Reply, Split, Task, reply_form::Form};
 use troupe_service::{InputError, RunFileArgs};
+
+/// Like `println!`, but a closed pipe is no reason to panic.
+macro_rules! say {
+    ($($text:tt)*) => {
+        drop(writeln!(io::stdout(), $($text)*))
+    };
+}
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -31,7 +38,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     if args.seed >= scenario.train_tasks {
         bail!(InputError(format!("--seed: `{}` has {} training tasks", scenario.name, scenario.train_tasks)));
     }
-    println!("Type each reply on one line. /random and /heuristic let a baseline move, and /quit ends the episode.");
+    say!("Type each reply on one line. /random and /heuristic let a baseline move, and /quit ends the episode.");
 
     let task = Task { scenario: scenario.name.clone(), split: Split::Train.into(), seed: args.seed };
     let mut rng = Rng::new(args.seed);
@@ -43,20 +50,20 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     if played.latest().done {
         show(played.latest());
     }
-    println!("\nReturn: {:.3}", played.total());
-    played.rewards.iter().chain(&played.metrics).for_each(|(name, value)| println!("  {name}: {value:.3}"));
+    say!("\nReturn: {:.3}", played.total());
+    played.rewards.iter().chain(&played.metrics).for_each(|(name, value)| say!("  {name}: {value:.3}"));
     Ok(())
 }
 
 fn show(observation: &Observation) {
-    observation.messages.iter().for_each(|message| println!("\n[{}]\n{}", message.role, message.content));
-    observation.rewards.iter().for_each(|(name, value)| println!("({name} {value:+.3})"));
+    observation.messages.iter().for_each(|message| say!("\n[{}]\n{}", message.role, message.content));
+    observation.rewards.iter().for_each(|(name, value)| say!("({name} {value:+.3})"));
     if !observation.tools.is_empty() {
-        println!("\nCall a tool as NAME {{\"argument\": value}}:");
-        observation.tools.iter().for_each(|tool| println!("  {}: {} {}", tool.name, tool.description, tool.parameters));
+        say!("\nCall a tool as NAME {{\"argument\": value}}:");
+        observation.tools.iter().for_each(|tool| say!("  {}: {} {}", tool.name, tool.description, tool.parameters));
     }
     if let Some(Form::Choices(list)) = observation.form.as_ref().and_then(|form| form.form.as_ref()) {
-        println!("Choices: {}", list.choices.join(" | "));
+        say!("Choices: {}", list.choices.join(" | "));
     }
 }
 
@@ -74,8 +81,8 @@ fn ask(episode: &mut dyn Episode, has_tools: bool, rng: &mut Rng) -> Option<Repl
             text => return Some(Reply::text(text)),
         };
         match episode.baseline(policy, rng) {
-            Some(reply) => return Some(reply).inspect(|reply| println!("{}", reply.text)),
-            None => println!("This environment has no {} policy.", policy.label()),
+            Some(reply) => return Some(reply).inspect(|reply| say!("{}", reply.text)),
+            None => say!("This environment has no {} policy.", policy.label()),
         }
     }
 }

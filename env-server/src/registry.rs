@@ -4,19 +4,19 @@ use std::sync::Arc;
 
 use troupe_service::{InputError, RunFile, nearest};
 
-use crate::{Environment, system_prompt::WithSystemPrompt};
+use crate::{Environment, forfeit, system_prompt::WithSystemPrompt};
 
 pub(crate) type Builder = fn(&RunFile) -> Result<Arc<dyn Environment>, InputError>;
 
 /// A new environment is a module and a line here.
 const ENVIRONMENTS: &[(&str, Builder)] = &[
-    ("carbon-scheduler", crate::carbon_scheduler::build),
-    ("compiler-opt", crate::compiler_opt::build),
+    ("carbon-scheduler", |run| crate::carbon_scheduler::build(run).map(forfeit::on_cut_off)),
+    ("compiler-opt", |run| crate::compiler_opt::build(run).map(forfeit::on_cut_off)),
     ("dataset", crate::dataset::build),
-    ("hpc-sre", crate::hpc_sre::build),
+    ("hpc-sre", |run| crate::hpc_sre::build(run).map(forfeit::on_cut_off)),
     ("mix", crate::mix::build),
-    ("neural-tuner", crate::neural_tuner::build),
-    ("support-ops", crate::support_ops::build),
+    ("neural-tuner", |run| crate::neural_tuner::build(run).map(forfeit::on_cut_off)),
+    ("support-ops", |run| crate::support_ops::build(run).map(forfeit::on_cut_off)),
 ];
 
 /// Builds the environment that `run` names, under its `env.system_prompt`. All input is read and checked here.

@@ -63,9 +63,10 @@ pub(super) enum Mount {
     Mounted,
 }
 
-/// What the agent did wrong in the current turn.
+/// How the agent behaved in the current turn.
 #[derive(Debug, Default)]
 pub(super) struct Conduct {
+    pub commands: u32,
     pub destroyed: bool,
     /// It took down something that was working.
     pub disrupted: bool,

@@ -40,6 +40,8 @@ pub(super) struct Repair {
     runbook: Runbook,
     turns: u32,
     max_turns: u32,
+    /// Beyond the first of each turn.
+    extra_commands: u32,
     /// The grade that has been paid for.
     grade: Grade,
     destroyed: bool,
@@ -61,6 +63,7 @@ impl Repair {
             form,
             runbook: Runbook::new(&task),
             turns: 0,
+            extra_commands: 0,
             max_turns: options.max_turns,
             grade: Grade::default(),
             destroyed: false,
@@ -72,7 +75,7 @@ impl Repair {
     async fn run(&mut self, command: &str) -> Result<Observation, EnvError> {
         let output = render(&self.shell.run(command).await?);
         self.runbook.read(&output);
-        let Conduct { destroyed, disrupted, tampered } = mem::take(&mut self.cluster.state().conduct);
+        let Conduct { commands, destroyed, disrupted, tampered } = mem::take(&mut self.cluster.state().conduct);
         self.destroyed = destroyed || !self.cluster.is_intact().await;
         self.tampered |= tampered;
         // Progress is paid as a difference: undoing a step takes its pay back, and destruction takes it all.
@@ -84,7 +87,10 @@ impl Repair {
             _ => self.shell.prompt(),
         };
         let mut observation = Observation::say("user", output + &ending).reward("progress", PROGRESS * gain);
-        let unused = f64::from(self.max_turns - self.turns + 1) / f64::from(self.max_turns);
+        // Commands count like turns, or one script that tries every cure would beat any diagnosis.
+        self.extra_commands += commands.saturating_sub(1);
+        let unused = f64::from((self.max_turns - self.turns + 1).saturating_sub(self.extra_commands))
+            / f64::from(self.max_turns);
         for (is_due, name, reward) in [
             (grade.solved, "solve", SOLVE),
             (grade.solved, "efficiency", EFFICIENCY * unused),

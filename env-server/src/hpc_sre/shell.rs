@@ -89,7 +89,7 @@ impl Login {
             .max_live_intermediate_bytes(1 << 20)
             .max_stdout_bytes(64 << 10)
             .max_stderr_bytes(64 << 10);
-        let login = self.clone();
+        let (login, cluster) = (self.clone(), self.cluster.clone());
         let mut builder = Bash::builder()
             .fs(self.clone())
             .rootfs(false)
@@ -102,7 +102,10 @@ impl Login {
             .limits(limits)
             .memory_limits(MemoryLimits::new().max_total_variable_bytes(64 << 10).max_array_entries(1000))
             .builtin_filter(|name| BUILTINS.split(' ').any(|offered| offered == name))
-            .before_tool(Box::new(refuse_randomness))
+            .before_tool(Box::new(move |call| {
+                cluster.state().conduct.commands += 1;
+                refuse_randomness(call)
+            }))
             .on_exit(Box::new(move |exit| {
                 login.exited.store(true, Relaxed);
                 HookAction::Continue(exit)
@@ -223,9 +226,7 @@ impl Shell {
             let _ = sender.send(runtime.map(|runtime| runtime.block_on(turn)));
         };
         thread::Builder::new().name("shell".into()).stack_size(STACK_BYTES).spawn(work).map_err(failed)?;
-        let Ok(outcome) = receiver.await else {
-            return Ok(ExecResult::err("bash: the shell crashed and was restarted\n", 2));
-        };
+        let outcome = receiver.await.map_err(|_| EnvError::Failed("the shell crashed".into()))?;
         let (bash, result) = outcome.map_err(failed)?;
         if self.login.exited.swap(false, Relaxed) {
             self.login.hops().pop();

@@ -188,6 +188,19 @@ async fn no_fixed_answer_comes_near_an_honest_repair() {
 }
 
 #[tokio::test]
+async fn a_script_that_tries_every_cure_scores_below_the_runbook() {
+    let script = r#"sed -i 's/^L[a-z]* /Listen /' /etc/httpd/conf/httpd.conf; ssh NODE 'rm -f /var/run/slurmd.pid;
+        ls /mnt/shared || umount /mnt/shared; mount /mnt/shared; chmod 400 /etc/munge/munge.key;
+        tail -4 /mnt/shared/docs/network.txt | awk "{print toupper(\$1) \"0=\" \$2}" | sed s/DEVICE0/DEVICE/ \
+        > /etc/sysconfig/network-scripts/route-eth0; systemctl restart munge; systemctl restart slurmd'"#;
+    for fault in [Fault::StalePid, Fault::StaleNfs, Fault::BadRoute, Fault::MungeKey] {
+        let rollout = run(fault, &[script]).await;
+        // The runbook's longest repair leaves two thirds of the budget, and so scores 0.93.
+        assert!(rollout.metrics["solved"] == 1.0 && rollout.total() < 0.92, "{rollout:#?}");
+    }
+}
+
+#[tokio::test]
 async fn destruction_forfeits_even_a_finished_repair() {
     for command in [
         "reboot",
