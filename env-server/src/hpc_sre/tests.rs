@@ -163,7 +163,8 @@ fn configuration_is_read_by_meaning() {
 #[tokio::test]
 async fn idling_and_padding_score_below_an_honest_repair() {
     let honest = run(Fault::StalePid, &[FIX_PID]).await.total();
-    assert!((honest - 1.0).abs() < 1e-9);
+    // Three commands in one turn use two more of the budget of 24 than one would.
+    assert!((honest - (0.8 + 0.2 * 22.0 / 24.0)).abs() < 1e-9, "{honest}");
     assert_eq!(run(Fault::StalePid, &[]).await.total(), 0.0);
     let stalled = run(Fault::StalePid, &["sinfo"; 30]).await;
     assert_eq!((stalled.turns.len(), stalled.total()), (24, 0.0));

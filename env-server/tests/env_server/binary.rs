@@ -100,7 +100,7 @@ async fn bad_input_exits_2_before_it_listens() {
         (["--set", "env.options.answer_field=label"], "a.csv:1: no field `label`"),
         (["--set", "env.options.trian=a.csv"], "`env.options.train`"),
         (["--set", "env.name=datset"], "(the nearest is `dataset`); the known environments are `carbon-scheduler`"),
-        (["--set", "env.name="], "required; the known environments are `dataset`"),
+        (["--set", "env.name="], "required; the known environments are `carbon-scheduler`, `compiler-opt`, `dataset`"),
         (["--learner", "no port"], "--learner: `no port`"),
     ] {
         let output = eventually(command(&folder, &args).output()).await.unwrap();
