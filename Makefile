@@ -43,7 +43,7 @@ lint: libtorch .venv/lint.done
 test-live: build .venv/peers.done
 	scripts/test-live.sh $(VENV)/python $(BIN)/learner $(MODEL)
 
-# WORKLOADS is a folder with routing.toml and gsm8k.toml; see docs/performance.md.
+# WORKLOADS is a folder with routing.toml and gsm8k.toml; see docs/results.md.
 bench: build .venv/peers.done
 	$(if $(WORKLOADS),,$(error set WORKLOADS to the folder that holds routing.toml and gsm8k.toml))
 	$(VENV)/python benches/against_trl.py --learner $(BIN)/learner --workloads $(WORKLOADS) $(ARGS)
