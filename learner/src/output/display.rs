@@ -66,7 +66,8 @@ impl Display {
             warn!(
                 "every group was uniform for {} steps in a row: all episodes of a task got the same reward (mean {}), so \
                  there is nothing to learn from. Read episodes/ to see why. If the model always fails, check the scoring and \
-                 sampling.max_new_tokens, or ease the tasks; if it repeats itself, raise sampling.temperature or train.group_size.",
+                 sampling.max_new_tokens, or ease the tasks. If it always succeeds, give it harder ones. If it repeats \
+                 itself, raise sampling.temperature or train.group_size.",
                 self.uniform_streak,
                 number(outcomes.reward_mean)
             );

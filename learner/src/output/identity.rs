@@ -64,8 +64,8 @@ impl Identity {
     pub fn default_folder(&self, run_file: &Path, settings: &Settings) -> PathBuf {
         let whole = json!([self, settings.train.steps, settings.train.max_staleness, settings.eval]).to_string();
         let run_file = std::path::absolute(run_file).unwrap_or_else(|_| run_file.into());
-        let name = run_file.file_stem().filter(|stem| *stem != "run").or_else(|| run_file.parent()?.file_name());
-        let name = name.map_or("run".into(), |name| name.to_string_lossy());
+        let parts = [run_file.parent().and_then(Path::file_name), run_file.file_stem()];
+        let name = parts.into_iter().flatten().map(|part| part.to_string_lossy()).collect::<Vec<_>>().join("-");
         Path::new("runs").join(format!("{name}-{:.8}", blake3::hash(whole.as_bytes()).to_hex().as_str()))
     }
 }
