@@ -161,6 +161,7 @@ mod tests {
     #[test]
     fn chunks_give_the_values_and_gradients_of_a_plain_softmax() {
         let (nodes, vocab) = (CHUNK_ROWS + 200, CHUNK_IDS as usize + 300);
+        tch::manual_seed(0);
         let options = (Kind::Float, Device::Cpu);
         let weight = Tensor::randn([vocab as i64 + 50, 8], options);
         let hidden = Tensor::randn([nodes as i64, 8], options).set_requires_grad(true);
