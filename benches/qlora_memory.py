@@ -14,12 +14,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-import torch
 from tokenizers import Tokenizer
-from transformers import AutoModelForCausalLM, Qwen2Config
 
 from residency import watch
 from runs import execute, fail, machine, print_table, read_records
+from shaped import SHAPES, write_checkpoint
 
 TINY = Path(__file__).parents[1] / "tests" / "fixtures" / "tiny-llama"
 TOKENS, EPISODE, REPLY = 151_665, 4096, 256
@@ -43,21 +42,7 @@ micro_batch_tokens = {EPISODE + REPLY} # the two episodes share their prompt, an
 
 
 def write_model(folder: Path) -> None:
-    config = Qwen2Config(
-        hidden_size=1536,
-        intermediate_size=8960,
-        num_hidden_layers=28,
-        num_attention_heads=12,
-        num_key_value_heads=2,
-        tie_word_embeddings=True,
-    )
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model.to_empty(device="cpu").tie_weights()
-    torch.manual_seed(0)
-    for name, weight in model.named_parameters():
-        weight.data.copy_(torch.ones(weight.shape) if "norm" in name else torch.randn(weight.shape) * 0.02)
-    model.save_pretrained(folder)
+    write_checkpoint(SHAPES["qwen2.5-1.5b"], folder)
 
     # The tiny tokenizer, padded to Qwen's size, since only ids that have a token are scored.
     tokenizer = json.loads((TINY / "tokenizer.json").read_text())
