@@ -1,4 +1,4 @@
-//! How the learner's process uses the machine: its device, its threads and its allocator.
+//! How the learner's process uses the machine: its device and its threads.
 
 use tracing::warn;
 use troupe_service::{InputError, RunFile, settings::Device};
@@ -25,18 +25,5 @@ pub(crate) fn split_threads(budget: usize, local_actors: usize, overlapping: boo
         (budget.div_ceil(2), (budget / 2 / local_actors).max(1))
     } else {
         (budget, (budget / local_actors.max(1)).max(1))
-    }
-}
-
-/// Makes glibc keep freed tensors for the next ones. By default it returns each to the kernel and faults
-/// it in again, page by page. This holds for the main thread, which is why training runs there.
-pub(crate) fn retain_freed_memory() {
-    #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    for (parameter, value) in [(libc::M_MMAP_MAX, 0), (libc::M_TRIM_THRESHOLD, i32::MAX), (libc::M_TOP_PAD, 64 << 20)] {
-        #[allow(unsafe_code)]
-        // SAFETY: `mallopt` takes two integers, and locks the allocator itself.
-        unsafe {
-            libc::mallopt(parameter, value)
-        };
     }
 }

@@ -9,13 +9,12 @@ use tracing::info;
 use troupe_model::peft;
 use troupe_proto::Episode;
 use troupe_service::InputError;
-use troupe_torch::to_vec;
+use troupe_torch::{memory, to_vec};
 
 use crate::{
     base_model::BaseModel,
     export,
     grpo::{StepReport, Trainer, TrainerState},
-    process,
     setup::{Setup, Subject},
     start::Start,
     tabular::{self, Tabular},
@@ -53,7 +52,7 @@ pub(crate) fn new(setup: &Setup) -> anyhow::Result<Box<dyn Trainee + '_>> {
     let nf4 = if base.checkpoint.is_nf4() { " in NF4" } else { "" };
     let (parameters, precision) = (base.start.layout.parameters, model.precision().name());
     info!("training {parameters} parameters on {}{nf4}, computing in {precision} on {}", base.name, hardware.name);
-    process::retain_freed_memory();
+    memory::retain_freed();
     let adapter = || base.start.adapter(settings.seed, hardware.device);
     // As in TRL, the KL term holds the policy near where it began.
     let reference = (base.start.values.is_some() && settings.objective.beta > 0.0).then(adapter);

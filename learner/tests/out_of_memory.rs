@@ -9,7 +9,10 @@ use std::{fs, process::Command};
 
 use serde_json::json;
 use support::*;
-use troupe_service::settings::Switch;
+use troupe_engine::Isa;
+use troupe_learner::grpo::Trainer;
+use troupe_service::{Settings, settings::Switch};
+use troupe_torch::{Adapter, Transformer};
 
 fn allow_mebibytes_more(more: usize) {
     let status = fs::read_to_string("/proc/self/status").unwrap();
@@ -26,24 +29,27 @@ fn a_micro_batch_that_does_not_fit_is_split_and_an_episode_that_does_not_is_name
         return eprintln!("skipped: the limit is on the host's memory");
     }
     tch::set_num_threads(1);
-    // Each of the feed-forward's tensors takes 24 KiB a token, and a pass keeps eight.
+    // Each of the feed-forward's tensors takes 24 KiB a token. Autograd keeps eight, and the kernels four.
     let model = Model::configured(json!({"hidden_size": 24, "intermediate_size": 6144}), |_| ());
-    let trainer = |switch| {
-        model.trainer(&model.adapter(1), |settings| {
-            (settings.train.micro_batch_tokens, settings.train.activation_checkpointing) = (10_000, switch);
-        })
+    let trainer = |switch, kernels| {
+        let mut settings = Settings::default();
+        (settings.train.micro_batch_tokens, settings.train.activation_checkpointing) = (10_000, switch);
+        let transformer = Transformer::load(&model.checkpoint, device()).unwrap().with_kernels(kernels);
+        Trainer::new(transformer, Adapter::new(model.layout.clone(), &model.adapter(1), device()), &settings, VOCAB)
     };
     let group =
         |count, length| vec![(0..count).map(|index| episode(&tokens(index, length), &[1, 2], index as f64)).collect()];
-    let (short, long) = (group(16, 128), group(2, 4000));
-    let (expected_short, expected_long) =
-        (gradient(&trainer(Switch::On), &short), gradient(&trainer(Switch::On), &long));
+    let (short, long) = (group(32, 128), group(2, 4000));
+    let [expected_short, expected_long] =
+        [&short, &long].map(|it| gradient(&trainer(Switch::On, Some(Isa::best())), it));
 
     allow_mebibytes_more(300);
-    let whole = trainer(Switch::Off);
-    assert_eq!(whole.prepare(&slices(&short)).packed_tokens().len(), 1);
-    assert_close("split", &gradient(&whole, &short), &expected_short, 1e-4);
-    let error = whole.try_gradient(&whole.prepare(&slices(&long)), None).unwrap_err().to_string();
-    assert!(error.contains("4001 tokens") && error.contains("train.activation_checkpointing"), "{error}");
-    assert_close("checkpointed", &gradient(&trainer(Switch::Auto), &long), &expected_long, 1e-4);
+    for kernels in [None, Some(Isa::best())] {
+        let whole = trainer(Switch::Off, kernels);
+        assert_eq!(whole.prepare(&slices(&short)).packed_tokens().len(), 1);
+        assert_close("split", &gradient(&whole, &short), &expected_short, 1e-4);
+        let error = whole.try_gradient(&whole.prepare(&slices(&long)), None).unwrap_err().to_string();
+        assert!(error.contains("4001 tokens") && error.contains("train.activation_checkpointing"), "{error}");
+        assert_close("checkpointed", &gradient(&trainer(Switch::Auto, kernels), &long), &expected_long, 1e-4);
+    }
 }

@@ -7,7 +7,6 @@ mod backend;
 mod constraint;
 mod cpu;
 mod engine;
-mod kernels;
 mod meter;
 mod prefix_cache;
 mod sampler;
@@ -18,11 +17,11 @@ pub use backend::{AdapterId, BLOCK_TOKENS, Backend, Batch, BlockCopy, BlockId, L
 pub use constraint::{Constraint, Kept, allows};
 pub use cpu::{CpuBackend, CpuOptions};
 pub use engine::{Engine, Policy};
-pub use kernels::Isa;
 pub use meter::Pace;
 pub use sampler::{MAX_KEPT, Sampling, sample};
 pub use scheduler::Counts;
 pub use sequence::{Generation, Request, Vocabulary};
+pub use troupe_kernels::Isa;
 
 /// Why the engine gave no reply. None of these is the model's doing, so none may be scored.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -1,9 +1,8 @@
 //! Draws one token from logits, and reports the distribution that it was drawn from.
 
-use crate::{
-    EngineError,
-    kernels::{self, Isa},
-};
+use troupe_kernels::{self as kernels, Isa};
+
+use crate::EngineError;
 
 /// The most ids that top-k or top-p keeps. They travel to the learner with every token.
 pub const MAX_KEPT: usize = 256;

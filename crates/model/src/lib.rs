@@ -3,6 +3,7 @@
 mod architecture;
 mod checkpoint;
 mod config;
+#[cfg(feature = "hub")]
 pub mod hub;
 pub mod int8;
 mod lora;

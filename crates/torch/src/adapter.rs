@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use half::bf16;
 use tch::{Device, Kind, Tensor};
-use troupe_model::{LoraLayout, Projection};
+use troupe_model::{LoraLayout, LoraPair, Projection};
 
 /// A LoRA adapter in float32. It is one flat tensor, so an optimizer step is a handful of operations.
 #[derive(Debug)]
@@ -106,6 +106,10 @@ impl Adapter {
         let Some(pair) = self.pair(layer, projection) else { return output };
         let (a, b) = (&self.matrices[2 * pair], &self.matrices[2 * pair + 1]);
         output.addmm(&(input.dropout(dropout, true).mm(&a.tr()) * self.layout.scale()), &b.tr())
+    }
+
+    pub(crate) fn pair_on(&self, layer: usize, projection: Projection) -> Option<&LoraPair> {
+        self.pair(layer, projection).map(|pair| &self.layout.pairs[pair])
     }
 
     fn pair(&self, layer: usize, projection: Projection) -> Option<usize> {

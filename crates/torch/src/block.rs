@@ -19,10 +19,10 @@ pub(crate) type Adapt<'a> = &'a dyn Fn(Projection, Tensor, &Tensor) -> Tensor;
 #[derive(Debug)]
 pub(crate) struct Block {
     /// In the order of [`Norm::ALL`].
-    norms: Vec<Option<Tensor>>,
+    pub norms: Vec<Option<Tensor>>,
     /// In the order of [`Projection::ALL`], like the next.
     matrices: Vec<Frozen>,
-    biases: Vec<Option<Tensor>>,
+    pub biases: Vec<Option<Tensor>>,
 }
 
 impl Block {
@@ -62,9 +62,14 @@ impl Block {
         self.matrices.iter().any(|matrix| matches!(matrix, Frozen::Nf4(_)))
     }
 
+    /// Its matrices, dequantized if need be.
+    pub fn dense(&self) -> Vec<Tensor> {
+        self.matrices.iter().map(Frozen::dense).collect()
+    }
+
     /// Readies the block to run, which dequantizes it if need be.
     pub fn open<'a>(&'a self, architecture: &'a Architecture, adapt: Adapt<'a>) -> OpenBlock<'a> {
-        OpenBlock { block: self, matrices: self.matrices.iter().map(Frozen::dense).collect(), architecture, adapt }
+        OpenBlock { block: self, matrices: self.dense(), architecture, adapt }
     }
 }
 

@@ -9,9 +9,10 @@
 use std::collections::HashMap;
 
 use tch::{Kind, Tensor, no_grad};
+use troupe_kernels::Isa;
 
 use crate::{
-    indices,
+    cpu, indices,
     matmul::{linear, linear_transposed},
 };
 
@@ -50,7 +51,7 @@ impl<'a> Support<'a> {
         if let Self::Ids(ids) = self { Some(ids) } else { None }
     }
 
-    fn contains(self, id: usize) -> bool {
+    pub(crate) fn contains(self, id: usize) -> bool {
         match self {
             Self::All => true,
             Self::Mask(words) => troupe_engine::allows(words, id),
@@ -77,7 +78,14 @@ pub struct Scores {
     pub entropies: Tensor,
 }
 
-pub(crate) fn score(weight: &Tensor, hidden: &Tensor, targets: &[Target], distribution: Distribution) -> Scores {
+/// With `kernels`, the sweep is theirs.
+pub(crate) fn score(
+    weight: &Tensor,
+    hidden: &Tensor,
+    targets: &[Target],
+    distribution: Distribution,
+    kernels: Option<Isa>,
+) -> Scores {
     let device = hidden.device();
     let weight = weight.narrow(0, 0, distribution.vocab as i64);
     let states = |nodes: &mut dyn Iterator<Item = usize>| {
@@ -96,7 +104,10 @@ pub(crate) fn score(weight: &Tensor, hidden: &Tensor, targets: &[Target], distri
         let supports: Vec<_> = chunk.iter().map(|&(support, _)| support).collect();
         match supports.iter().map(|support| support.ids()).collect::<Option<Vec<_>>>() {
             Some(kept) => normalize_kept(&weight, &states, &kept),
-            None => normalize_wide(&weight, &states, &supports),
+            None => match kernels.filter(|_| weight.kind() == Kind::Float) {
+                Some(isa) => cpu::normalize(isa, &weight, &states, &supports),
+                None => normalize_wide(&weight, &states, &supports),
+            },
         }
     };
     let (log_totals, means): (Vec<_>, Vec<_>) = no_grad(|| chunks.map(normalize).unzip());
@@ -181,7 +192,6 @@ mod tests {
         let masks = [vec![0x0101_0101; 137], [vec![0; 130], vec![u32::MAX; 7]].concat()];
         let masked = (0..100).map(|node| Target { node, id: 4200, support: Support::Mask(&masks[node % 2]) });
         let targets: Vec<_> = truncated.chain(masked).chain(whole).collect();
-        let ours = score(&weight, &hidden, &targets, Distribution { temperature: 0.6, vocab });
 
         let logits = hidden.to_kind(Kind::Double).mm(&weight.to_kind(Kind::Double).tr()) / 0.6;
         let excluded: Vec<bool> = (targets.iter())
@@ -201,13 +211,17 @@ mod tests {
         let gradient = |log_probs: &Tensor| {
             Tensor::run_backward(&[(log_probs * &mix).sum(None)], &[&hidden], false, false).remove(0)
         };
-        for (ours, expected) in [
-            (&ours.log_probs, &expected),
-            (&ours.entropies, &entropies),
-            (&gradient(&ours.log_probs), &gradient(&expected)),
-        ] {
-            let error = (ours - expected).abs().max().double_value(&[]);
-            assert!(error < 1e-4, "{error}");
+        let expected_gradient = gradient(&expected);
+        for kernels in Isa::available().into_iter().map(Some).chain([None]) {
+            let ours = score(&weight, &hidden, &targets, Distribution { temperature: 0.6, vocab }, kernels);
+            for (ours, expected) in [
+                (&ours.log_probs, &expected),
+                (&ours.entropies, &entropies),
+                (&gradient(&ours.log_probs), &expected_gradient),
+            ] {
+                let error = (ours - expected).abs().max().double_value(&[]);
+                assert!(error < 1e-4, "{kernels:?}: {error}");
+            }
         }
     }
 }

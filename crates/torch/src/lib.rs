@@ -3,6 +3,7 @@
 mod adapter;
 mod attention;
 mod block;
+mod cpu;
 mod hardware;
 mod head;
 mod matmul;

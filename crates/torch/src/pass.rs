@@ -12,6 +12,7 @@ use crate::{
     Adapter, Distribution, PrefixTree, Scores, Target, Transformer,
     attention::{ByLayer, View},
     block::OpenBlock,
+    cpu::{self, Keep},
     head, indices,
     matmul::linear,
     weight,
@@ -42,7 +43,24 @@ impl Transformer {
         distribution: Distribution,
     ) -> Scores {
         let residual = Pass::new(self, tree, adapter, Backward::default()).forward(|_| ());
-        head::score(&self.head, &self.finish(&residual), targets, distribution)
+        head::score(&self.head, &self.finish(&residual), targets, distribution, None)
+    }
+
+    /// The same values with no gradient, which is faster.
+    pub fn evaluate(
+        &self,
+        tree: &PrefixTree,
+        adapter: Option<&Adapter>,
+        targets: &[Target],
+        distribution: Distribution,
+    ) -> Scores {
+        no_grad(|| match self.kernels {
+            Some(isa) => {
+                let residual = cpu::Pass::new(self, tree, adapter, isa, Keep::Nothing).forward();
+                head::score(&self.head, &self.finish(&residual), targets, distribution, self.kernels)
+            }
+            None => self.score(tree, adapter, targets, distribution),
+        })
     }
 
     /// The logits after every node. They take `tokens × vocabulary` memory, which [`Self::score`] never does.
@@ -60,8 +78,15 @@ impl Transformer {
         backward: Backward,
         loss: impl FnOnce(&Tensor) -> Tensor,
     ) -> (Scores, Tensor) {
+        let score =
+            |residual: &Tensor| head::score(&self.head, &self.finish(residual), targets, distribution, self.kernels);
+        if let Some(isa) = self.kernels.filter(|_| backward.dropout == 0.0) {
+            let keep = if backward.checkpointing { Keep::Inputs } else { Keep::Activations };
+            let mut pass = cpu::Pass::new(self, tree, Some(adapter), isa, keep);
+            let (scores, upstream) = gradient_at(&pass.forward(), score, loss);
+            return (scores, pass.backward(&upstream, adapter));
+        }
         let pass = Pass::new(self, tree, Some(adapter), backward);
-        let score = |residual: &Tensor| head::score(&self.head, &self.finish(residual), targets, distribution);
         if !backward.checkpointing {
             let scores = score(&pass.forward(|_| ()));
             let gradient = adapter.gradient(&loss(&scores.log_probs));
@@ -70,9 +95,8 @@ impl Transformer {
         // One allocation, since many that outlive their neighbours would fragment the heap.
         let shape = [self.blocks.len(), tree.tokens(), self.architecture.hidden].map(|size| size as i64);
         let inputs = Tensor::empty(shape, (Kind::Float, self.device()));
-        let output = leaf(&no_grad(|| pass.forward(|(layer, input)| inputs.get(layer as i64).copy_(input))));
-        let scores = score(&output);
-        let mut upstream = Tensor::run_backward(&[loss(&scores.log_probs)], &[output], false, false).remove(0);
+        let output = no_grad(|| pass.forward(|(layer, input)| inputs.get(layer as i64).copy_(input)));
+        let (scores, mut upstream) = gradient_at(&output, score, loss);
         let gradient = adapter.flat().zeros_like();
         for layer in (0..self.blocks.len()).rev() {
             upstream = pass.backward(layer, &inputs.get(layer as i64), &upstream, adapter, &gradient);
@@ -159,6 +183,18 @@ impl<'a> Pass<'a> {
         };
         run(&self.model.blocks[layer].open(&self.model.architecture, &adapt))
     }
+}
+
+/// Scores the last block's `output`, and gives the gradient of `loss` there.
+fn gradient_at(
+    output: &Tensor,
+    score: impl FnOnce(&Tensor) -> Scores,
+    loss: impl FnOnce(&Tensor) -> Tensor,
+) -> (Scores, Tensor) {
+    let output = leaf(output);
+    let scores = score(&output);
+    let gradient = Tensor::run_backward(&[loss(&scores.log_probs)], &[output], false, false).remove(0);
+    (scores, gradient)
 }
 
 fn leaf(values: &Tensor) -> Tensor {

@@ -1,10 +1,12 @@
 //! The frozen base model.
 
 use tch::{Device, Kind, Tensor};
+use troupe_kernels::Isa;
 use troupe_model::{Architecture, Checkpoint, EMBEDDING, FINAL_NORM, ModelError, Precision, Weight, WeightSource};
 
 use crate::{
     block::{Block, load_norm, rms_norm},
+    cpu,
     weight::{self, Frozen},
 };
 
@@ -28,6 +30,7 @@ pub struct Transformer {
     pub(crate) blocks: Vec<Block>,
     final_norm: Tensor,
     pub(crate) head: Tensor,
+    pub(crate) kernels: Option<Isa>,
 }
 
 impl Transformer {
@@ -62,7 +65,15 @@ impl Transformer {
             blocks,
             architecture,
             loading,
-        })
+            kernels: None,
+        }
+        .with_kernels(cpu::kernels()))
+    }
+
+    /// Chooses the kernels of a pass in float32 on a CPU. `None` leaves it to libtorch's autograd, like any other pass.
+    #[must_use]
+    pub fn with_kernels(self, kernels: Option<Isa>) -> Self {
+        Self { kernels: kernels.filter(|_| (self.device(), self.precision()) == (Device::Cpu, Precision::F32)), ..self }
     }
 
     /// Another handle on the same memory, for another thread.
@@ -74,6 +85,7 @@ impl Transformer {
             blocks: self.blocks.iter().map(Block::share).collect(),
             final_norm: self.final_norm.shallow_clone(),
             head: self.head.shallow_clone(),
+            kernels: self.kernels,
         }
     }
 

@@ -10,12 +10,13 @@ const CPU_ALLOWANCE: usize = 2 << 30;
 pub(crate) struct Checkpointing {
     pub switch: Switch,
     allowance: usize,
+    on_cpu: bool,
 }
 
 impl Checkpointing {
     /// `memory` is a GPU's bytes.
     pub fn new(switch: Switch, memory: Option<usize>) -> Self {
-        Self { switch, allowance: memory.map_or(CPU_ALLOWANCE, |memory| memory / 8) }
+        Self { switch, allowance: memory.map_or(CPU_ALLOWANCE, |memory| memory / 8), on_cpu: memory.is_none() }
     }
 
     /// Whether a micro-batch of `tokens` is checkpointed.
@@ -24,7 +25,7 @@ impl Checkpointing {
             Switch::On => true,
             Switch::Off => false,
             // A graph through NF4 weights would hold every one of them dense.
-            Switch::Auto => footprint.quantized || footprint.activations(tokens, false) > self.allowance,
+            Switch::Auto => footprint.quantized || self.activations(footprint, tokens, false) > self.allowance,
         }
     }
 
@@ -32,8 +33,16 @@ impl Checkpointing {
     pub fn peak(&self, footprint: &Footprint, tokens: usize) -> usize {
         match (self.applies(footprint, tokens), self.applies(footprint, 1)) {
             // A smaller one is kept whole, and may then take more.
-            (true, false) => footprint.activations(tokens, true).max(self.allowance),
-            (applies, _) => footprint.activations(tokens, applies),
+            (true, false) => self.activations(footprint, tokens, true).max(self.allowance),
+            (applies, _) => self.activations(footprint, tokens, applies),
+        }
+    }
+
+    fn activations(&self, footprint: &Footprint, tokens: usize, checkpointing: bool) -> usize {
+        if self.on_cpu {
+            footprint.cpu_activations(tokens, checkpointing)
+        } else {
+            footprint.activations(tokens, checkpointing)
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 
 use anyhow::bail;
-use tch::{Tensor, no_grad};
+use tch::Tensor;
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
 use troupe_model::Precision;
@@ -75,8 +75,8 @@ impl Differentiator {
         }
     }
 
-    pub fn score(&self, batch: &MicroBatch, adapter: Option<&Adapter>) -> Scores {
-        self.model.score(&batch.tree, adapter, &batch.targets, self.distribution)
+    pub fn evaluate(&self, batch: &MicroBatch, adapter: Option<&Adapter>) -> Scores {
+        self.model.evaluate(&batch.tree, adapter, &batch.targets, self.distribution)
     }
 
     pub fn gradient(&self, batches: &[MicroBatch], inputs: Inputs) -> anyhow::Result<Gradient> {
@@ -142,7 +142,7 @@ impl Differentiator {
     fn unscaled(&self, batch: &MicroBatch, inputs: Inputs, first: usize, checkpointing: bool) -> Gradient {
         let Inputs { settings, adapter, old, updates } = inputs;
         let reference =
-            (settings.objective.beta > 0.0).then(|| no_grad(|| self.score(batch, self.reference.as_ref()).log_probs));
+            (settings.objective.beta > 0.0).then(|| self.evaluate(batch, self.reference.as_ref()).log_probs);
         let old = old.map(|old| Tensor::from_slice(&old[first..][..batch.targets.len()]).to(self.model.device()));
         let seed = seed::derive("dropout", &[settings.seed, updates, first as u64]) as u32;
         let backward = Backward { checkpointing, dropout: settings.lora.dropout, seed };

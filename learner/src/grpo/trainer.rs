@@ -1,7 +1,7 @@
 //! One step, from groups of episodes to updated weights.
 
 use anyhow::ensure;
-use tch::{Tensor, no_grad};
+use tch::Tensor;
 use tokio_util::sync::CancellationToken;
 use tracing::debug;
 use troupe_proto::Episode;
@@ -260,7 +260,8 @@ impl Trainer {
 
     /// Scores the tokens that the model wrote in `episode`, in order.
     pub fn score(&self, episode: &Episode) -> Scores {
-        self.frozen.score(&MicroBatch::unweighted([episode]), Some(&self.adapter))
+        let batch = MicroBatch::unweighted([episode]);
+        self.frozen.model.score(&batch.tree, Some(&self.adapter), &batch.targets, self.frozen.distribution)
     }
 
     /// With nothing to train, a few episodes still show whether the sampler agrees with the learner.
@@ -276,7 +277,7 @@ impl Trainer {
         if batch.targets.is_empty() {
             return (batch, Vec::new(), Vec::new());
         }
-        let scores = no_grad(|| self.frozen.score(&batch, Some(&self.adapter)));
+        let scores = self.frozen.evaluate(&batch, Some(&self.adapter));
         (batch, to_vec(&scores.log_probs), to_vec(&scores.entropies))
     }
 

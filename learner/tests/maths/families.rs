@@ -121,11 +121,16 @@ fn logits_match_transformers() {
 #[test]
 fn gradients_match_peft_with_and_without_checkpointing() {
     for family in NAMES.map(Family::read) {
-        for checkpointing in [false, true] {
-            let backward = Backward { checkpointing, ..Backward::default() };
-            let (log_probs, gradient) = family.differentiate(&family.model(Precision::F32, false), backward);
-            assert_close(family.name, &log_probs, &family.expected("log_probs", &[TOKENS - 1]), 2e-5);
-            assert_close(family.name, &gradient, &family.expected_gradient(), 2e-4);
+        // Autograd, which a GPU trains with, and then each set of a CPU's kernels.
+        for kernels in [None].into_iter().chain(Isa::available().into_iter().map(Some)) {
+            let (model, name) =
+                (family.model(Precision::F32, false).with_kernels(kernels), format!("{} on {kernels:?}", family.name));
+            for checkpointing in [false, true] {
+                let (log_probs, gradient) =
+                    family.differentiate(&model, Backward { checkpointing, ..Backward::default() });
+                assert_close(&name, &log_probs, &family.expected("log_probs", &[TOKENS - 1]), 2e-5);
+                assert_close(&name, &gradient, &family.expected_gradient(), 2e-4);
+            }
         }
     }
 }

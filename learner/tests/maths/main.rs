@@ -2,6 +2,7 @@
 #![cfg(test)]
 
 mod families;
+mod kernels;
 mod loss;
 mod precision;
 mod reference;

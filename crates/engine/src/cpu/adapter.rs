@@ -3,12 +3,10 @@
 use std::collections::HashMap;
 
 use half::bf16;
+use troupe_kernels::{Isa, LANES, Pool, Strided, float_gemm};
 use troupe_model::{LoraLayout, LoraPair};
 
-use crate::{
-    EngineError, check_adapter,
-    kernels::{Isa, LANES, Pool, Strided, float_gemm},
-};
+use crate::{EngineError, check_adapter};
 
 #[derive(Clone, Default)]
 struct Pair {

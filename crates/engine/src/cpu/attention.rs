@@ -6,6 +6,7 @@
 use std::ops::Range;
 
 use half::f16;
+use troupe_kernels::{self as kernels, Isa, Pool, Strided, float_gemm};
 use troupe_model::{Architecture, Norm};
 
 use super::{
@@ -14,11 +15,7 @@ use super::{
     kv_cache::{Head, KvCache, value_stride},
     linear::Rows,
 };
-use crate::{
-    BLOCK_TOKENS, BlockCopy, BlockId,
-    kernels::{self, Isa, Pool, Strided, float_gemm},
-    visible,
-};
+use crate::{BLOCK_TOKENS, BlockCopy, BlockId, visible};
 
 /// The most tokens that one task takes, which bounds its scores.
 const TOKENS_PER_TASK: usize = 16;

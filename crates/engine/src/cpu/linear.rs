@@ -1,13 +1,13 @@
 //! Projections in two phases: threads first split the rows, to prepare the input and apply the adapters,
 //! and then split the base model's weights, so that each weight is read once for the whole pass.
 
+use troupe_kernels::{Isa, Pool, QuantizedBlock, Strided, int8_gemm, quantize};
 use troupe_model::{
     LoraLayout, Projection,
     int8::{self, BLOCK, PANEL},
 };
 
 use super::{Token, block::Block};
-use crate::kernels::{Isa, Pool, QuantizedBlock, Strided, int8_gemm, quantize};
 
 /// The most rows that one task of the first phase takes.
 const ROWS_PER_TASK: usize = 24;

@@ -9,6 +9,7 @@ mod linear;
 use std::collections::HashMap;
 
 use half::bf16;
+use troupe_kernels::{self as kernels, Isa, Pool};
 use troupe_model::{EMBEDDING, FINAL_NORM, LoraLayout, Norm, Projection, int8};
 
 use self::{
@@ -18,10 +19,7 @@ use self::{
     kv_cache::KvCache,
     linear::{Linear, Rows, Scratch},
 };
-use crate::{
-    AdapterId, Backend, Batch, BlockId, EngineError, Logits,
-    kernels::{self, Isa, Pool},
-};
+use crate::{AdapterId, Backend, Batch, BlockId, EngineError, Logits};
 
 /// What the CPU backend may use.
 #[derive(Clone, Copy, Debug)]

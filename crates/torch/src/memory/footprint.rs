@@ -4,6 +4,7 @@ use troupe_model::{Architecture, Precision, Projection, nf4};
 
 use crate::{
     attention::MAX_SEGMENT,
+    cpu,
     head::{CHUNK_IDS, CHUNK_KEPT, CHUNK_ROWS},
     pass::FEED_FORWARD_ROWS,
     sampler::{GATHERED_POSITIONS, GPU_PASS_TOKENS, HEAD_ROWS},
@@ -70,6 +71,21 @@ impl Footprint<'_> {
         } else {
             masks + layers * (attention + feed_forward(tokens) + self.dense_block()) + gradients.max(head)
         }
+    }
+
+    /// The same on a CPU, where Troupe's own kernels keep less, if they take the pass.
+    pub fn cpu_activations(&self, tokens: usize, checkpointing: bool) -> usize {
+        if self.precision != Precision::F32 || self.dropout || cpu::kernels().is_none() {
+            return self.activations(tokens, checkpointing);
+        }
+        let Architecture { layers, hidden, intermediate, ref variant, .. } = *self.architecture;
+        let ([query, _], kv) = (self.architecture.shape(Projection::Query), self.kv_width());
+        let norms = usize::from(variant.head_norms) * (query + kv / 2) + usize::from(variant.output_norms) * 2 * hidden;
+        let attention = 2 * hidden + 2 * query + kv + norms;
+        let kept = if checkpointing { layers * hidden + attention } else { layers * (attention + 2 * intermediate) };
+        // The gradients that pass between strips, or else the head's copies of the stream.
+        let passing = (4 * hidden + 4 * query).max(8 * hidden);
+        FLOAT * tokens * (kept + passing) + self.dense_block() + self.dequantizing()
     }
 
     /// What sampling `episodes` at once takes beside the KV cache, with `versions` of the adapter loaded.

@@ -1,7 +1,9 @@
 //! How much memory a run takes, and surviving when it runs out.
 
+mod allocator;
 mod exhaustion;
 mod footprint;
 
+pub use allocator::retain_freed;
 pub use exhaustion::{OutOfMemory, within};
 pub use footprint::{Footprint, kv_bytes_per_token};

@@ -6,10 +6,10 @@ use half::{bf16, f16};
 use troupe_model::int8::QUAD;
 
 /// Numbers in a vector. Narrower hardware uses several registers for one.
-pub(crate) const LANES: usize = 16;
+pub const LANES: usize = 16;
 
 /// A value of such a type proves that the CPU has its instructions.
-pub(crate) trait Simd: Copy {
+pub trait Simd: Copy {
     type Floats: Copy;
     type Ints: Copy;
     /// Four int8 weights in each lane, ready for [`Self::dot`].

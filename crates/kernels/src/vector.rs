@@ -5,7 +5,36 @@ use std::f32::consts::{FRAC_2_SQRT_PI, LOG2_E, SQRT_2};
 
 use troupe_model::Activation;
 
-use super::{Isa, dispatch, simd::LANES};
+use crate::{Isa, isa::dispatch, simd::LANES};
+
+/// GELU is `x` times the sigmoid of `GELU[0] · (x + GELU[1] · x³)`.
+pub(crate) const GELU: [f32; 2] = [SQRT_2 * FRAC_2_SQRT_PI, 0.044_715];
+
+pub(crate) type Lanes = [f32; LANES];
+
+/// A vector with `$each` in every lane. Unlike a closure, this is always inlined.
+macro_rules! lanes {
+    (|$lane:ident| $each:expr) => {{
+        let mut out = [0.0; LANES];
+        #[allow(clippy::needless_range_loop)]
+        for $lane in 0..LANES {
+            out[$lane] = $each;
+        }
+        out
+    }};
+}
+pub(crate) use lanes;
+
+/// The vector at `index` of every row, where rows have `vectors` each.
+#[inline(always)]
+pub(crate) fn column(rows: &[f32], index: usize, vectors: usize) -> impl Iterator<Item = &Lanes> {
+    rows.as_chunks().0.chunks_exact(vectors).map(move |row| &row[index])
+}
+
+#[inline(always)]
+pub(crate) fn column_mut(rows: &mut [f32], index: usize, vectors: usize) -> impl Iterator<Item = &mut Lanes> {
+    rows.as_chunks_mut().0.chunks_exact_mut(vectors).map(move |row| &mut row[index])
+}
 
 /// Folds element `i` into lane `i % LANES`, and then the lanes together.
 #[inline(always)]
@@ -25,7 +54,7 @@ fn reduce(values: &[f32], start: f32, map: impl Fn(f32) -> f32, combine: impl Fn
 
 /// `eˣ` to a few units in the last place. It is exactly 0 below −87, and stops growing at 88.
 #[inline(always)]
-fn exp(x: f32) -> f32 {
+pub(crate) fn exp(x: f32) -> f32 {
     const ROUND: f32 = 12_582_912.0;
     // ln 2 in two parts, the first so short that multiplying it by `n` is exact.
     const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
@@ -40,12 +69,12 @@ fn exp(x: f32) -> f32 {
 }
 
 /// The largest value, NaN aside.
-pub(crate) fn max(isa: Isa, values: &[f32]) -> f32 {
+pub fn max(isa: Isa, values: &[f32]) -> f32 {
     dispatch!(isa, |_| reduce(values, f32::NEG_INFINITY, |x| x, |a, b| if b > a { b } else { a }))
 }
 
 /// Replaces each value with `exp((value − shift) · scale)`, and returns their sum.
-pub(crate) fn exp_sum(isa: Isa, values: &mut [f32], shift: f32, scale: f32) -> f32 {
+pub fn exp_sum(isa: Isa, values: &mut [f32], shift: f32, scale: f32) -> f32 {
     dispatch!(isa, |_| {
         for value in values.iter_mut() {
             *value = exp((*value - shift) * scale);
@@ -55,7 +84,7 @@ pub(crate) fn exp_sum(isa: Isa, values: &mut [f32], shift: f32, scale: f32) -> f
 }
 
 /// Writes the first `weight.len()` of `input`, divided by their root mean square and times `weight`.
-pub(crate) fn rms_norm(isa: Isa, input: &[f32], weight: &[f32], epsilon: f32, out: &mut [f32]) {
+pub fn rms_norm(isa: Isa, input: &[f32], weight: &[f32], epsilon: f32, out: &mut [f32]) {
     dispatch!(isa, |_| {
         let squares = reduce(&input[..weight.len()], 0.0, |x| x * x, |a, b| a + b);
         let inverse = (squares / weight.len() as f32 + epsilon).sqrt().recip();
@@ -66,7 +95,7 @@ pub(crate) fn rms_norm(isa: Isa, input: &[f32], weight: &[f32], epsilon: f32, ou
 }
 
 /// Writes `activation(gate) · up`. Both activations are `x` times the sigmoid of a polynomial in `x`.
-pub(crate) fn gate(isa: Isa, activation: Activation, gate: &[f32], up: &[f32], out: &mut [f32]) {
+pub fn gate(isa: Isa, activation: Activation, gate: &[f32], up: &[f32], out: &mut [f32]) {
     #[inline(always)]
     fn each(gate: &[f32], up: &[f32], out: &mut [f32], polynomial: impl Fn(f32) -> f32) {
         for ((out, &gate), up) in out.iter_mut().zip(gate).zip(up) {
@@ -75,12 +104,12 @@ pub(crate) fn gate(isa: Isa, activation: Activation, gate: &[f32], up: &[f32], o
     }
     dispatch!(isa, |_| match activation {
         Activation::Silu => each(gate, up, out, |x| x),
-        Activation::GeluTanh => each(gate, up, out, |x| SQRT_2 * FRAC_2_SQRT_PI * (x + 0.044_715 * x * x * x)),
+        Activation::GeluTanh => each(gate, up, out, |x| GELU[0] * (x + GELU[1] * x * x * x)),
     });
 }
 
 /// Writes one head, rotated for its position. `rotation` holds the cosines, then the sines.
-pub(crate) fn rotate(isa: Isa, head: &[f32], rotation: &[f32], out: &mut [f32]) {
+pub fn rotate(isa: Isa, head: &[f32], rotation: &[f32], out: &mut [f32]) {
     let half = rotation.len() / 2;
     let (cos, sin, x, y) = (&rotation[..half], &rotation[half..][..half], &head[..half], &head[half..][..half]);
     let (out_x, out_y) = out[..2 * half].split_at_mut(half);

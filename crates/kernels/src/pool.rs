@@ -4,8 +4,9 @@
 //! works too, and waits only for workers that joined in, so a descheduled one delays nobody.
 
 use std::{
+    any::Any,
     hint, io,
-    panic::{AssertUnwindSafe, catch_unwind},
+    panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
     sync::{
         Arc, Mutex, PoisonError, RwLock, TryLockError,
         atomic::{AtomicBool, AtomicUsize, Ordering},
@@ -23,11 +24,13 @@ struct Shared {
     /// Workers run the job under a read lock, so taking the write lock waits for them.
     job: RwLock<Option<Job<'static>>>,
     phase: AtomicUsize,
-    panicked: AtomicBool,
+    panic: Mutex<Option<Box<dyn Any + Send>>>,
     closed: AtomicBool,
 }
 
-pub(crate) struct Pool {
+/// Threads that share out the items of one phase at a time. By default there is only the caller's.
+#[derive(Default)]
+pub struct Pool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
 }
@@ -35,7 +38,7 @@ pub(crate) struct Pool {
 impl Pool {
     /// A pool of `threads`, the caller's included.
     pub fn new(threads: usize) -> io::Result<Self> {
-        let mut pool = Self { shared: Arc::default(), workers: Vec::new() };
+        let mut pool = Self::default();
         for index in 1..threads {
             let shared = Arc::clone(&pool.shared);
             pool.workers.push(thread::Builder::new().name(format!("kernel-{index}")).spawn(move || shared.work())?);
@@ -43,6 +46,7 @@ impl Pool {
         Ok(pool)
     }
 
+    /// How many there are, the caller's included.
     pub fn threads(&self) -> usize {
         self.workers.len() + 1
     }
@@ -66,7 +70,17 @@ impl Pool {
         self.wake();
         job();
         drop(withdraw);
-        assert!(!self.shared.panicked.load(Ordering::Relaxed), "a kernel panicked");
+        let panic = self.shared.panic.lock().unwrap_or_else(PoisonError::into_inner).take();
+        if let Some(panic) = panic {
+            resume_unwind(panic);
+        }
+    }
+
+    /// The same, with what the calls return, in the items' order.
+    pub fn map<T: Send, U: Send>(&self, items: impl IntoIterator<Item = T>, each: impl Fn(T) -> U + Sync) -> Vec<U> {
+        let mut slots: Vec<_> = items.into_iter().map(|item| (Some(item), None)).collect();
+        self.for_each(&mut slots, |(item, result)| *result = item.take().map(&each));
+        slots.into_iter().filter_map(|(_, result)| result).collect()
     }
 
     fn wake(&self) {
@@ -108,9 +122,9 @@ impl Shared {
             seen = self.phase.load(Ordering::Acquire);
             // A held write lock means that this phase is over.
             if let Ok(Some(job)) = self.job.try_read().as_deref()
-                && catch_unwind(AssertUnwindSafe(job)).is_err()
+                && let Err(panic) = catch_unwind(AssertUnwindSafe(job))
             {
-                self.panicked.store(true, Ordering::Relaxed);
+                *self.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(panic);
             }
         }
     }
@@ -148,9 +162,9 @@ mod tests {
         let result = catch_unwind(AssertUnwindSafe(|| {
             pool.for_each(0..2, |_| {
                 both.wait();
-                assert_eq!(thread::current().id(), caller);
+                assert!(thread::current().id() == caller, "from the worker");
             });
         }));
-        assert!(result.is_err());
+        assert_eq!(result.unwrap_err().downcast_ref(), Some(&"from the worker"));
     }
 }

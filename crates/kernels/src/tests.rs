@@ -4,7 +4,7 @@ use half::{bf16, f16};
 use proptest::{collection::vec, prelude::*};
 use troupe_model::int8::{self, BLOCK, Matrix, PANEL};
 
-use super::{float_gemm::Narrow, *};
+use super::{float_gemm::Element, *};
 
 /// Mostly ordinary values, with zeros, outliers, and blocks that would saturate a careless kernel.
 fn floats(count: usize) -> impl Strategy<Value = Vec<f32>> {
@@ -43,7 +43,7 @@ fn dequantized(blocks: &[QuantizedBlock]) -> Vec<f64> {
         .collect()
 }
 
-fn check_float_gemm<B: Narrow + Into<f64>>(([m, k, n], a, b, c): &Product, narrow: fn(f32) -> B) {
+fn check_float_gemm<B: Element + Into<f64>>(([m, k, n], a, b, c): &Product, narrow: fn(f32) -> B) {
     let b: Vec<B> = b.iter().copied().map(narrow).collect();
     for isa in Isa::available() {
         let mut out = c.clone();
@@ -87,6 +87,24 @@ proptest! {
     fn float_gemm_matches_the_plain_loop(product in product(1..40usize, (1..9usize).prop_map(|n| n * LANES))) {
         check_float_gemm(&product, f16::from_f32);
         check_float_gemm(&product, bf16::from_f32);
+    }
+
+    #[test]
+    fn strip_gemm_matches_the_plain_loop_however_the_matrix_lies(
+        ([m, k, n], a, b, c) in product(prop_oneof![8 => 1..40usize, 2 => 120..300usize, 1 => 1020..1030usize], 1..90usize),
+    ) {
+        let (a, b) = (View::new(&a, k), View::new(&b, n));
+        let (transposed, right) = (Strip::of(a.t()), Strip::of(b));
+        for isa in Isa::available() {
+            for left in [a, transposed.view().t()] {
+                let mut out = Strip::of(View::new(&c, n));
+                strip_gemm(isa, left, &right, &mut out);
+                for (row, column) in (0..m * n).map(|index| (index / n, index % n)) {
+                    let terms = (0..k).map(|i| f64::from(a.values[row * k + i]) * f64::from(b.values[i * n + column]));
+                    assert_sum(isa, out.rows(row..row + 1)[column], terms.chain([c[row * n + column].into()]));
+                }
+            }
+        }
     }
 
     #[test]
@@ -154,4 +172,17 @@ fn a_nan_is_not_quantized_away() {
     let mut activations = [1.0; BLOCK];
     activations[5] = f32::NAN;
     assert!(Isa::available().into_iter().all(|isa| quantized(isa, &activations)[0].scale.is_nan()));
+}
+
+#[test]
+fn every_set_that_the_machine_lists_is_found() {
+    let flags = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let sets =
+        [("avx512_vnni", "avx512-vnni"), ("avx_vnni", "avx-vnni"), ("avx2", "avx2"), ("asimddp", "neon-dotprod")];
+    let listed = sets.into_iter().filter(|(flag, _)| flags.split_whitespace().any(|word| word == *flag));
+    // An emulator shows its host's flags, so whoever runs one says what to expect.
+    let emulated = std::env::var("TEST_KERNELS").ok();
+    let expected = emulated.as_deref().map_or_else(|| listed.map(|(_, name)| name).collect(), |name| vec![name]);
+    let found: Vec<_> = Isa::available().into_iter().map(Isa::name).collect();
+    assert!(expected.iter().all(|name| found.contains(name)), "{expected:?}, but only {found:?}");
 }

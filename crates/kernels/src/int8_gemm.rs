@@ -5,8 +5,10 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 use troupe_model::int8::{BLOCK, BlockScales, BlockValues, Matrix, PANEL, QUAD, round_to_i8, spread};
 
-use super::{
-    Isa, Pool, dispatch, row_tiles,
+use crate::{
+    Isa, Pool,
+    isa::dispatch,
+    row_tiles,
     simd::{LANES, Simd},
     with_rows,
 };
@@ -18,15 +20,15 @@ const CACHE_LINE: usize = 64;
 /// [`BLOCK`] activations of one row. Rows never share a scale, so a row's result does not depend on its neighbours.
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct QuantizedBlock {
-    pub values: [[i8; QUAD]; BLOCK / QUAD],
-    pub scale: f32,
+pub struct QuantizedBlock {
+    pub(crate) values: [[i8; QUAD]; BLOCK / QUAD],
+    pub(crate) scale: f32,
     /// −128 times the sum of the values; see [`Simd::start_dot`].
-    pub bias: i32,
+    pub(crate) bias: i32,
 }
 
 /// Spreads and rounds `activations`, whose length is a multiple of [`BLOCK`]. NaN and infinity survive, in the scale.
-pub(crate) fn quantize(isa: Isa, activations: &[f32], out: &mut [QuantizedBlock]) {
+pub fn quantize(isa: Isa, activations: &[f32], out: &mut [QuantizedBlock]) {
     dispatch!(isa, |_| {
         for (activations, out) in activations.as_chunks::<BLOCK>().0.iter().zip(out) {
             let activations = spread(*activations);
@@ -57,7 +59,7 @@ struct Task<'a> {
 unsafe impl Send for Task<'_> {}
 
 /// For each `(matrix, out)`, adds `input · matrixᵀ` to `out`, whose rows are as wide as the matrix's panels.
-pub(crate) fn int8_gemm<const N: usize>(
+pub fn int8_gemm<const N: usize>(
     isa: Isa,
     pool: &Pool,
     input: &[QuantizedBlock],

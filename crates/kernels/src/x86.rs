@@ -1,0 +1,118 @@
+//! [`Simd`] for AVX2, for AVX2 with VNNI, and for AVX-512 with VNNI.
+
+use std::arch::x86_64::*;
+
+use bytemuck::cast;
+use half::{bf16, f16};
+use troupe_model::int8::QUAD;
+
+use crate::{
+    isa::{intrinsics, registers, token},
+    simd::{LANES, Simd},
+};
+
+token!(Avx2, is_x86_feature_detected, "avx2", "fma", "f16c");
+token!(AvxVnni, is_x86_feature_detected, "avx2", "fma", "f16c", "avxvnni");
+#[rustfmt::skip]
+token!(Avx512, is_x86_feature_detected, "avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni");
+
+macro_rules! halves {
+    (|$half:ident| $each:expr) => {
+        registers!([0 1] |$half| $each)
+    };
+}
+
+/// All that the two sets with 256-bit registers share, which is all but the int8 product.
+macro_rules! avx2_floats {
+    () => {
+        type Floats = [__m256; 2];
+        type Ints = [__m256i; 2];
+
+        const WIDE: bool = false;
+
+        intrinsics! {
+            fn splat(value: f32) -> Self::Floats { [_mm256_set1_ps(value); 2] }
+            fn load(values: &[f32; LANES]) -> Self::Floats { cast(*values) }
+            fn load_f16(values: &[f16; LANES]) -> Self::Floats {
+                halves!(|h| _mm256_cvtph_ps(cast::<_, [__m128i; 2]>(*values)[h]))
+            }
+            fn load_bf16(values: &[bf16; LANES]) -> Self::Floats {
+                halves!(|h| cast(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(cast::<_, [__m128i; 2]>(*values)[h]))))
+            }
+            fn store(values: Self::Floats, out: &mut [f32; LANES]) { *out = cast(values) }
+            fn mul(a: Self::Floats, b: Self::Floats) -> Self::Floats { halves!(|h| _mm256_mul_ps(a[h], b[h])) }
+            fn mul_add(a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats {
+                halves!(|h| _mm256_fmadd_ps(a[h], b[h], c[h]))
+            }
+            fn to_floats(sums: Self::Ints) -> Self::Floats { halves!(|h| _mm256_cvtepi32_ps(sums[h])) }
+            fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+        }
+    };
+}
+
+impl Simd for Avx2 {
+    avx2_floats!();
+
+    /// The weights and their magnitudes.
+    type Quads = [(__m256i, __m256i); 2];
+
+    intrinsics! {
+        fn load_quads(weights: &[[i8; QUAD]; LANES]) -> Self::Quads {
+            let weights: [__m256i; 2] = cast(*weights);
+            halves!(|h| (weights[h], _mm256_abs_epi8(weights[h])))
+        }
+        fn start_dot(_bias: i32) -> Self::Ints { [_mm256_setzero_si256(); 2] }
+        fn dot(sums: Self::Ints, weights: Self::Quads, activations: [i8; QUAD]) -> Self::Ints {
+            // The multiply takes one unsigned operand, so the weights' signs move to the activations.
+            // Two products of magnitudes up to 128 and 127 cannot saturate its 16 bits.
+            let activations = _mm256_set1_epi32(cast(activations));
+            halves!(|h| {
+                let pairs = _mm256_maddubs_epi16(weights[h].1, _mm256_sign_epi8(activations, weights[h].0));
+                _mm256_add_epi32(sums[h], _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
+            })
+        }
+    }
+}
+
+impl Simd for AvxVnni {
+    avx2_floats!();
+
+    /// The weights plus 128, as for [`Avx512`].
+    type Quads = [__m256i; 2];
+
+    intrinsics! {
+        fn load_quads(weights: &[[i8; QUAD]; LANES]) -> Self::Quads {
+            halves!(|h| _mm256_xor_si256(cast::<_, [__m256i; 2]>(*weights)[h], _mm256_set1_epi8(i8::MIN)))
+        }
+        fn start_dot(bias: i32) -> Self::Ints { [_mm256_set1_epi32(bias); 2] }
+        fn dot(sums: Self::Ints, weights: Self::Quads, activations: [i8; QUAD]) -> Self::Ints {
+            halves!(|h| _mm256_dpbusd_avx_epi32(sums[h], weights[h], _mm256_set1_epi32(cast(activations))))
+        }
+    }
+}
+
+impl Simd for Avx512 {
+    type Floats = __m512;
+    type Ints = __m512i;
+    /// The weights plus 128, since VNNI takes one unsigned operand. The bias of `start_dot` takes that back.
+    type Quads = __m512i;
+
+    const WIDE: bool = true;
+
+    intrinsics! {
+        fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
+        fn load(values: &[f32; LANES]) -> __m512 { cast(*values) }
+        fn load_f16(values: &[f16; LANES]) -> __m512 { _mm512_cvtph_ps(cast(*values)) }
+        fn load_bf16(values: &[bf16; LANES]) -> __m512 { cast(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(cast(*values)))) }
+        fn store(values: __m512, out: &mut [f32; LANES]) { *out = cast(values) }
+        fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
+        fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
+        fn load_quads(weights: &[[i8; QUAD]; LANES]) -> __m512i { _mm512_xor_si512(cast(*weights), _mm512_set1_epi8(i8::MIN)) }
+        fn start_dot(bias: i32) -> __m512i { _mm512_set1_epi32(bias) }
+        fn dot(sums: __m512i, weights: __m512i, activations: [i8; QUAD]) -> __m512i {
+            _mm512_dpbusd_epi32(sums, weights, _mm512_set1_epi32(cast(activations)))
+        }
+        fn to_floats(sums: __m512i) -> __m512 { _mm512_cvtepi32_ps(sums) }
+        fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+    }
+}

@@ -1,0 +1,76 @@
+//! Cuts a pass's tokens into strips, and gives each thread an equal share of them.
+
+use std::ops::Range;
+
+use tch::{Device, Kind, Tensor};
+use troupe_kernels::{Isa, LANES, Pool, STRIP_TOKENS, Strip, View};
+
+use super::memory::{floats, floats_mut};
+
+pub(super) struct Partition {
+    pub isa: Isa,
+    pub pool: Pool,
+    /// Each one's tokens.
+    pub strips: Vec<Range<usize>>,
+    /// Consecutive strips in a share. Shares are fixed, so that a gradient is always summed in the same order.
+    share: usize,
+}
+
+impl Partition {
+    /// It takes as many threads as libtorch has, since libtorch is idle meanwhile.
+    pub fn new(tokens: usize, isa: Isa) -> Self {
+        let (threads, vectors) = (tch::get_num_threads().max(1) as usize, tokens.div_ceil(LANES));
+        let share = vectors.div_ceil(threads).div_ceil(STRIP_TOKENS / LANES).max(1);
+        let count = vectors.min(share * threads);
+        let edge = |index: usize| tokens.min(index * vectors / count * LANES);
+        let strips = (0..count).map(|index| edge(index)..edge(index + 1)).collect();
+        // A system that has no thread to spare still has the caller's.
+        Self { isa, pool: Pool::new(threads).unwrap_or_default(), strips, share }
+    }
+
+    /// Calls `each` with every strip's index and item.
+    pub fn map<T: Send, U: Send>(
+        &self,
+        items: impl IntoIterator<Item = T>,
+        each: impl Fn(usize, T) -> U + Sync,
+    ) -> Vec<U> {
+        self.map_with(&mut self.states(), items, |(), index, item| each(index, item))
+    }
+
+    /// One for each share.
+    pub fn states<S: Default>(&self) -> Vec<S> {
+        self.strips.chunks(self.share).map(|_| S::default()).collect()
+    }
+
+    /// [`Self::map`], with the state of the strip's share too.
+    pub fn map_with<S: Send, T: Send, U: Send>(
+        &self,
+        states: &mut [S],
+        items: impl IntoIterator<Item = T>,
+        each: impl Fn(&mut S, usize, T) -> U + Sync,
+    ) -> Vec<U> {
+        let mut items = items.into_iter().enumerate();
+        let shares = states.iter_mut().map(|state| (state, items.by_ref().take(self.share).collect::<Vec<_>>()));
+        let results = self.pool.map(shares, |(state, items)| {
+            items.into_iter().map(|(index, item)| each(state, index, item)).collect::<Vec<_>>()
+        });
+        results.into_iter().flatten().collect()
+    }
+
+    /// A tensor with a row for each token, as strips.
+    pub fn split(&self, rows: &Tensor) -> Vec<Strip> {
+        let rows = rows.contiguous();
+        let view = View::new(floats(&rows), rows.size()[1] as usize);
+        self.map(&self.strips, |_, tokens| Strip::of(view.rows(tokens.clone()).t()))
+    }
+
+    /// The reverse.
+    pub fn join(&self, strips: &[Strip]) -> Tensor {
+        let (tokens, width) = (self.strips.last().map_or(0, |last| last.end), strips[0].height());
+        let mut rows = Tensor::zeros([tokens as i64, width as i64], (Kind::Float, Device::Cpu));
+        for (strip, tokens) in strips.iter().zip(&self.strips) {
+            strip.view().t().add_to(&mut floats_mut(&mut rows)[tokens.start * width..], width);
+        }
+        rows
+    }
+}
