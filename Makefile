@@ -95,11 +95,10 @@ test-gpu: build .venv/peers.done
 	$(VENV)/python benches/against_trl.py --learner $(BIN)/learner --device cuda \
 		$(if $(WORKLOADS),--workloads $(WORKLOADS),--run-file examples/helpdesk/run.toml) $(ARGS)
 
-# WORKLOADS is a folder with routing.toml and gsm8k.toml; see docs/results.md.
-bench: build .venv/peers.done
-	$(if $(WORKLOADS),,$(error set WORKLOADS to the folder that holds routing.toml and gsm8k.toml))
-	$(VENV)/python benches/against_trl.py --learner $(BIN)/learner --workloads $(WORKLOADS) $(ARGS)
-	$(VENV)/python benches/learning_curve.py --learner $(BIN)/learner $(WORKLOADS)/routing.toml
+# WORKLOADS is a folder with routing.toml and gsm8k.toml; without it, their rows are left out.
+# ARGS go to benches/speed.py, as in ARGS="--only llama pass --rounds 3".
+bench: build .venv/peers.done .venv/python.done .venv/bench.done
+	$(VENV)/python benches/speed.py --learner $(BIN)/learner $(if $(WORKLOADS),--workloads $(WORKLOADS)) $(ARGS)
 
 # What the test targets install into the one virtual environment, so that two of them can then run at once.
 .PHONY: test-tools

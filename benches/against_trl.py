@@ -12,18 +12,14 @@ import sys
 import tomllib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from itertools import pairwise
 from pathlib import Path
 from statistics import mean, median
 
-from runs import execute, fail, machine, print_table, run_learner
-
-# glibc returns large tensors to the kernel and faults them in again, which slows TRL. These settings stop that, at a
-# cost in memory. So TRL is timed with them and weighed without them: its best on both counts.
-KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(8 << 30), "MALLOC_TOP_PAD_": str(256 << 20)}
+from runs import execute, fail, machine, positive, print_table, run_learner
+from sides import KEEP_MEMORY
 
 # For each workload, the least that TRL's figure may be as a multiple of Troupe's.
-TARGETS = {"routing": {"step_seconds": 5.0, "peak_rss_mib": 2.0}, "gsm8k": {"step_seconds": 2.5}}
+TARGETS = {"routing": {"step_seconds": 10.0, "peak_rss_mib": 3.0}, "gsm8k": {"step_seconds": 4.0}}
 LABELS = {"step_seconds": "median step, s", "peak_rss_mib": "peak RSS, MiB", "completion_tokens": "tokens a reply"}
 
 Figures = dict[str, float]
@@ -58,9 +54,8 @@ def measure_troupe(learner: Path, run_file: Path, steps: int, device: str) -> Fi
     # TRL runs groups with equal rewards through the model, so Troupe may not skip them.
     settings = {"train.steps": steps, "train.uniform_groups": "train", "eval.every": 0, "device": device}
     run = run_learner(learner, run_file, settings)
-    clock = [0.0, *(line["wall_seconds"] for line in run.metrics)]
     return {
-        "step_seconds": median(end - start for start, end in pairwise(clock)),
+        "step_seconds": median(run.step_seconds()),
         "peak_rss_mib": run.peak_rss_mib,
         "completion_tokens": mean(line["completion_tokens_mean"] for line in run.metrics),
     }
@@ -98,12 +93,6 @@ def compare(learner: Path, peer: Path, run_file: Path, steps: int, rounds: int, 
         met = None if target is None else ratio >= target
         comparisons.append(Comparison(run_file.stem, figure, troupe, trl, ratios, ratio, target, met))
     return comparisons
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
-    return int(text)
 
 
 def main() -> None:

@@ -56,17 +56,15 @@ def train(learner: Path, run_file: Path, seed: int) -> Curve:
     return Curve(seed, rewards, seconds, mean(kl), max(kl))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("run_file", type=Path)
-    parser.add_argument("--learner", type=Path, required=True, help="the learner binary")
-    args = parser.parse_args()
+def enough_pass(curves: list[Curve]) -> bool:
+    return sum(curve.passes() for curve in curves) >= SEEDS_NEEDED
 
-    curves = [train(args.learner, args.run_file, seed) for seed in SEEDS]
+
+def print_curves(curves: list[Curve], run_file: Path) -> None:
     passed = sum(curve.passes() for curve in curves)
-    met = passed >= SEEDS_NEEDED
+    met = enough_pass(curves)
     steps = sorted(curves[0].reward_by_step)
-    print(f"{machine()}. Held-out reward_mean on {args.run_file.name}.\n")
+    print(f"{machine()}. Held-out reward_mean on {run_file.name}.\n")
     print_table(
         ["Seed", *(f"Step {step}" for step in steps), f"Time to {TARGET_REWARD}", "Mean sampler_kl", "Largest"],
         (curve.row(steps) for curve in curves),
@@ -75,6 +73,17 @@ def main() -> None:
         f"{passed} of {len(SEEDS)} seeds reached {TARGET_REWARD} with a mean sampler_kl under {MAX_SAMPLER_KL}. "
         f"Target of {SEEDS_NEEDED}: {'met' if met else 'MISSED'}.\n"
     )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("run_file", type=Path)
+    parser.add_argument("--learner", type=Path, required=True, help="the learner binary")
+    args = parser.parse_args()
+
+    curves = [train(args.learner, args.run_file, seed) for seed in SEEDS]
+    met = enough_pass(curves)
+    print_curves(curves, args.run_file)
     print(json.dumps({"machine": machine(), "curves": [asdict(curve) for curve in curves], "met": met}))
     sys.exit(0 if met else 1)
 

@@ -9,6 +9,7 @@ On a GPU it computes in 16 bits, as Troupe does, and generates with transformers
 
 import argparse
 import json
+import math
 import re
 import resource
 import statistics
@@ -16,6 +17,7 @@ import tempfile
 import time
 import tomllib
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -64,30 +66,62 @@ def greedy_accuracy(trainer: GRPOTrainer, rows: list[Table], pattern: str, max_n
     return round(correct / len(rows), 3)
 
 
+@dataclass
 class Clock(TrainerCallback):  # type: ignore[misc]
-    """Times the training steps alone, and evaluates between them."""
+    """Times the training steps alone, evaluates between them, and stops at a score or after a training time."""
 
-    def __init__(self, eval_every: int, evaluate: Callable[[], float]) -> None:
-        self.eval_every, self.evaluate = eval_every, evaluate
-        self.started = 0.0
-        self.step_seconds: list[float] = []
-        self.evals: list[Table] = []
+    evaluate: Callable[[], float] | None = None
+    eval_every: int = 0
+    eval_base: bool = True
+    stop_at_reward: float = math.inf
+    stop_after_seconds: float = math.inf
+    steps: list[Table] = field(default_factory=list)
+    evals: list[Table] = field(default_factory=list)
+
+    def train_seconds(self) -> float:
+        return float(sum(step["seconds"] for step in self.steps))
 
     def evaluate_if_due(self) -> None:
-        step = len(self.step_seconds)
-        if self.eval_every and step % self.eval_every == 0:
-            seconds = round(sum(self.step_seconds), 1)
+        step = len(self.steps)
+        if self.evaluate and self.eval_every and step % self.eval_every == 0:
+            seconds = round(self.train_seconds(), 1)
             self.evals.append({"step": step, "train_seconds": seconds, "reward_mean": self.evaluate()})
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self.evaluate_if_due()
+        if self.eval_base:
+            self.evaluate_if_due()
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
-        self.started = time.perf_counter()
+        self.started, self.started_cpu = time.perf_counter(), time.process_time()
 
-    def on_step_end(self, *_: Any, **__: Any) -> None:
-        self.step_seconds.append(time.perf_counter() - self.started)
-        self.evaluate_if_due()
+    def on_step_end(self, _args: Any, _state: Any, control: Any, **__: Any) -> None:
+        seconds, cpu_seconds = time.perf_counter() - self.started, time.process_time() - self.started_cpu
+        self.steps.append({"seconds": seconds, "cpu_seconds": cpu_seconds, "unix_time": time.time()})
+        out_of_time = self.train_seconds() > self.stop_after_seconds
+        if not out_of_time:
+            self.evaluate_if_due()
+        if out_of_time or any(score["reward_mean"] >= self.stop_at_reward for score in self.evals):
+            control.should_training_stop = True
+
+
+def lora_config(run: Table) -> LoraConfig:
+    return LoraConfig(r=run["lora"]["rank"], lora_alpha=run["lora"]["alpha"], target_modules="all-linear")
+
+
+def summary(trainer: GRPOTrainer, clock: Clock) -> Table:
+    logs = [entry for entry in trainer.state.log_history if "reward" in entry]
+    episodes = trainer.args.generation_batch_size
+    return {
+        "median_step_seconds": round(statistics.median(step["seconds"] for step in clock.steps), 2),
+        "peak_rss_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
+        "mean_completion_tokens": round(statistics.mean(e["completions/mean_length"] for e in logs), 1),
+        "rewards": [round(entry["reward"], 3) for entry in logs],
+        "evals": clock.evals,
+        "steps": [
+            step | {"episodes": episodes, "completion_tokens_mean": entry["completions/mean_length"]}
+            for step, entry in zip(clock.steps, logs, strict=True)
+        ],
+    }
 
 
 def trl_config(run: Table, steps: int, seed: int, output_dir: str, on_gpu: bool) -> GRPOConfig:
@@ -121,6 +155,14 @@ def main() -> None:
     for override in ("--steps", "--eval-every", "--seed"):
         parser.add_argument(override, type=int, help="default: the workload's")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--stop-at-reward", type=float, default=math.inf, help="stop at the first such held-out score")
+    parser.add_argument("--stop-after-seconds", type=float, default=math.inf, help="of training, without evaluation")
+    parser.add_argument(
+        "--eval-base",
+        choices=["before", "after", "never"],
+        default="before",
+        help="when to score the untrained model; after training, it leaves the time to the first step alone",
+    )
     args = parser.parse_args()
     run = tomllib.loads(args.workload.read_text())
     env, folder = run["env"], args.workload.parent
@@ -133,27 +175,23 @@ def main() -> None:
         rows = load_rows(folder / env["options"]["eval"], env)
         return greedy_accuracy(trainer, rows, pattern, run["sampling"]["max_new_tokens"])
 
-    clock = Clock(run["eval"]["every"] if args.eval_every is None else args.eval_every, evaluate)
+    eval_every = run["eval"]["every"] if args.eval_every is None else args.eval_every
+    clock = Clock(evaluate, eval_every, args.eval_base == "before", args.stop_at_reward, args.stop_after_seconds)
     seed = run["seed"] if args.seed is None else args.seed
     with tempfile.TemporaryDirectory() as output_dir:
         trainer = GRPOTrainer(
             model=run["model"]["name"],
             reward_funcs=reward,
             train_dataset=Dataset.from_list(load_rows(folder / env["options"]["train"], env)),
-            peft_config=LoraConfig(r=run["lora"]["rank"], lora_alpha=run["lora"]["alpha"], target_modules="all-linear"),
+            peft_config=lora_config(run),
             callbacks=[clock],
             args=trl_config(run, args.steps or run["train"]["steps"], seed, output_dir, args.device == "cuda"),
         )
         trainer.train()
-    logs = [entry for entry in trainer.state.log_history if "reward" in entry]
-    result = {
-        "median_step_seconds": round(statistics.median(clock.step_seconds), 2),
-        "peak_rss_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
-        "mean_completion_tokens": round(statistics.mean(e["completions/mean_length"] for e in logs), 1),
-        "rewards": [round(entry["reward"], 3) for entry in logs],
-        "evals": clock.evals,
-    }
-    print(json.dumps(result))
+    if eval_every and args.eval_base == "after":
+        with trainer.model.disable_adapter():
+            clock.evals.insert(0, {"step": 0, "train_seconds": 0.0, "reward_mean": evaluate()})
+    print(json.dumps(summary(trainer, clock)))
 
 
 if __name__ == "__main__":

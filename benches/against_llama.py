@@ -1,0 +1,71 @@
+"""Decode and prefill against llama.cpp's Q8_0, on random models with real models' dimensions."""
+
+from collections import defaultdict
+from functools import partial
+from pathlib import Path
+
+import llama_peer
+from figures import Result, rate_row
+from llama_peer import Cell
+from runs import fail
+from rust_benches import Engine, shaped_files
+
+# Tokens for each sequence to decode: enough for a second or more in the quickest cell.
+TOKENS = {"smollm2-135m": 32, "qwen2.5-1.5b": 16}
+SEQUENCES = (8, 32)
+RANKS = (0, 16)
+# By the prompt's length and the adapter's rank. llama.cpp has no adapter in either case.
+DECODE_TARGETS = {(128, 0): 2.0, (128, 16): 1.8, (2048, 0): 2.5, (2048, 16): 2.5}
+PREFILL, PREFILL_TARGET = Cell(512), 1.7
+
+
+def describe(cell: Cell) -> str:
+    if cell == PREFILL:
+        return f"prefill of {cell.prompt} tokens"
+    return f"decode of {cell.sequences} on a {cell.prompt:,}-token prompt"
+
+
+def compare(shape: str, engine_binary: Path, peer: Path, rounds: int) -> Result:
+    checkpoint, gguf, shallow = shaped_files(shape)
+    engine, tokens = Engine(engine_binary, checkpoint), TOKENS[shape]
+    prompts = sorted({prompt for prompt, _ in DECODE_TARGETS})
+    decodes = {prompt: [Cell(prompt, count, tokens) for count in SEQUENCES] for prompt in prompts}
+    cells = [*(cell for group in decodes.values() for cell in group), PREFILL]
+    # The settings act on every layer alike, so a few layers rank them at a fraction of the cost.
+    tried = {cell: llama_peer.search(cell, partial(llama_peer.speed, peer, shallow, cell)) for cell in cells}
+    best = {cell: next(iter(speeds)) for cell, speeds in tried.items()}
+
+    ours: dict[tuple[Cell, int], list[float]] = defaultdict(list)
+    theirs: dict[Cell, list[float]] = defaultdict(list)
+    for _ in range(rounds):
+        for prompt, group in decodes.items():
+            # Troupe's one run goes between the peer's two, so that each is next to it in time.
+            theirs[group[0]].append(llama_peer.speed(peer, gguf, group[0], best[group[0]]))
+            lines, _ = engine.run(prompt, SEQUENCES, tokens, RANKS)
+            for (rank, count), line in lines.items():
+                if line["evictions"]:
+                    fail(f"the engine's cache was too small for {count} sequences on a {prompt}-token prompt")
+                ours[Cell(prompt, count, tokens), rank].append(line["decode_tokens_per_second"])
+            for cell in group[1:]:
+                theirs[cell].append(llama_peer.speed(peer, gguf, cell, best[cell]))
+        prefill = engine.run(PREFILL.prompt, (1,), 1, (0,))[0][0, 1]
+        ours[PREFILL, 0].append(prefill["prefill_tokens_per_second"])
+        theirs[PREFILL].append(llama_peer.speed(peer, gguf, PREFILL, best[PREFILL]))
+
+    rows = [
+        rate_row(
+            f"{shape}: {describe(cell)}{f', rank {rank}' if rank else ''}",
+            "tokens/s",
+            ours[cell, rank],
+            "llama.cpp",
+            theirs[cell],
+            PREFILL_TARGET if cell == PREFILL else DECODE_TARGETS[cell.prompt, rank],
+        )
+        for cell in cells
+        for rank in RANKS
+        if (cell, rank) in ours
+    ]
+    flags = "\n".join(f"- {describe(cell)}: `{' '.join(best[cell].flags())}`" for cell in cells)
+    note = f"On {shape}, Troupe's kernels were {prefill['kernels']}, and llama.cpp's best settings were:\n\n{flags}"
+    searches = {describe(cell): {" ".join(s.flags()): speed for s, speed in tried[cell].items()} for cell in cells}
+    return Result(rows, [note], {"kernels": prefill["kernels"], "tokens_per_second_of_a_few_layers": searches})
