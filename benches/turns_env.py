@@ -1,6 +1,6 @@
 """An agent loop for timing: instructions and a worked example, then eight alerts, each answered with one command.
 
-The built-in environments will not do. Without a grammar, which TRL lacks, an untrained 135M model runs on in them
+Without a grammar, which TRL lacks, an untrained 135M model runs on in a built-in environment such as compiler-opt
 until it is cut off, and that ends the episode. An example in real turns of the chat teaches it to stop.
 """
 
