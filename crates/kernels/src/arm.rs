@@ -40,6 +40,9 @@ impl Simd for Neon {
         fn mul_add(a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats {
             quarters!(|q| vfmaq_f32(c[q], a[q], b[q]))
         }
+        fn interleave(a: Self::Floats, b: Self::Floats) -> [Self::Floats; 2] {
+            cast(quarters!(|q| [vzip1q_f32(a[q], b[q]), vzip2q_f32(a[q], b[q])]))
+        }
         fn load_quads(weights: &[[i8; QUAD]; LANES]) -> Self::Quads { cast(*weights) }
         fn start_dot(_bias: i32) -> Self::Ints { [vdupq_n_s32(0); 4] }
         fn dot(sums: Self::Ints, weights: Self::Quads, activations: [i8; QUAD]) -> Self::Ints {

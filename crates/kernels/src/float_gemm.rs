@@ -5,7 +5,7 @@ use std::ops::Range;
 use half::{bf16, f16};
 
 use crate::{
-    Isa, View,
+    Isa, Pool, View,
     isa::dispatch,
     row_tiles,
     simd::{LANES, Simd},
@@ -16,6 +16,8 @@ use crate::{
 const DEPTH_ALONG_ROWS: usize = 1024;
 /// ...and, where each lies on a cache line of its own, so that those lines stay too.
 const DEPTH_ACROSS_ROWS: usize = 128;
+/// The fewest multiply-adds that are worth handing to another thread.
+const LEAST_SHARED: usize = 2 << 20;
 
 /// A matrix's storage, and the distance between its rows.
 pub struct Strided<T>(pub T, pub usize);
@@ -91,6 +93,18 @@ pub fn strip_gemm(isa: Isa, a: View, b: &[f32], c: &mut [f32]) {
             }
         });
     }
+}
+
+/// [`strip_gemm`] from an item of [`Pool::map`]. Threads that are idle take some of the rows, which changes no bit.
+pub fn shared_gemm(isa: Isa, pool: &Pool, a: View, b: &[f32], c: &mut [f32]) {
+    let parts = if pool.idle() == 0 { 1 } else { (a.rows * b.len() / LEAST_SHARED).min(4 * pool.threads()) };
+    if parts <= 1 {
+        return strip_gemm(isa, a, b, c);
+    }
+    let (rows, width) = (a.rows.div_ceil(parts).next_multiple_of(48), c.len() / a.rows);
+    pool.for_each(c.chunks_mut(rows * width).zip((0..).step_by(rows)), |(c, top)| {
+        strip_gemm(isa, a.rows(top..top + c.len() / width), b, c);
+    });
 }
 
 /// The first column of each tile, and its width in vectors.

@@ -3,19 +3,18 @@
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
-use troupe_model::int8::{BLOCK, BlockScales, BlockValues, Matrix, PANEL, QUAD, round_to_i8, spread};
+use troupe_model::int8::{BLOCK, BlockScales, BlockValues, Matrix, PANEL, QUAD, round_to_i8};
 
 use crate::{
     Isa, Pool,
     isa::dispatch,
     row_tiles,
-    simd::{LANES, Simd},
+    simd::{CACHE_LINE, LANES, Simd},
     with_rows,
 };
 
 /// The weights of one task, and the activations that it sweeps them with, each fit this much of the L2 cache.
 const CACHE_BYTES: usize = 192 << 10;
-const CACHE_LINE: usize = 64;
 
 /// [`BLOCK`] activations of one row. Rows never share a scale, so a row's result does not depend on its neighbours.
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
@@ -29,9 +28,9 @@ pub struct QuantizedBlock {
 
 /// Spreads and rounds `activations`, whose length is a multiple of [`BLOCK`]. NaN and infinity survive, in the scale.
 pub fn quantize(isa: Isa, activations: &[f32], out: &mut [QuantizedBlock]) {
-    dispatch!(isa, |_| {
+    dispatch!(isa, |simd| {
         for (activations, out) in activations.as_chunks::<BLOCK>().0.iter().zip(out) {
-            let activations = spread(*activations);
+            let activations = spread(simd, activations);
             let mut largest = 0;
             for activation in activations {
                 largest = largest.max(activation.abs().to_bits());
@@ -46,6 +45,19 @@ pub fn quantize(isa: Isa, activations: &[f32], out: &mut [QuantizedBlock]) {
             *out = QuantizedBlock { values: bytemuck::cast(values), scale: largest / 127.0, bias: -128 * sum };
         }
     });
+}
+
+/// [`troupe_model::int8::spread`], bit for bit. The compiler does not find these shuffles by itself.
+#[inline(always)]
+fn spread<S: Simd>(simd: S, block: &[f32; BLOCK]) -> [f32; BLOCK] {
+    let (halves, mut out) = (block.as_chunks().0, [[0.0; LANES]; 2]);
+    let [mut x, mut y] = [simd.load(&halves[0]), simd.load(&halves[1])];
+    for _ in 0..BLOCK.ilog2() {
+        [x, y] = simd.interleave(simd.mul_add(y, simd.splat(1.0), x), simd.mul_add(y, simd.splat(-1.0), x));
+    }
+    simd.store(x, &mut out[0]);
+    simd.store(y, &mut out[1]);
+    bytemuck::cast(out)
 }
 
 /// Some panels of one matrix, and the columns of the output that they alone write.
@@ -65,23 +77,34 @@ pub fn int8_gemm<const N: usize>(
     input: &[QuantizedBlock],
     products: [(Matrix<'_>, &mut [f32]); N],
 ) {
-    let all_panels: usize = products.iter().map(|(matrix, _)| matrix.panels()).sum();
-    let tasks = products.into_iter().flat_map(|(matrix, out)| {
+    let (mut tasks, mut left) = (Vec::new(), products.iter().map(|(matrix, _)| matrix.panels()).sum::<usize>());
+    for (matrix, out) in products {
         let (rows, panels) = (input.len() / matrix.blocks, matrix.panels());
         assert!(rows * matrix.blocks == input.len() && out.len() == rows * panels * PANEL);
-        let cached = CACHE_BYTES / (matrix.blocks * size_of::<BlockValues>());
-        let size = all_panels.div_ceil(4 * pool.threads()).min(cached).max(1);
-        let out = out.as_mut_ptr();
-        (0..panels).step_by(size).map(move |start| Task { matrix, panels: start..panels.min(start + size), out })
-    });
-    pool.for_each(tasks.collect::<Vec<_>>(), |task| dispatch!(isa, |simd| run(simd, input, &task)));
+        let (cached, out) = (CACHE_BYTES / (matrix.blocks * size_of::<BlockValues>()), out.as_mut_ptr());
+        // With more rows than one sweep, a task's weights are read again, and must stay in the cache.
+        let most = if rows > sweep_rows(matrix.blocks) { cached.max(1) } else { panels };
+        let mut start = 0;
+        while start < panels {
+            // Long tasks stream best, and short ones at the end keep any thread from waiting.
+            let size = left.div_ceil(2 * pool.threads()).min(most).min(panels - start);
+            tasks.push(Task { matrix, panels: start..start + size, out });
+            (start, left) = (start + size, left - size);
+        }
+    }
+    pool.for_each(tasks, |task| dispatch!(isa, |simd| run(simd, input, &task)));
+}
+
+/// How many rows of activations, of `blocks` each, go over a task's weights together.
+fn sweep_rows(blocks: usize) -> usize {
+    (CACHE_BYTES / (blocks * size_of::<QuantizedBlock>())).max(1).next_multiple_of(12)
 }
 
 #[inline(always)]
 fn run<S: Simd>(simd: S, input: &[QuantizedBlock], task: &Task) {
     let Matrix { blocks, values, scales } = task.matrix;
     let (rows, stride) = (input.len() / blocks, task.matrix.panels() * PANEL);
-    let sweep = (CACHE_BYTES / (blocks * size_of::<QuantizedBlock>())).max(1).next_multiple_of(12);
+    let sweep = sweep_rows(blocks);
     for first in (0..rows).step_by(sweep) {
         for panel in task.panels.clone() {
             let (values, scales) = (&values[panel * blocks..][..blocks], &scales[panel * blocks..][..blocks]);
@@ -137,13 +160,16 @@ impl Tile<'_> {
     unsafe fn multiply<S: Simd, const M: usize, const N: usize>(&self, simd: S, first: usize) {
         let blocks = self.values.len();
         assert!(self.input.len() == M * blocks && first + N <= PANEL / LANES);
-        let out =
-            |row: usize, vector: usize| self.out.wrapping_add(row * self.stride + (first + vector) * LANES).cast();
+        let out = |row: usize, vector: usize| {
+            self.out.wrapping_add(row * self.stride + (first + vector) * LANES).cast::<[f32; LANES]>()
+        };
         let mut totals = [[simd.splat(0.0); N]; M];
         for row in 0..M {
             for vector in 0..N {
                 // SAFETY: within the output, as the caller promises.
                 totals[row][vector] = simd.load(unsafe { &*out(row, vector) });
+                // The next panel's, which another core may have written.
+                simd.prefetch(out(row, vector + PANEL / LANES) as *const u8);
             }
         }
         let mut ahead = self.ahead;

@@ -20,15 +20,15 @@ mod vector;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-pub use float_gemm::{Strided, float_gemm, strip_gemm};
+pub use float_gemm::{Strided, float_gemm, shared_gemm, strip_gemm};
 pub use int8_gemm::{QuantizedBlock, int8_gemm, quantize};
 pub use isa::Isa;
 pub use pool::Pool;
-pub use simd::LANES;
+pub use simd::{CACHE_LINE, LANES};
 pub use softmax::{Softmax, SoftmaxGradient};
 pub use strip::{STRIP_TOKENS, Strip, View};
 pub use strip_ops::{RmsNorm, gate_gradients, rotate_heads};
-pub use vector::{exp_sum, gate, max, rms_norm, rotate};
+pub use vector::{exp_sum, gate, max, prefetch, rms_norm, rotate};
 
 /// Calls `$tile::<_, M, ..>` for the run-time row count `$rows`, which is from 1 to 6.
 macro_rules! with_rows {

@@ -1,7 +1,8 @@
 //! A thread pool for phases that last microseconds.
 //!
 //! Workers spin briefly between phases, then sleep, so an idle engine leaves its cores to the learner. The caller
-//! works too, and waits only for workers that joined in, so a descheduled one delays nobody.
+//! works too, and waits only for workers that joined in, so a descheduled one delays nobody. An item may start a phase
+//! of its own, which threads that have run out of items then help with.
 
 use std::{
     any::Any,
@@ -19,16 +20,28 @@ const SPIN: Duration = Duration::from_micros(200);
 
 type Job<'a> = &'a (dyn Fn() + Sync);
 
+/// Where one phase is offered.
+#[derive(Default)]
+#[repr(align(64))]
+struct Slot {
+    claimed: AtomicBool,
+    /// Whether it may still have items.
+    open: AtomicBool,
+    /// Helpers run the job under a read lock, so taking the write lock waits for them.
+    job: RwLock<Option<Job<'static>>>,
+}
+
 #[derive(Default)]
 struct Shared {
-    /// Workers run the job under a read lock, so taking the write lock waits for them.
-    job: RwLock<Option<Job<'static>>>,
-    phase: AtomicUsize,
-    panic: Mutex<Option<Box<dyn Any + Send>>>,
+    /// One for the outermost phase, and one for each thread's own.
+    slots: Vec<Slot>,
+    phases: AtomicUsize,
+    /// Items of [`Pool::map`] that are not finished.
+    busy: AtomicUsize,
     closed: AtomicBool,
 }
 
-/// Threads that share out the items of one phase at a time. By default there is only the caller's.
+/// Threads that share out a phase's items. By default there is only the caller's.
 #[derive(Default)]
 pub struct Pool {
     shared: Arc<Shared>,
@@ -38,7 +51,8 @@ pub struct Pool {
 impl Pool {
     /// A pool of `threads`, the caller's included.
     pub fn new(threads: usize) -> io::Result<Self> {
-        let mut pool = Self::default();
+        let shared = Shared { slots: (0..=threads).map(|_| Slot::default()).collect(), ..Shared::default() };
+        let mut pool = Self { shared: Arc::new(shared), workers: Vec::new() };
         for index in 1..threads {
             let shared = Arc::clone(&pool.shared);
             pool.workers.push(thread::Builder::new().name(format!("kernel-{index}")).spawn(move || shared.work())?);
@@ -51,40 +65,52 @@ impl Pool {
         self.workers.len() + 1
     }
 
-    /// Calls `each` once for every item, and returns when all calls have.
-    pub fn for_each<I: IntoIterator<IntoIter: Send>>(&self, items: I, each: impl Fn(I::Item) + Sync) {
-        let items = Mutex::new(items.into_iter());
-        let next = || items.lock().unwrap_or_else(PoisonError::into_inner).next();
-        let job = || std::iter::from_fn(next).for_each(&each);
+    /// For an item of [`Self::map`], about how many other threads have nothing to do.
+    pub fn idle(&self) -> usize {
+        self.threads().saturating_sub(self.shared.busy.load(Ordering::Relaxed).max(1))
+    }
 
-        struct Withdraw<'a>(&'a Shared);
-        impl Drop for Withdraw<'_> {
-            fn drop(&mut self) {
-                self.0.set_job(None);
+    /// Calls `each` once for every item, and returns when all calls have. A panic in one reaches the caller.
+    pub fn for_each<I: IntoIterator<IntoIter: Send>>(&self, items: I, each: impl Fn(I::Item) + Sync) {
+        let free = |slot: &Slot| !slot.claimed.load(Ordering::Relaxed) && !slot.claimed.swap(true, Ordering::Acquire);
+        let Some(index) = self.shared.slots.iter().position(free) else { return items.into_iter().for_each(each) };
+        let slot = &self.shared.slots[index];
+
+        let (items, panic) = (Mutex::new(items.into_iter()), Mutex::new(None::<Box<dyn Any + Send>>));
+        let next = || items.lock().unwrap_or_else(PoisonError::into_inner).next();
+        let job = || {
+            if let Err(payload) = catch_unwind(AssertUnwindSafe(|| std::iter::from_fn(next).for_each(&each))) {
+                *panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(payload);
             }
-        }
-        let withdraw = Withdraw(&self.shared);
-        // SAFETY: `withdraw` takes the job back before it goes out of scope, even on a panic, and that waits
-        // for every worker that holds the reference.
-        self.shared.set_job(Some(unsafe { std::mem::transmute::<Job<'_>, Job<'static>>(&job) }));
+            slot.open.store(false, Ordering::Relaxed);
+        };
+        // SAFETY: no job unwinds, so this one is taken back below, and that waits for every thread that holds it.
+        slot.set(Some(unsafe { std::mem::transmute::<Job<'_>, Job<'static>>(&job) }), || ());
+        slot.open.store(true, Ordering::Release);
         self.wake();
         job();
-        drop(withdraw);
-        let panic = self.shared.panic.lock().unwrap_or_else(PoisonError::into_inner).take();
-        if let Some(panic) = panic {
-            resume_unwind(panic);
+        // An inner phase ends in a moment, and its caller has an item to go on with.
+        slot.set(None, || if index == 0 { self.shared.help() });
+        slot.claimed.store(false, Ordering::Release);
+        if let Some(payload) = panic.into_inner().unwrap_or_else(PoisonError::into_inner) {
+            resume_unwind(payload);
         }
     }
 
-    /// The same, with what the calls return, in the items' order.
+    /// The same for long items, with what the calls return, in the items' order.
     pub fn map<T: Send, U: Send>(&self, items: impl IntoIterator<Item = T>, each: impl Fn(T) -> U + Sync) -> Vec<U> {
-        let mut slots: Vec<_> = items.into_iter().map(|item| (Some(item), None)).collect();
-        self.for_each(&mut slots, |(item, result)| *result = item.take().map(&each));
-        slots.into_iter().filter_map(|(_, result)| result).collect()
+        let mut places: Vec<_> = items.into_iter().map(|item| (Some(item), None)).collect();
+        // Items that have not begun count too, since a thread is on its way to each.
+        self.shared.busy.store(places.len(), Ordering::Relaxed);
+        self.for_each(&mut places, |(item, result)| {
+            *result = item.take().map(&each);
+            self.shared.busy.fetch_sub(1, Ordering::Relaxed);
+        });
+        places.into_iter().filter_map(|(_, result)| result).collect()
     }
 
     fn wake(&self) {
-        self.shared.phase.fetch_add(1, Ordering::Release);
+        self.shared.phases.fetch_add(1, Ordering::Release);
         self.workers.iter().for_each(|worker| worker.thread().unpark());
     }
 }
@@ -97,13 +123,29 @@ impl Drop for Pool {
     }
 }
 
-impl Shared {
-    fn set_job(&self, job: Option<Job<'static>>) {
+impl Slot {
+    /// Replaces the job once nobody is running it, and does `meanwhile` until then.
+    fn set(&self, job: Option<Job<'static>>, meanwhile: impl Fn()) {
         loop {
             match self.job.try_write() {
-                Ok(mut slot) => return *slot = job,
-                Err(TryLockError::Poisoned(slot)) => return *slot.into_inner() = job,
-                Err(TryLockError::WouldBlock) => pause(|| self.job.try_write().is_ok()),
+                Ok(mut held) => return *held = job,
+                Err(TryLockError::Poisoned(held)) => return *held.into_inner() = job,
+                Err(TryLockError::WouldBlock) => pause(|| {
+                    meanwhile();
+                    self.job.try_write().is_ok()
+                }),
+            }
+        }
+    }
+}
+
+impl Shared {
+    /// Joins in every phase that has items left.
+    fn help(&self) {
+        for slot in self.slots.iter().filter(|slot| slot.open.load(Ordering::Acquire)) {
+            // A held write lock means that this phase is over.
+            if let Ok(Some(job)) = slot.job.try_read().as_deref() {
+                job();
             }
         }
     }
@@ -112,20 +154,15 @@ impl Shared {
         let mut seen = 0;
         while !self.closed.load(Ordering::Relaxed) {
             let idle_since = Instant::now();
-            while self.phase.load(Ordering::Acquire) == seen {
+            while self.phases.load(Ordering::Acquire) == seen {
                 if idle_since.elapsed() < SPIN {
-                    pause(|| self.phase.load(Ordering::Relaxed) != seen);
+                    pause(|| self.phases.load(Ordering::Relaxed) != seen);
                 } else {
                     thread::park();
                 }
             }
-            seen = self.phase.load(Ordering::Acquire);
-            // A held write lock means that this phase is over.
-            if let Ok(Some(job)) = self.job.try_read().as_deref()
-                && let Err(panic) = catch_unwind(AssertUnwindSafe(job))
-            {
-                *self.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(panic);
-            }
+            seen = self.phases.load(Ordering::Acquire);
+            self.help();
         }
     }
 }
@@ -153,6 +190,33 @@ mod tests {
             pool.for_each(counts.iter_mut(), |count| *count += 1);
         }
         assert_eq!(counts, [5000; 37]);
+    }
+
+    #[test]
+    fn a_thread_without_an_item_helps_with_another_s_own_phase() {
+        // Whichever thread takes the long item, its phase can end only if the other joins in.
+        let (pool, both) = (Pool::new(2).unwrap(), std::sync::Barrier::new(2));
+        for long in [0, 1].repeat(200) {
+            let item = |index| {
+                if index == long {
+                    while pool.idle() == 0 {
+                        thread::yield_now();
+                    }
+                    pool.for_each(0..2, |_| drop(both.wait()));
+                }
+                index
+            };
+            assert_eq!(pool.map(0..2, item), [0, 1]);
+        }
+    }
+
+    #[test]
+    fn every_item_of_every_inner_phase_is_visited_once() {
+        let (pool, mut counts) = (Pool::new(4).unwrap(), vec![[[0; 3]; 7]; 5]);
+        for _ in 0..1000 {
+            pool.for_each(&mut counts, |rows| pool.for_each(rows, |row| pool.for_each(row, |count| *count += 1)));
+        }
+        assert_eq!(counts, [[[1000; 3]; 7]; 5]);
     }
 
     #[test]

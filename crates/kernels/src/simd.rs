@@ -8,6 +8,9 @@ use troupe_model::int8::QUAD;
 /// Numbers in a vector. Narrower hardware uses several registers for one.
 pub const LANES: usize = 16;
 
+/// Bytes that memory is fetched in.
+pub const CACHE_LINE: usize = 64;
+
 /// A value of such a type proves that the CPU has its instructions.
 pub trait Simd: Copy {
     type Floats: Copy;
@@ -26,6 +29,8 @@ pub trait Simd: Copy {
     fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     /// `a · b + c`.
     fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
+    /// `a[0], b[0], a[1], b[1]` and so on.
+    fn interleave(self, a: Self::Floats, b: Self::Floats) -> [Self::Floats; 2];
 
     fn load_quads(self, weights: &[[i8; QUAD]; LANES]) -> Self::Quads;
     /// The sums before any [`Self::dot`], given −128 times the sum of the activations to come.
@@ -83,6 +88,11 @@ impl Simd for Portable {
     fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats {
         // Not fused: without the instruction, `f32::mul_add` is a slow library call.
         from_fn(|lane| a[lane] * b[lane] + c[lane])
+    }
+
+    #[inline(always)]
+    fn interleave(self, a: Self::Floats, b: Self::Floats) -> [Self::Floats; 2] {
+        [0, LANES / 2].map(|first| from_fn(|lane| [a, b][lane % 2][first + lane / 2]))
     }
 
     #[inline(always)]

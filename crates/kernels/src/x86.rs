@@ -44,6 +44,12 @@ macro_rules! avx2_floats {
             fn mul_add(a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats {
                 halves!(|h| _mm256_fmadd_ps(a[h], b[h], c[h]))
             }
+            fn interleave(a: Self::Floats, b: Self::Floats) -> [Self::Floats; 2] {
+                halves!(|h| {
+                    let (low, high) = (_mm256_unpacklo_ps(a[h], b[h]), _mm256_unpackhi_ps(a[h], b[h]));
+                    [_mm256_permute2f128_ps::<0x20>(low, high), _mm256_permute2f128_ps::<0x31>(low, high)]
+                })
+            }
             fn to_floats(sums: Self::Ints) -> Self::Floats { halves!(|h| _mm256_cvtepi32_ps(sums[h])) }
             fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
         }
@@ -107,6 +113,10 @@ impl Simd for Avx512 {
         fn store(values: __m512, out: &mut [f32; LANES]) { *out = cast(values) }
         fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
         fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
+        fn interleave(a: __m512, b: __m512) -> [__m512; 2] {
+            let first = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+            halves!(|h| _mm512_permutex2var_ps(a, _mm512_add_epi32(first, _mm512_set1_epi32(8 * h as i32)), b))
+        }
         fn load_quads(weights: &[[i8; QUAD]; LANES]) -> __m512i { _mm512_xor_si512(cast(*weights), _mm512_set1_epi8(i8::MIN)) }
         fn start_dot(bias: i32) -> __m512i { _mm512_set1_epi32(bias) }
         fn dot(sums: __m512i, weights: __m512i, activations: [i8; QUAD]) -> __m512i {

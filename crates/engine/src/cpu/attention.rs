@@ -123,7 +123,10 @@ impl Attention<'_> {
             (visits(tokens, depth, group, self.window), depth * BLOCK_TOKENS, value_stride(head_dim));
 
         let mut scores = vec![0.0; tokens.len() * group * stride];
-        for Visit { rows, block, positions } in &visits {
+        // Blocks lie anywhere, and each is too short for the processor to see it coming.
+        let next_block = |index: usize| visits.get(index + 1).map(|next| next.block);
+        for (index, Visit { rows, block, positions }) in visits.iter().enumerate() {
+            kernels::prefetch(isa, next_block(index).map_or(head.values(visits[0].block), |next| head.keys(next)));
             let queries = Strided(&queries[rows.start * head_dim..], head_dim);
             let scores = Strided(&mut scores[rows.start * stride + positions.start..], stride);
             float_gemm(
@@ -146,7 +149,8 @@ impl Attention<'_> {
         let totals: Vec<f32> = scores.chunks_mut(stride).enumerate().map(softmax).collect();
 
         let mut mixed = vec![0.0; totals.len() * padded];
-        for Visit { rows, block, positions } in &visits {
+        for (index, Visit { rows, block, positions }) in visits.iter().enumerate() {
+            kernels::prefetch(isa, next_block(index).map_or(&[], |next| head.values(next)));
             let weights = Strided(&scores[rows.start * stride + positions.start..], stride);
             let mixed = Strided(&mut mixed[rows.start * padded..], padded);
             float_gemm(

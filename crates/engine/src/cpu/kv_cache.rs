@@ -4,12 +4,10 @@
 //! Both of attention's products are then plain sweeps of the float kernel.
 
 use half::{f16, slice::HalfFloatSliceExt};
-use troupe_kernels::LANES;
+use troupe_kernels::{CACHE_LINE, LANES};
 use troupe_model::Architecture;
 
 use crate::{BLOCK_TOKENS, BlockCopy, BlockId, EngineError};
-
-const CACHE_LINE: usize = 64;
 
 pub(super) struct KvCache {
     storage: Vec<f16>,

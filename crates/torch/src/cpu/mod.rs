@@ -131,7 +131,7 @@ impl<'a> Pass<'a> {
         let (matrices, isa) = (self.model.blocks[index].dense(), self.partition.isa);
         let linears = Projection::ALL.map(|projection| {
             let (weight, bias) = (floats(&matrices[projection as usize]), biases[projection as usize].as_ref());
-            let linear = Linear::new(isa, weight, architecture.shape(projection), bias.map(floats));
+            let linear = Linear::new(isa, &self.partition.pool, weight, architecture.shape(projection), bias.map(floats));
             match self.adapter.and_then(|adapter| Some((adapter, adapter.pair_on(index, projection)?))) {
                 Some((adapter, pair)) => linear.adapted(pair, floats(adapter.flat()), adapter.layout().scale() as f32),
                 None => linear,

@@ -21,7 +21,8 @@ impl Partition {
     pub fn new(tokens: usize, isa: Isa) -> Self {
         let (threads, vectors) = (tch::get_num_threads().max(1) as usize, tokens.div_ceil(LANES));
         let share = vectors.div_ceil(threads).div_ceil(STRIP_TOKENS / LANES).max(1);
-        let count = vectors.min(share * threads);
+        // Narrower strips would wait for the weights. Threads that get none help with the others' products.
+        let count = vectors.div_ceil(3).min(share * threads);
         let edge = |index: usize| tokens.min(index * vectors / count * LANES);
         let strips = (0..count).map(|index| edge(index)..edge(index + 1)).collect();
         // A system that has no thread to spare still has the caller's.

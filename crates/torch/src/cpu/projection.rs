@@ -1,10 +1,11 @@
 //! A frozen matrix with an adapter's pair beside it, forward and backward.
 
-use troupe_kernels::{Isa, Pool, Strip, View, strip_gemm};
+use troupe_kernels::{Isa, Pool, Strip, View, shared_gemm, strip_gemm};
 use troupe_model::{LoraPair, Projection};
 
 pub(super) struct Linear<'a> {
     isa: Isa,
+    pool: &'a Pool,
     weight: View<'a>,
     bias: Option<&'a [f32]>,
     pair: Option<Pair<'a>>,
@@ -18,8 +19,8 @@ struct Pair<'a> {
 }
 
 impl<'a> Linear<'a> {
-    pub fn new(isa: Isa, weight: &'a [f32], [_, inputs]: [usize; 2], bias: Option<&'a [f32]>) -> Self {
-        Self { isa, weight: View::new(weight, inputs), bias, pair: None }
+    pub fn new(isa: Isa, pool: &'a Pool, weight: &'a [f32], [_, inputs]: [usize; 2], bias: Option<&'a [f32]>) -> Self {
+        Self { isa, pool, weight: View::new(weight, inputs), bias, pair: None }
     }
 
     /// `flat` is the whole adapter.
@@ -42,7 +43,7 @@ impl<'a> Linear<'a> {
         if let Some(pair) = &self.pair {
             strip_gemm(self.isa, pair.b, inner, &mut output);
         }
-        strip_gemm(self.isa, self.weight, input, &mut output);
+        shared_gemm(self.isa, self.pool, self.weight, input, &mut output);
         output
     }
 
@@ -56,7 +57,7 @@ impl<'a> Linear<'a> {
             strip_gemm(self.isa, input.view(), &Strip::of(at_inner.view().t()), of_a);
             strip_gemm(self.isa, at_output.view(), &Strip::of(inner.view().t()), of_b);
         }
-        strip_gemm(self.isa, self.weight.t(), at_output, at_input);
+        shared_gemm(self.isa, self.pool, self.weight.t(), at_output, at_input);
     }
 
     fn scaled(&self, matrix: View, input: &Strip, scale: f32) -> Strip {
