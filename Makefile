@@ -65,6 +65,11 @@ test-openenv: build
 test-report: build .venv/report.done
 	BIN=$(BIN) scripts/test-report.sh $(VENV)/python --quiet
 
+# The AVX-VNNI and NEON kernels, under emulators.
+.PHONY: test-emulated
+test-emulated:
+	scripts/test-emulated.sh
+
 # Checkpoints in a real S3 server.
 test-storage: build
 	scripts/test-storage.sh
