@@ -96,14 +96,19 @@ impl<'a> MicroBatch<'a> {
 }
 
 /// Cuts `samples` into micro-batches of at most `budget` distinct tokens. A longer sample gets one to itself.
-pub(super) fn pack<'a>(mut samples: Vec<Sample<'a>>, budget: usize) -> Vec<MicroBatch<'a>> {
+///
+/// A prompt that fills the budget would then run again for every episode. So a micro-batch may go past what its samples
+/// share by as much again, up to the budget; but never past `context`, which one episode alone may need.
+pub(super) fn pack<'a>(mut samples: Vec<Sample<'a>>, budget: usize, context: usize) -> Vec<MicroBatch<'a>> {
     samples.retain(|sample| sample.inputs().any(|ids| !ids.is_empty()));
     // Sorted, neighbours share the most.
     samples.sort_by(|a, b| a.inputs().flatten().cmp(b.inputs().flatten()));
     let (mut starts, mut tokens, mut packed) = (Vec::new(), 0, BTreeSet::new());
     for (index, sample) in samples.iter().enumerate() {
-        tokens += add(&mut packed, sample);
-        if starts.is_empty() || tokens > budget {
+        let own = add(&mut packed, sample);
+        let shared = sample.inputs().map(<[_]>::len).sum::<usize>() - own;
+        tokens += own;
+        if starts.is_empty() || tokens > budget.max(context.min(shared + shared.min(budget))) {
             starts.push(index);
             packed.clear();
             tokens = add(&mut packed, sample);

@@ -218,7 +218,7 @@ impl Trainer {
 
     /// Finds the advantages, and packs the episodes that are to be trained on.
     pub fn prepare<'a>(&self, groups: &[&'a [Episode]]) -> Prepared<'a> {
-        let Settings { train, objective, env, .. } = &self.settings;
+        let Settings { train, objective, env, sampling, .. } = &self.settings;
         let rewards_of =
             |group: &&[Episode]| group.iter().map(|episode| reward::total(episode, &env.reward_weights)).collect();
         let rewards: Vec<Vec<_>> = groups.iter().map(rewards_of).collect();
@@ -244,7 +244,10 @@ impl Trainer {
             };
             parts.into_iter().map(move |only| Sample { episode, place, only, advantage, share })
         });
-        Prepared { batches: pack(samples.collect(), train.micro_batch_tokens), advantages, uniform, skips_uniform }
+        let positions = self.frozen.model.architecture().max_positions;
+        let context = sampling.max_context.map_or(positions, |tokens| tokens as usize);
+        let batches = pack(samples.collect(), train.micro_batch_tokens, context);
+        Prepared { batches, advantages, uniform, skips_uniform }
     }
 
     /// The loss and its gradient. `old` is [`Gradient::log_probs`] from the step's first pass, unless this is it.

@@ -43,6 +43,24 @@ fn the_packed_tree_gives_the_gradient_of_the_unpacked_episodes_however_it_is_spl
 }
 
 #[test]
+fn a_prompt_longer_than_the_budget_runs_once_if_the_context_has_room_for_its_replies() {
+    let model = Model::new();
+    let trainer = |budget, context| {
+        model.trainer(&model.adapter(1), |s| (s.train.micro_batch_tokens, s.sampling.max_context) = (budget, context))
+    };
+    // The last token of a reply is never read, so each adds ten.
+    let reply = |index: u32| [vec![index + 1], tokens(2, 10)].concat();
+    let sample = |index| on_policy(&trainer(1, None), episode(&tokens(1, 100), &reply(index), f64::from(index % 3)));
+    let groups = [(0..8).map(sample).collect::<Vec<_>>()];
+    let packed = |budget, context| trainer(budget, context).prepare(&slices(&groups)).packed_tokens();
+    assert_eq!(packed(1, None), [110; 8]);
+    assert_eq!(packed(40, None), [140; 2]);
+    assert_eq!(packed(80, None), [180]);
+    assert_eq!(packed(80, Some(125)), [120; 4]);
+    assert_close("gradient", &gradient(&trainer(40, None), &groups), &gradient(&trainer(1, None), &groups), 2e-5);
+}
+
+#[test]
 fn an_episode_of_two_sequences_scores_each_in_its_own_context() {
     let model = Model::new();
     let trainer = model.trainer(&model.adapter(1), |_| ());
