@@ -100,7 +100,7 @@ test-gpu: build .venv/peers.done
 	$(VENV)/python benches/against_trl.py --learner $(BIN)/learner --device cuda \
 		$(if $(WORKLOADS),--workloads $(WORKLOADS),--run-file examples/helpdesk/run.toml) $(ARGS)
 
-# WORKLOADS is a folder with routing.toml and gsm8k.toml; without it, their rows are left out.
+# WORKLOADS is a folder with routing.toml and gsm8k.toml; see docs/performance.md.
 # ARGS go to benches/speed.py, as in ARGS="--only llama pass --rounds 3".
 bench: build .venv/peers.done .venv/python.done .venv/bench.done
 	$(VENV)/python benches/speed.py --learner $(BIN)/learner $(if $(WORKLOADS),--workloads $(WORKLOADS)) $(ARGS)

@@ -1,12 +1,13 @@
 """Decode and prefill against llama.cpp's Q8_0, on random models with real models' dimensions."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import llama_peer
 from figures import Result, rate_row
-from llama_peer import Cell
+from llama_peer import Cell, Settings
 from runs import fail
 from rust_benches import Engine, shaped_files
 
@@ -25,6 +26,13 @@ def describe(cell: Cell) -> str:
     return f"decode of {cell.sequences} on a {cell.prompt:,}-token prompt"
 
 
+def final(ranking: list[Settings], measure: Callable[[Settings], float]) -> Settings:
+    """A few layers' keys fit a cache that all of theirs do not. So float32 keys must win again on the whole model."""
+    if ranking[0].kv_type != "f32":
+        return ranking[0]
+    return max(ranking[0], next(settings for settings in ranking if settings.kv_type != "f32"), key=measure)
+
+
 def compare(shape: str, engine_binary: Path, peer: Path, rounds: int) -> Result:
     checkpoint, gguf, shallow = shaped_files(shape)
     engine, tokens = Engine(engine_binary, checkpoint), TOKENS[shape]
@@ -33,7 +41,7 @@ def compare(shape: str, engine_binary: Path, peer: Path, rounds: int) -> Result:
     cells = [*(cell for group in decodes.values() for cell in group), PREFILL]
     # The settings act on every layer alike, so a few layers rank them at a fraction of the cost.
     tried = {cell: llama_peer.search(cell, partial(llama_peer.speed, peer, shallow, cell)) for cell in cells}
-    best = {cell: next(iter(speeds)) for cell, speeds in tried.items()}
+    best = {cell: final(list(tried[cell]), partial(llama_peer.speed, peer, gguf, cell)) for cell in cells}
 
     ours: dict[tuple[Cell, int], list[float]] = defaultdict(list)
     theirs: dict[Cell, list[float]] = defaultdict(list)

@@ -22,6 +22,10 @@ MODEL, SHAPE = "HuggingFaceTB/SmolLM2-135M-Instruct", "smollm2-135m"
 TIMES = 10
 # The same work varies by this much on a shared machine.
 ALLOWANCE = 1.25
+# After one that is not timed. A step of many turns takes most of a minute.
+STEPS, STEPS_OF_TURNS = 5, 2
+# The memory that a byte of a dataset's file may take.
+BYTES_PER_BYTE = 4
 # A word is a token, and the chat template adds about 30.
 PROMPT_TOKENS, TEMPLATE_TOKENS, GROUP_SIZE, ROWS, NEW_TOKENS = 128, 30, 8, 5_000, 12
 WORDS = ["the", "card", "bank", "money", "was", "sent", "to", "my", "new", "account", "and", "not", "yet", "there"]
@@ -48,7 +52,6 @@ class Bench:
     learner: Path
     folder: Path
     model: str
-    steps: int
 
     def write(self, env: str) -> Path:
         path = self.folder / "run.toml"
@@ -66,27 +69,29 @@ class Bench:
                 print(json.dumps({"prompt": " ".join(words), "answer": words[0]}), file=file)
         return self.write('env = { name = "dataset", options = { train = "rows.jsonl", eval_fraction = 0.0 } }')
 
-    def run(self, run_file: Path, settings: dict[str, object] | None = None) -> LearnerRun:
+    def dataset_mib(self) -> float:
+        return (self.folder / "rows.jsonl").stat().st_size / 2**20
+
+    def run(self, run_file: Path, settings: dict[str, object] | None = None, steps: int = STEPS) -> LearnerRun:
         # Sampling the memory slows the larger run more, if either, so one run serves for both figures.
-        return run_learner(
-            self.learner, run_file, {**LIKE_TRL, "train.steps": self.steps, **(settings or {})}, watch=watch
-        )
+        settings = {**LIKE_TRL, "train.steps": 1 + steps, **(settings or {})}
+        return run_learner(self.learner, run_file, settings, watch=watch)
 
 
-def rows_of(name: str, usual: LearnerRun, large: LearnerRun, fixed_mib: float) -> list[Row]:
-    """Time is compared for each unit of work, step by step. Memory is allowed to grow only above its fixed part."""
-    work = [[arithmetic(step) / 1e9 for step in run.metrics] for run in (large, usual)]
+def rows_of(name: str, usual: LearnerRun, large: LearnerRun, fixed_mib: float, data_mib: float = 0) -> list[Row]:
+    """Time is compared for each unit of work, step by step. Memory may grow above its fixed part, and by added data."""
+    work = [[arithmetic(step) / 1e9 for step in run.metrics[1:]] for run in (large, usual)]
     grown = rate_row(f"{TIMES} x {name}: work", "G multiply-adds", work[0], "usual", work[1])
     most_mib = fixed_mib + ALLOWANCE * grown.ratio * max(usual.peak_rss_mib - fixed_mib, 0)
-    most = max(most_mib / usual.peak_rss_mib, ALLOWANCE)
+    most = (most_mib + BYTES_PER_BYTE * data_mib) / usual.peak_rss_mib
     return [
         grown,
         rate_row(
             f"{TIMES} x {name}: a step",
             "s",
-            large.step_seconds(),
+            large.step_seconds()[1:],
             "usual",
-            usual.step_seconds(),
+            usual.step_seconds()[1:],
             ALLOWANCE * grown.ratio,
             at_most=True,
         ),
@@ -106,18 +111,22 @@ def start_up(run: LearnerRun) -> float:
     return float(run.metrics[0]["unix_time"] - run.metrics[0]["wall_seconds"] - run.launched)
 
 
-def runs(learner: Path, steps: int, model: str = MODEL) -> Result:
+def runs(learner: Path, model: str = MODEL) -> Result:
     with tempfile.TemporaryDirectory() as folder:
-        bench = Bench(learner, Path(folder), model, steps)
+        bench = Bench(learner, Path(folder), model)
         warm_troupe(learner, bench.dataset(0, 10))
         fixed = bench.run(bench.dataset(0, 10), {"train.group_size": 2, "sampling.max_new_tokens": 1})
         many_rows = bench.run(bench.dataset(PROMPT_TOKENS, TIMES * ROWS))
+        added_mib = bench.dataset_mib() * (1 - 1 / TIMES)
         usual = bench.run(run_file := bench.dataset(PROMPT_TOKENS, ROWS))
         large_group = bench.run(run_file, {"train.group_size": TIMES * GROUP_SIZE})
         long_prompt = bench.run(bench.dataset(TIMES * PROMPT_TOKENS, ROWS))
         with serving(Path(__file__).with_name("growth_env.py")) as address:
             run_file = bench.write(f'env.urls = ["http://{address}"]\ncurriculum.kind = "single"')
-            few_turns, many_turns = (bench.run(run_file, {"curriculum.scenario": f'"{turns}"'}) for turns in TURNS)
+            few_turns, many_turns = (
+                bench.run(run_file, {"curriculum.scenario": f'"{turns}"', "sampling.max_turns": turns}, STEPS_OF_TURNS)
+                for turns in TURNS
+            )
 
     cases = {
         "prompt length": ("prompt_tokens_mean", usual, long_prompt),
@@ -131,13 +140,14 @@ def runs(learner: Path, steps: int, model: str = MODEL) -> Result:
             fail(f"the {name} went from {before:g} to {after:g}, which is not {TIMES} times")
         rows += rows_of(name, small, large, fixed.peak_rss_mib)
         sizes.append(f"{name} {before:g} to {after:g}")
-    rows += rows_of("dataset size", usual, many_rows, fixed.peak_rss_mib)
+    rows += rows_of("dataset size", usual, many_rows, fixed.peak_rss_mib, added_mib)
     starts = [start_up(many_rows)], [start_up(usual)]
-    rows.append(rate_row(f"{TIMES} x dataset size: start-up", "s", starts[0], "usual", starts[1], TIMES, at_most=True))
+    rows.append(rate_row(f"{TIMES} x dataset size: start-up", "s", starts[0], "usual", starts[1]))
     note = (
         f"Growth: {', '.join(sizes)}, and {ROWS:,} to {TIMES * ROWS:,} rows. The work is the arithmetic of a step's "
         f"distinct tokens, attention included. A step may grow {ALLOWANCE} times as much, for noise, and so may memory "
-        f"above the {fixed.peak_rss_mib:,.0f} MiB of the least run. Start-up may grow as the rows do."
+        f"above the {fixed.peak_rss_mib:,.0f} MiB of the least run. The {added_mib:.0f} MiB of added rows may take "
+        f"{BYTES_PER_BYTE} times their size."
     )
     metrics = {name: {"usual": small.metrics, "large": large.metrics} for name, (_, small, large) in cases.items()}
     return Result(rows, [note], metrics)

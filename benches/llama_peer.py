@@ -68,7 +68,8 @@ def search(cell: Cell, measure: Callable[[Settings], float]) -> dict[Settings, f
     # One sequence has the same cache either way, and a decode step is always one micro-batch.
     layouts = (True, False) if cell.sequences else (True,)
     best = attempt([Settings(flash, unified) for flash in (True, False) for unified in layouts])[0]
-    ranking = attempt([replace(best, kv_type=kind) for kind in ("f32", "bf16", "q8_0")])
+    kinds = ("f32", "bf16", "q8_0")
+    ranking = attempt([replace(best, flash_attention=on, kv_type=kind) for on in (True, False) for kind in kinds])
     if not cell.sequences:
         ranking = attempt([replace(ranking[0], micro_batch=size) for size in (64, 128, 256)])
     return {settings: speeds[settings] for settings in attempt(ranking[:2])}

@@ -77,9 +77,11 @@ fn main() -> anyhow::Result<()> {
                 / seconds(|| model.differentiate(&tree, &adapter, (&targets, distribution), Backward::default(), loss))
         };
         pass();
-        let (ours, theirs): (Vec<_>, Vec<_>) = (0..args.rounds).map(|_| (pass(), matmul_gflops())).unzip();
+        let (ours, theirs, convolved): (Vec<_>, Vec<_>, Vec<_>) =
+            (0..args.rounds).map(|_| (pass(), best_gflops(matmul), best_gflops(convolution))).collect();
         let line = json!({
             "tree": name, "tokens": tree.tokens(), "gflop": gflop, "pass_gflops": ours, "matmul_gflops": theirs,
+            "convolution_gflops": convolved,
         });
         println!("{line}");
     }
@@ -87,14 +89,24 @@ fn main() -> anyhow::Result<()> {
 }
 
 /// libtorch's float32 rate at the best of three large squares, which is more than it has on a model's own shapes.
-fn matmul_gflops() -> f64 {
+fn best_gflops(product: fn(&Tensor, &Tensor)) -> f64 {
     let rate = |(size, repeats): (i64, i64)| {
-        let [a, b, out] = [(); 3].map(|()| Tensor::rand([size, size], (Kind::Float, Device::Cpu)));
-        let multiply = |repeats| (0..repeats).for_each(|_| drop(a.mm_out(&out, &b)));
+        let [a, b] = [(); 2].map(|()| Tensor::rand([size, size], (Kind::Float, Device::Cpu)));
+        let multiply = |repeats| (0..repeats).for_each(|_| product(&a, &b));
         multiply(1);
         2e-9 * (size.pow(3) * repeats) as f64 / seconds(|| multiply(repeats))
     };
     [(768, 24), (1024, 12), (2048, 2)].map(rate).into_iter().fold(0.0, f64::max)
+}
+
+fn matmul(a: &Tensor, b: &Tensor) {
+    drop(a.mm(b));
+}
+
+/// The same product through oneDNN, which on AMD's AVX-512 is much the faster of libtorch's two.
+fn convolution(a: &Tensor, b: &Tensor) {
+    let (image, kernel) = (a.unsqueeze(1).unsqueeze(0).permute([0, 3, 1, 2]), b.unsqueeze(2).unsqueeze(3));
+    drop(image.mkldnn_convolution(&kernel, None::<Tensor>, [0, 0], [1, 1], [1, 1], 1));
 }
 
 fn seconds<T>(work: impl FnOnce() -> T) -> f64 {

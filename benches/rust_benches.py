@@ -11,8 +11,8 @@ PASS_TARGET = 0.70
 
 
 def build(name: str) -> Path:
-    command = ["cargo", "bench", "--locked", "--workspace", "--no-run", "--bench", name, "--message-format=json"]
-    command += ["--manifest-path", str(REPOSITORY / "Cargo.toml")]
+    command = ["cargo", "bench", "--locked", "--workspace", "--no-run", "--bench", name]
+    command += ["--message-format=json-render-diagnostics", "--manifest-path", str(REPOSITORY / "Cargo.toml")]
     for message in json_lines(command, execute(command)):
         if message.get("executable") and message["target"]["name"] == name and "bench" in message["target"]["kind"]:
             return Path(message["executable"])
@@ -67,10 +67,11 @@ def learner_pass(binary: Path, rounds: int) -> Result:
             f"The learner's pass: {tree['tree']}, {tree['tokens']:,} tokens",
             "GFLOP/s",
             tree["pass_gflops"],
-            "libtorch's matmul",
-            tree["matmul_gflops"],
+            against,
+            tree[key],
             PASS_TARGET,
         )
         for tree in trees
+        for against, key in (("libtorch's matmul", "matmul_gflops"), ("its 1x1 convolution", "convolution_gflops"))
     ]
     return Result(rows, details={"trees": trees})

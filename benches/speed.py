@@ -11,7 +11,11 @@ make bench WORKLOADS=DIR ARGS="--only llama pass --rounds 3"
   routing   a step of routing.toml, its peak memory and its start, against TRL
   learning  training time to a held-out score on routing.toml, against TRL
 
-Prints a Markdown table, then a line of JSON. Exits with 1 if a target is missed, and with 2 if a run fails.
+With --device, --peer, --routing-steps or --gsm8k-steps, the flags are against_trl.py's. It runs in place of these
+parts, and then learning_curve.py.
+
+Prints a Markdown table, then a line of JSON. Exits with 1 if a target is missed or lacks its workload, and with 2
+if a run fails.
 Needs Linux, and a machine that is doing nothing else.
 """
 
@@ -25,6 +29,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
+from subprocess import call
 
 import against_llama
 import growth
@@ -39,6 +44,7 @@ from runs import REPOSITORY, Record, fail, machine, positive
 # The quickest to show a fault come first.
 PARTS = ("llama", "pass", "kv", "growth", "turns", "gsm8k", "routing", "learning")
 WORKLOADS = {"gsm8k": "gsm8k.toml", "routing": "routing.toml", "learning": "routing.toml"}
+AGAINST_TRL_FLAGS = ("--device", "--peer", "--routing-steps", "--gsm8k-steps")
 TARGET_FOLDER = Path(os.environ.get("CARGO_TARGET_DIR") or REPOSITORY / "target")
 
 
@@ -78,9 +84,9 @@ class Report:
         for row in result.rows:
             print(" | ".join(row.cells()), file=sys.stderr)
 
-    def finish(self) -> int:
+    def finish(self, complete: bool) -> int:
         rows = [row for result in self.results.values() for row in result.rows]
-        met = not self.failed and all(row.met() is not False for row in rows)
+        met = complete and not self.failed and all(row.met() is not False for row in rows)
         print(f"{machine()}. Medians over rounds, each ratio taken within a round. Against a peer, more is better.\n")
         print_rows(rows)
         notes = [note for result in self.results.values() for note in result.notes]
@@ -90,6 +96,9 @@ class Report:
             print(note, end="\n\n")
         parts = {name: self.record(name) for name in self.results}
         whole = {"machine": machine(), "rounds": self.rounds, "parts": parts, "not_run": self.not_run}
+        # As against_trl.py and learning_curve.py print them.
+        whole["comparisons"] = [asdict(comparison) for comparison in workloads.comparisons(rows)]
+        whole["curves"] = self.results.get("learning", Result()).details.get("troupe", [])
         line = to_json(whole | {"failed": self.failed, "met": met})
         (self.folder / "speed.json").write_text(line)
         print(line)
@@ -105,7 +114,7 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     shapes = list(against_llama.TOKENS)
     parser.add_argument("--only", nargs="+", choices=PARTS, metavar="PART", help="default: all")
-    parser.add_argument("--rounds", type=positive, default=2, help="runs of each side (default: 2)")
+    parser.add_argument("--rounds", type=positive, default=3, help="runs of each side (default: 3)")
     parser.add_argument("--workloads", type=Path, help="a folder with routing.toml and gsm8k.toml")
     parser.add_argument("--shapes", nargs="+", choices=shapes, default=shapes, help="for llama (default: both)")
     parser.add_argument("--learner", type=Path, default=TARGET_FOLDER / "release/learner", help="the learner binary")
@@ -160,7 +169,24 @@ def run_routing(report: Report, args: argparse.Namespace, chosen: list[str]) -> 
         report.run("routing", rounds)
 
 
+def hand_over(words: list[str]) -> int:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--learner", required=True)
+    parser.add_argument("--workloads", type=Path, required=True)
+    args, _ = parser.parse_known_args(words)
+    folder = Path(__file__).parent
+    learning: list[str | Path] = [
+        folder / "learning_curve.py",
+        "--learner",
+        args.learner,
+        args.workloads / "routing.toml",
+    ]
+    return call([sys.executable, folder / "against_trl.py", *words]) or call([sys.executable, *learning])
+
+
 def main() -> int:
+    if any(word.partition("=")[0] in AGAINST_TRL_FLAGS for word in sys.argv):
+        return hand_over(sys.argv[1:])
     args = parse()
     chosen, not_run = choose(args)
     report = Report(args.out, args.rounds, not_run)
@@ -168,7 +194,7 @@ def main() -> int:
     parts: dict[str, Callable[[], Result]] = {
         "pass": lambda: rust_benches.learner_pass(args.learner_pass or rust_benches.build("pass"), max(args.rounds, 5)),
         "kv": lambda: growth.kv_budget(engine()),
-        "growth": lambda: growth.runs(args.learner, args.rounds),
+        "growth": lambda: growth.runs(args.learner),
         "turns": lambda: turns.measure(args.learner, args.rounds),
         "gsm8k": lambda: workloads.gsm8k(args.learner, args.workloads / "gsm8k.toml", args.rounds),
     }
@@ -179,7 +205,7 @@ def main() -> int:
             report.run(name, measure)
     if {"routing", "learning"} & {*chosen}:
         run_routing(report, args, chosen)
-    return report.finish()
+    return report.finish(complete=bool(args.only or args.workloads))
 
 
 if __name__ == "__main__":

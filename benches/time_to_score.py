@@ -66,6 +66,7 @@ def summarize(ours: list[Curve], theirs: list[PeerCurve], run_file: Path) -> Res
         print("The same for TRL, which stops at that score, or when its seed can no longer change the median.\n")
         header = ["Seed", *(f"Step {step}" for step in steps), f"Time to {TARGET_REWARD}"]
         print_table(header, (curve.row(steps) for curve in theirs))
+        print("As the run file has it, Troupe skips groups with equal rewards, which TRL cannot.", end=" ")
         print("That ratio is of the two medians, and its range is over seeds.", end=" ")
         if any(not curve.reached for curve in theirs):
             bound = any(not curve.reached and curve.seconds <= median(other) for curve in theirs)

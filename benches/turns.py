@@ -1,10 +1,11 @@
 """A step of an eight-turn environment, against TRL with a rollout function. Both play the same tasks on one server."""
 
 import json
+import sys
 from pathlib import Path
 
 from figures import Result, cost_row
-from runs import fail, serving
+from runs import execute, fail, serving
 from sides import Timing, step_rows, time_trl, time_troupe, trl_command, warm_troupe
 
 RUN_FILE = Path(__file__).with_name("eight-turns.toml")
@@ -35,6 +36,8 @@ def play_round(learner: Path, run_file: Path, address: str, seed: int) -> tuple[
 def measure(learner: Path, rounds: int, run_file: Path = RUN_FILE) -> Result:
     played: list[tuple[Timing, Timing]] = []
     short: list[str] = []
+    # Like Troupe's warming run, this brings TRL's files into memory.
+    execute([sys.executable, Path(__file__).with_name("trl_turns.py"), "--help"])
     with serving(Path(__file__).with_name("turns_env.py")) as address:
         while len(played) < rounds:
             outcome = play_round(learner, run_file, address, len(played) + len(short))

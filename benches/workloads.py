@@ -4,11 +4,11 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from against_trl import TARGETS
-from figures import Result, cost_row
+from against_trl import TARGETS, Comparison
+from figures import Result, Row, cost_row
 from residency import watch
 from runs import execute, run_learner
-from sides import LIKE_TRL, Timing, step_rows, time_trl, time_troupe, trl_command, warm_troupe
+from sides import Timing, step_rows, time_trl, time_troupe, trl_command, warm_troupe
 
 START_TARGET = 3.0
 ROUTING_STEPS, GSM8K_STEPS = 4, 2
@@ -26,8 +26,11 @@ class Routing:
         self.peaks: tuple[list[float], list[float]] = ([], [])
 
     def weigh(self, seed: int) -> None:
-        """In runs of their own: reading a process's mappings slows it, and TRL is timed with a greedier allocator."""
-        settings = LIKE_TRL | {"seed": seed, "train.steps": WEIGHED_STEPS}
+        """In runs of their own: reading a process's mappings slows it, and TRL is timed with a greedier allocator.
+
+        Troupe runs the whole file, evaluations and all. TRL runs only its first steps, which can but lower its peak.
+        """
+        settings = {"seed": seed, "train.uniform_groups": "train", "device": "cpu"}
         self.peaks[0].append(run_learner(self.learner, self.run_file, settings, watch=watch).peak_rss_mib)
         flags = {"seed": seed, "steps": WEIGHED_STEPS, "eval-every": 0}
         self.peaks[1].append(execute(trl_command("trl_peer.py", self.run_file, flags), watch=watch).peak_rss_mib)
@@ -56,9 +59,19 @@ class Routing:
                 *step_rows("routing", *both, targets["step_seconds"]),
                 cost_row("routing: peak memory", "MiB", *self.peaks, targets["peak_rss_mib"]),
                 cost_row("routing: launch to the end of step 1", "s", ended[0], ended[1], START_TARGET),
-                cost_row("routing: launch to the start of step 1", "s", began[0], began[1]),
+                cost_row("routing: launch to the start of step 1", "s", began[0], began[1], START_TARGET),
             ]
         )
+
+
+def comparisons(rows: list[Row]) -> list[Comparison]:
+    figures = {"a step": "step_seconds", "peak memory": "peak_rss_mib", "an episode": "completion_tokens"}
+    names = {f"{name}: {label}": (name, figure) for name in TARGETS for label, figure in figures.items()}
+    return [
+        Comparison(*names[row.work], row.troupe, row.other, row.ratios, row.ratio, row.target, row.met())
+        for row in rows
+        if row.work in names
+    ]
 
 
 def gsm8k(learner: Path, run_file: Path, rounds: int) -> Result:
