@@ -17,7 +17,7 @@ const DEPTH_ALONG_ROWS: usize = 1024;
 /// ...and, where each lies on a cache line of its own, so that those lines stay too.
 const DEPTH_ACROSS_ROWS: usize = 128;
 /// The fewest multiply-adds that are worth handing to another thread.
-const LEAST_SHARED: usize = 2 << 20;
+pub(crate) const LEAST_SHARED: usize = 2 << 20;
 
 /// A matrix's storage, and the distance between its rows.
 pub struct Strided<T>(pub T, pub usize);

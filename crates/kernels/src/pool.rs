@@ -76,11 +76,13 @@ impl Pool {
         let Some(index) = self.shared.slots.iter().position(free) else { return items.into_iter().for_each(each) };
         let slot = &self.shared.slots[index];
 
-        let (items, panic) = (Mutex::new(items.into_iter()), Mutex::new(None::<Box<dyn Any + Send>>));
-        let next = || items.lock().unwrap_or_else(PoisonError::into_inner).next();
+        let (items, panic) = (Mutex::new(Some(items.into_iter())), Mutex::new(None::<Box<dyn Any + Send>>));
+        let next = || items.lock().unwrap_or_else(PoisonError::into_inner).as_mut()?.next();
         let job = || {
             if let Err(payload) = catch_unwind(AssertUnwindSafe(|| std::iter::from_fn(next).for_each(&each))) {
                 *panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(payload);
+                // Memory may have run out, and the items that are left would ask for more.
+                *items.lock().unwrap_or_else(PoisonError::into_inner) = None;
             }
             slot.open.store(false, Ordering::Relaxed);
         };
@@ -90,7 +92,11 @@ impl Pool {
         self.wake();
         job();
         // An inner phase ends in a moment, and its caller has an item to go on with.
-        slot.set(None, || if index == 0 { self.shared.help() });
+        slot.set(None, || {
+            if index == 0 {
+                self.shared.help()
+            }
+        });
         slot.claimed.store(false, Ordering::Release);
         if let Some(payload) = panic.into_inner().unwrap_or_else(PoisonError::into_inner) {
             resume_unwind(payload);
@@ -202,7 +208,7 @@ mod tests {
                     while pool.idle() == 0 {
                         thread::yield_now();
                     }
-                    pool.for_each(0..2, |_| drop(both.wait()));
+                    pool.for_each(0..2, |_| _ = both.wait());
                 }
                 index
             };

@@ -168,6 +168,20 @@ fn int8_gemm_covers_more_rows_than_one_sweep() {
 }
 
 #[test]
+fn a_product_that_idle_threads_share_is_the_same_bit_for_bit() {
+    let (m, k, n) = (500, 260, 50);
+    let wave = |count: usize, pace: f32| (0..count).map(|i| (i as f32 * pace).sin()).collect::<Vec<_>>();
+    let (a, b, pool) = (wave(m * k, 0.37), Strip::of(View::new(&wave(k * n, 0.11), n)), Pool::new(3).unwrap());
+    assert!(pool.idle() > 0 && m * b.len() > 3 * float_gemm::LEAST_SHARED);
+    for a in [View::new(&a, k), View::new(&a, m).t()] {
+        let [mut alone, mut shared] = [(); 2].map(|()| b.blank(m));
+        strip_gemm(Isa::best(), a, &b, &mut alone);
+        shared_gemm(Isa::best(), &pool, a, &b, &mut shared);
+        assert!(*alone == *shared);
+    }
+}
+
+#[test]
 fn a_nan_is_not_quantized_away() {
     let mut activations = [1.0; BLOCK];
     activations[5] = f32::NAN;

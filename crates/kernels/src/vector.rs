@@ -5,7 +5,11 @@ use std::f32::consts::{FRAC_2_SQRT_PI, LOG2_E, SQRT_2};
 
 use troupe_model::Activation;
 
-use crate::{Isa, isa::dispatch, simd::{CACHE_LINE, LANES, Simd}};
+use crate::{
+    Isa,
+    isa::dispatch,
+    simd::{CACHE_LINE, LANES, Simd},
+};
 
 /// GELU is `x` times the sigmoid of `GELU[0] · (x + GELU[1] · x³)`.
 pub(crate) const GELU: [f32; 2] = [SQRT_2 * FRAC_2_SQRT_PI, 0.044_715];

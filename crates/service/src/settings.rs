@@ -158,8 +158,8 @@ table! {
         uniform_groups: UniformGroups = UniformGroups::Skip,
         /// Replacements for each slot, under `refill`. The last group is kept even if it is uniform.
         max_refills: u32 = 4,
-        /// Distinct tokens in one forward pass. It sets peak memory and never changes the gradient. A long shared
-        /// prompt [stretches it](gpus.md#memory).
+        /// Distinct tokens in one forward pass. It sets peak memory and never changes the gradient. A longer sequence
+        /// runs alone, and on a CPU a long shared prompt [stretches it](gpus.md#memory).
         micro_batch_tokens: usize = 1024,
         /// Compute activations again in place of keeping them. `auto` does so [when it saves much](gpus.md#memory).
         activation_checkpointing: Switch = Switch::Auto,

@@ -104,7 +104,7 @@ pub(crate) fn score(
         let supports: Vec<_> = chunk.iter().map(|&(support, _)| support).collect();
         match supports.iter().map(|support| support.ids()).collect::<Option<Vec<_>>>() {
             Some(kept) => normalize_kept(&weight, &states, &kept),
-            None => match kernels.filter(|_| weight.kind() == Kind::Float) {
+            None => match kernels.filter(|_| weight.kind() == Kind::Float && cpu::fills_threads(chunk.len())) {
                 Some(isa) => cpu::normalize(isa, &weight, &states, &supports),
                 None => normalize_wide(&weight, &states, &supports),
             },

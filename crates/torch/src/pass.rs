@@ -80,7 +80,7 @@ impl Transformer {
     ) -> (Scores, Tensor) {
         let score =
             |residual: &Tensor| head::score(&self.head, &self.finish(residual), targets, distribution, self.kernels);
-        if let Some(isa) = self.kernels.filter(|_| backward.dropout == 0.0) {
+        if let Some(isa) = self.kernels.filter(|_| self.trains_on_kernels(backward.dropout)) {
             let keep = if backward.checkpointing { Keep::Inputs } else { Keep::Activations };
             let mut pass = cpu::Pass::new(self, tree, Some(adapter), isa, keep);
             let (scores, upstream) = gradient_at(&pass.forward(), score, loss);

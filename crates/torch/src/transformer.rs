@@ -76,6 +76,11 @@ impl Transformer {
         Self { kernels: kernels.filter(|_| (self.device(), self.precision()) == (Device::Cpu, Precision::F32)), ..self }
     }
 
+    /// Whether its gradient, with this much dropout in the adapter, comes from those kernels.
+    pub fn trains_on_kernels(&self, dropout: f64) -> bool {
+        self.kernels.is_some() && dropout == 0.0
+    }
+
     /// Another handle on the same memory, for another thread.
     pub fn share(&self) -> Self {
         Self {

@@ -5,7 +5,7 @@ use std::fs;
 
 use tch::{Device, Kind, Tensor};
 use troupe_model::{Architecture, Checkpoint, LoraLayout};
-use troupe_torch::{Adapter, Distribution, PrefixTree, Support, Target, Transformer};
+use troupe_torch::{Adapter, Backward, Distribution, PrefixTree, Support, Target, Transformer};
 
 const VOCAB: usize = 152_000;
 
@@ -31,9 +31,12 @@ fn memory_does_not_grow_with_tokens_times_vocabulary() {
     let tree = PrefixTree::new(&episodes.iter().map(Vec::as_slice).collect::<Vec<_>>());
     let targets: Vec<_> =
         (0..tree.tokens()).map(|node| Target { node, id: node as u32, support: Support::All }).collect();
-    let scores = model.score(&tree, Some(&adapter), &targets, Distribution { temperature: 1.0, vocab: VOCAB });
-    let gradient = adapter.gradient(&scores.log_probs.mean(None));
-    assert!(gradient.norm().double_value(&[]).is_normal());
+    let distribution = Distribution { temperature: 1.0, vocab: VOCAB };
+    for model in [model.share().with_kernels(None), model] {
+        let loss = |log_probs: &Tensor| log_probs.mean(None);
+        let (_, gradient) = model.differentiate(&tree, &adapter, (&targets, distribution), Backward::default(), loss);
+        assert!(gradient.norm().double_value(&[]).is_normal());
+    }
 
     let status = fs::read_to_string("/proc/self/status").unwrap();
     let peak_kib: usize = status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap();

@@ -98,17 +98,16 @@ impl<'a> MicroBatch<'a> {
 /// Cuts `samples` into micro-batches of at most `budget` distinct tokens. A longer sample gets one to itself.
 ///
 /// A prompt that fills the budget would then run again for every episode. So a micro-batch may go past what its samples
-/// share by as much again, up to the budget; but never past `context`, which one episode alone may need.
-pub(super) fn pack<'a>(mut samples: Vec<Sample<'a>>, budget: usize, context: usize) -> Vec<MicroBatch<'a>> {
+/// share by as much again, up to the budget, and to `most` tokens in all.
+pub(super) fn pack<'a>(mut samples: Vec<Sample<'a>>, budget: usize, most: usize) -> Vec<MicroBatch<'a>> {
     samples.retain(|sample| sample.inputs().any(|ids| !ids.is_empty()));
     // Sorted, neighbours share the most.
     samples.sort_by(|a, b| a.inputs().flatten().cmp(b.inputs().flatten()));
     let (mut starts, mut tokens, mut packed) = (Vec::new(), 0, BTreeSet::new());
     for (index, sample) in samples.iter().enumerate() {
-        let own = add(&mut packed, sample);
-        let shared = sample.inputs().map(<[_]>::len).sum::<usize>() - own;
-        tokens += own;
-        if starts.is_empty() || tokens > budget.max(context.min(shared + shared.min(budget))) {
+        let shared = sample.inputs().map(|ids| shared_prefix(&packed, ids)).max().unwrap_or(0);
+        tokens += add(&mut packed, sample);
+        if starts.is_empty() || tokens > budget.max(most.min(shared + shared.min(budget))) {
             starts.push(index);
             packed.clear();
             tokens = add(&mut packed, sample);
@@ -121,10 +120,14 @@ pub(super) fn pack<'a>(mut samples: Vec<Sample<'a>>, budget: usize, context: usi
 /// Adds a sample's sequences to those `packed`, and counts the tokens that they add to the tree.
 fn add<'a>(packed: &mut BTreeSet<&'a [u32]>, sample: &Sample<'a>) -> usize {
     let new_tokens = |ids: &'a [u32]| {
-        let neighbours = [packed.range::<&[u32], _>(..ids).next_back(), packed.range::<&[u32], _>(ids..).next()];
-        let shared = neighbours.into_iter().flatten().map(|other| common_prefix(other, ids)).max().unwrap_or(0);
+        let shared = shared_prefix(packed, ids);
         packed.insert(ids);
         ids.len() - shared
     };
     sample.inputs().map(new_tokens).sum()
+}
+
+fn shared_prefix<'a>(packed: &BTreeSet<&'a [u32]>, ids: &'a [u32]) -> usize {
+    let neighbours = [packed.range::<&[u32], _>(..ids).next_back(), packed.range::<&[u32], _>(ids..).next()];
+    neighbours.into_iter().flatten().map(|other| common_prefix(other, ids)).max().unwrap_or(0)
 }

@@ -24,7 +24,7 @@ impl Checkpointing {
         match self.switch {
             Switch::On => true,
             Switch::Off => false,
-            // A graph through NF4 weights would hold every one of them dense.
+            // NF4 is chosen to save memory, and autograd's graph would hold every one of its weights dense.
             Switch::Auto => footprint.quantized || self.activations(footprint, tokens, false) > self.allowance,
         }
     }

@@ -218,7 +218,7 @@ impl Trainer {
 
     /// Finds the advantages, and packs the episodes that are to be trained on.
     pub fn prepare<'a>(&self, groups: &[&'a [Episode]]) -> Prepared<'a> {
-        let Settings { train, objective, env, sampling, .. } = &self.settings;
+        let Settings { train, objective, env, sampling, lora, .. } = &self.settings;
         let rewards_of =
             |group: &&[Episode]| group.iter().map(|episode| reward::total(episode, &env.reward_weights)).collect();
         let rewards: Vec<Vec<_>> = groups.iter().map(rewards_of).collect();
@@ -246,7 +246,9 @@ impl Trainer {
         });
         let positions = self.frozen.model.architecture().max_positions;
         let context = sampling.max_context.map_or(positions, |tokens| tokens as usize);
-        let batches = pack(samples.collect(), train.micro_batch_tokens, context);
+        // One episode alone may need the whole context. But autograd copies a prompt's keys for every branch.
+        let most = if self.frozen.model.trains_on_kernels(lora.dropout) { context } else { 0 };
+        let batches = pack(samples.collect(), train.micro_batch_tokens, most);
         Prepared { batches, advantages, uniform, skips_uniform }
     }
 

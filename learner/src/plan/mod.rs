@@ -79,9 +79,13 @@ impl<'a> Plan<'a> {
         if guest == Guest::Torch && dense.fits(dense.tokens()) == Some(true) { dense } else { plan }
     }
 
-    /// The largest micro-batch: the budget, or else one whole episode.
+    /// The largest micro-batch: the budget, one whole episode, or on a CPU's kernels a long prompt with its replies.
     fn tokens(&self) -> usize {
-        self.settings.train.micro_batch_tokens.max(self.episode())
+        let (budget, episode) = (self.settings.train.micro_batch_tokens, self.episode());
+        if self.memory.is_none() && self.footprint.suits_kernels() && self.settings.sampling.max_context.is_none() {
+            return budget.max(self.footprint.architecture.max_positions.min(episode + episode.min(budget)));
+        }
+        budget.max(episode)
     }
 
     fn episode(&self) -> usize {

@@ -54,6 +54,11 @@ fn a_prompt_longer_than_the_budget_runs_once_if_the_context_has_room_for_its_rep
     let groups = [(0..8).map(sample).collect::<Vec<_>>()];
     let packed = |budget, context| trainer(budget, context).prepare(&slices(&groups)).packed_tokens();
     assert_eq!(packed(1, None), [110; 8]);
+    let with_dropout = model.trainer(&model.adapter(1), |s| (s.train.micro_batch_tokens, s.lora.dropout) = (80, 0.1));
+    assert_eq!(with_dropout.prepare(&slices(&groups)).packed_tokens(), [110; 8], "autograd is never stretched");
+    if device().is_cuda() || !troupe_engine::Isa::best().is_avx() {
+        return;
+    }
     assert_eq!(packed(40, None), [140; 2]);
     assert_eq!(packed(80, None), [180]);
     assert_eq!(packed(80, Some(125)), [120; 4]);

@@ -1,13 +1,18 @@
 //! The sweep over the vocabulary that [`crate::head`] describes. It is attention, with `W` as both keys and values.
 
 use tch::Tensor;
-use troupe_kernels::{Isa, Softmax, View, strip_gemm};
+use troupe_kernels::{Isa, STRIP_TOKENS, Softmax, View, strip_gemm};
 
 use super::{memory::floats, partition::Partition};
 use crate::Support;
 
 /// Ids at a time: few enough that their rows of `W` are still in the cache for the second product.
 const IDS: usize = 96;
+
+/// Whether so many states give half the threads a strip. If not, libtorch divides the vocabulary among them instead.
+pub(crate) fn fills_threads(states: usize) -> bool {
+    2 * states.div_ceil(STRIP_TOKENS) >= tch::get_num_threads() as usize
+}
 
 /// `log Z` and the mean row for each state.
 pub(crate) fn normalize(isa: Isa, weight: &Tensor, states: &Tensor, supports: &[Support]) -> (Tensor, Tensor) {

@@ -15,7 +15,7 @@ use tch::{Kind, Tensor, no_grad};
 use troupe_kernels::{Isa, Strip};
 use troupe_model::Projection;
 
-pub(crate) use self::head::normalize;
+pub(crate) use self::head::{fills_threads, normalize};
 use self::{
     attention::{Attention, Sight},
     layer::{Layer, Tape},
@@ -131,7 +131,8 @@ impl<'a> Pass<'a> {
         let (matrices, isa) = (self.model.blocks[index].dense(), self.partition.isa);
         let linears = Projection::ALL.map(|projection| {
             let (weight, bias) = (floats(&matrices[projection as usize]), biases[projection as usize].as_ref());
-            let linear = Linear::new(isa, &self.partition.pool, weight, architecture.shape(projection), bias.map(floats));
+            let linear =
+                Linear::new(isa, &self.partition.pool, weight, architecture.shape(projection), bias.map(floats));
             match self.adapter.and_then(|adapter| Some((adapter, adapter.pair_on(index, projection)?))) {
                 Some((adapter, pair)) => linear.adapted(pair, floats(adapter.flat()), adapter.layout().scale() as f32),
                 None => linear,

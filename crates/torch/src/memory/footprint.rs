@@ -30,7 +30,7 @@ pub struct Footprint<'a> {
     pub adapter: usize,
     /// Whether the adapter has dropout, which keeps a second copy of its inputs.
     pub dropout: bool,
-    /// The most tokens in a micro-batch that branches. A larger one is a single sequence.
+    /// The most tokens in a micro-batch that branches under autograd. A larger one is a single sequence.
     pub budget: usize,
 }
 
@@ -65,7 +65,7 @@ impl Footprint<'_> {
         // While a half is differentiated, the gradients of its widest tensors exist beside them.
         let gradients = (2 * FLOAT * rows * intermediate).max(2 * gathered * kv) + 4 * stream;
         let block = attention + feed_forward(rows) + gradients + self.dense_block();
-        let head = 8 * stream + FLOAT * (CHUNK_IDS as usize * (CHUNK_ROWS + hidden)).max(CHUNK_KEPT * hidden);
+        let head = 8 * stream + self.head_chunk();
         if checkpointing {
             masks + layers * stream + block.max(head) + self.dequantizing()
         } else {
@@ -73,19 +73,26 @@ impl Footprint<'_> {
         }
     }
 
-    /// The same on a CPU, where Troupe's own kernels keep less, if they take the pass.
+    /// Whether Troupe's own kernels would take the pass on this machine's CPU.
+    pub fn suits_kernels(&self) -> bool {
+        self.precision == Precision::F32 && !self.dropout && cpu::kernels().is_some()
+    }
+
+    /// [`Self::activations`] on a CPU, where Troupe's own kernels keep less, if they take the pass.
     pub fn cpu_activations(&self, tokens: usize, checkpointing: bool) -> usize {
-        if self.precision != Precision::F32 || self.dropout || cpu::kernels().is_none() {
+        if !self.suits_kernels() {
             return self.activations(tokens, checkpointing);
         }
-        let Architecture { layers, hidden, intermediate, ref variant, .. } = *self.architecture;
+        let Architecture { layers, hidden, intermediate, heads, ref variant, .. } = *self.architecture;
         let ([query, _], kv) = (self.architecture.shape(Projection::Query), self.kv_width());
         let norms = usize::from(variant.head_norms) * (query + kv / 2) + usize::from(variant.output_norms) * 2 * hidden;
-        let attention = 2 * hidden + 2 * query + kv + norms;
+        let sides: usize = Projection::ALL.into_iter().flat_map(|on| self.architecture.shape(on)).sum();
+        let inners = Projection::ALL.len() * self.adapter.div_ceil(layers * sides);
+        let attention = 2 * hidden + 2 * query + kv + norms + heads + inners;
         let kept = if checkpointing { layers * hidden + attention } else { layers * (attention + 2 * intermediate) };
         // The gradients that pass between strips, or else the head's copies of the stream.
         let passing = (4 * hidden + 4 * query).max(8 * hidden);
-        FLOAT * tokens * (kept + passing) + self.dense_block() + self.dequantizing()
+        FLOAT * tokens * (kept + passing) + self.head_chunk() + self.dense_block() + self.dequantizing()
     }
 
     /// What sampling `episodes` at once takes beside the KV cache, with `versions` of the adapter loaded.
@@ -107,6 +114,12 @@ impl Footprint<'_> {
             .as_ref()
             .map_or(0, |window| tokens * window.size.min(tokens).div_ceil(MAX_SEGMENT) + tokens);
         sliding.max(branching * (branching.div_ceil(MAX_SEGMENT) + 1) / 2)
+    }
+
+    /// A slice of the vocabulary and its logits, or else the rows that a truncated distribution keeps.
+    fn head_chunk(&self) -> usize {
+        let hidden = self.architecture.hidden;
+        FLOAT * (CHUNK_IDS as usize * (CHUNK_ROWS + hidden)).max(CHUNK_KEPT * hidden)
     }
 
     fn kv_width(&self) -> usize {
