@@ -28,9 +28,13 @@ fn a_micro_batch_that_does_not_fit_is_split_and_an_episode_that_does_not_is_name
     if device().is_cuda() {
         return eprintln!("skipped: the limit is on the host's memory");
     }
-    tch::set_num_threads(1);
-    // Each of the feed-forward's tensors takes 24 KiB a token. Autograd keeps eight, and the kernels four.
-    let model = Model::configured(json!({"hidden_size": 24, "intermediate_size": 6144}), |_| ());
+    // libtorch starts its second thread before there is a limit.
+    tch::set_num_threads(2);
+    // Each of the feed-forward's tensors takes 24 KiB a token. Autograd keeps four a layer, and the kernels two.
+    let model = Model::configured(
+        json!({"hidden_size": 24, "intermediate_size": 6144, "num_hidden_layers": 5, "num_attention_heads": 2}),
+        |_| (),
+    );
     let trainer = |switch, kernels| {
         let mut settings = Settings::default();
         (settings.train.micro_batch_tokens, settings.train.activation_checkpointing) = (10_000, switch);
@@ -40,11 +44,11 @@ fn a_micro_batch_that_does_not_fit_is_split_and_an_episode_that_does_not_is_name
     let group =
         |count, length| vec![(0..count).map(|index| episode(&tokens(index, length), &[1, 2], index as f64)).collect()];
     let (short, long) = (group(32, 128), group(2, 4000));
-    let [expected_short, expected_long] =
-        [&short, &long].map(|it| gradient(&trainer(Switch::On, Some(Isa::best())), it));
+    let [expected_short, expected_long] = [&short, &long].map(|it| gradient(&trainer(Switch::On, None), it));
 
-    allow_mebibytes_more(300);
-    for kernels in [None, Some(Isa::best())] {
+    allow_mebibytes_more(450);
+    for (kernels, threads) in [(Some(Isa::best()), 2), (None, 1)] {
+        tch::set_num_threads(threads);
         let whole = trainer(Switch::Off, kernels);
         assert_eq!(whole.prepare(&slices(&short)).packed_tokens().len(), 1);
         assert_close("split", &gradient(&whole, &short), &expected_short, 1e-4);

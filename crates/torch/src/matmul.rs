@@ -32,6 +32,8 @@ fn prefers_convolution(input: &Tensor) -> bool {
     wide && (input.device(), input.kind()) == (Device::Cpu, Kind::Float)
         && input.size()[0] >= 64
         && tch::utils::has_mkldnn()
+        // Each new shape maps memory for its code, and a heap that has grown to the limit leaves none.
+        && !crate::memory::ran_out()
 }
 
 /// Rows as a channels-last image, one pixel wide. Nothing is copied.

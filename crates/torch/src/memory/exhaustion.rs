@@ -4,12 +4,22 @@ use std::{
     any::Any,
     cell::Cell,
     panic::{self, AssertUnwindSafe},
-    sync::Once,
+    sync::{
+        Once,
+        atomic::{AtomicBool, Ordering},
+    },
 };
 
 /// How the CUDA allocator, cuBLAS, the CPU allocator, oneDNN and C++ itself say it.
-const PHRASES: [&str; 5] =
-    ["out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "can't allocate memory", "could not allocate", "std::bad_alloc"];
+const PHRASES: [&str; 6] = [
+    "out of memory",
+    "CUBLAS_STATUS_ALLOC_FAILED",
+    "can't allocate memory",
+    "could not allocate",
+    "std::bad_alloc",
+    // oneDNN found no room for a kernel's code. The message goes on if it is the kernel that is unsupported.
+    "could not create a primitive\"",
+];
 
 /// The device could not hold a tensor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -18,6 +28,13 @@ pub struct OutOfMemory;
 
 thread_local! {
     static CATCHING: Cell<bool> = const { Cell::new(false) };
+}
+
+static RAN_OUT: AtomicBool = AtomicBool::new(false);
+
+/// Whether memory has ever run out in this process.
+pub(crate) fn ran_out() -> bool {
+    RAN_OUT.load(Ordering::Relaxed)
 }
 
 /// Runs `work`. If that runs out of memory, its tensors are freed. It must leave nothing half changed when it does.
@@ -35,7 +52,13 @@ pub fn within<T>(work: impl FnOnce() -> T) -> Result<T, OutOfMemory> {
     // A panic inside `no_grad` would leave gradients off; this puts the mode back.
     let outcome = tch::with_grad(|| panic::catch_unwind(AssertUnwindSafe(work)));
     CATCHING.set(outer);
-    outcome.map_err(|payload| if is_exhaustion(&*payload) { OutOfMemory } else { panic::resume_unwind(payload) })
+    outcome.map_err(|payload| {
+        if !is_exhaustion(&*payload) {
+            panic::resume_unwind(payload);
+        }
+        RAN_OUT.store(true, Ordering::Relaxed);
+        OutOfMemory
+    })
 }
 
 fn is_exhaustion(payload: &(dyn Any + Send)) -> bool {

@@ -5,5 +5,6 @@ mod exhaustion;
 mod footprint;
 
 pub use allocator::retain_freed;
+pub(crate) use exhaustion::ran_out;
 pub use exhaustion::{OutOfMemory, within};
 pub use footprint::{Footprint, kv_bytes_per_token};
