@@ -1,6 +1,6 @@
 //! Products in float32: the engine's attention and adapters, and all of the learner's.
 
-use std::ops::Range;
+use std::{hint::black_box, ops::Range};
 
 use half::{bf16, f16};
 
@@ -16,6 +16,8 @@ use crate::{
 const DEPTH_ALONG_ROWS: usize = 1024;
 /// ...and, where each lies on a cache line of its own, so that those lines stay too.
 const DEPTH_ACROSS_ROWS: usize = 128;
+/// Narrow tiles read each of those lines several times, so there the strip's rows must stay in the L1 cache.
+const NARROW_DEPTH_ACROSS_ROWS: usize = 48;
 /// The fewest multiply-adds that are worth handing to another thread.
 pub(crate) const LEAST_SHARED: usize = 2 << 20;
 
@@ -68,7 +70,7 @@ pub fn float_gemm<B: Element>(
             && holds(c.0.len(), c.1, m, n)
     );
     let (b, c) = (Strided(b.0.as_ptr(), b.1), Strided(c.0.as_mut_ptr(), c.1));
-    let product = Product::<B, false> { k, a: a.0.as_ptr(), steps: [a.1, 1], b, c };
+    let product = Product::<B, CACHED> { k, a: Strided(a.0.as_ptr(), a.1), b, c };
     dispatch!(isa, |simd| for (left, vectors) in column_tiles(simd, n) {
         for rows in row_tiles(0..m, 6) {
             // SAFETY: the three lengths were just checked, and the tile lies within the product.
@@ -81,17 +83,34 @@ pub fn float_gemm<B: Element>(
 pub fn strip_gemm(isa: Isa, a: View, b: &[f32], c: &mut [f32]) {
     let width = c.len() / a.rows;
     assert!(width.is_multiple_of(LANES) && b.len() == a.columns * width && c.len() == a.rows * width);
-    let most = if a.steps[1] == 1 { DEPTH_ALONG_ROWS } else { DEPTH_ACROSS_ROWS };
+    // SAFETY: the lengths were just checked, and a view's rows or its columns are adjacent.
+    dispatch!(isa, |simd| unsafe {
+        if a.steps[1] == 1 { sweep::<_, ALONG_ROWS>(simd, a, b, c) } else { sweep::<_, ACROSS_ROWS>(simd, a, b, c) }
+    });
+}
+
+/// # Safety
+/// `b` and `c` must have the lengths that [`strip_gemm`] checks, and `a` must lie as `WALK` says.
+#[inline(always)]
+unsafe fn sweep<S: Simd, const WALK: u8>(simd: S, a: View, b: &[f32], c: &mut [f32]) {
+    let (most, stride) = match WALK {
+        ALONG_ROWS => (DEPTH_ALONG_ROWS, a.steps[0]),
+        _ => (if S::WIDE { DEPTH_ACROSS_ROWS } else { NARROW_DEPTH_ACROSS_ROWS }, a.steps[1]),
+    };
+    let width = c.len() / a.rows;
     for depth in row_tiles(0..a.columns, most) {
-        let (a, b) = (a.columns(depth.clone()), Strided(b[depth.start * width..].as_ptr(), width));
-        let c = Strided(c.as_mut_ptr(), width);
-        let product = Product::<f32, true> { k: depth.len(), a: a.values.as_ptr(), steps: a.steps, b, c };
-        dispatch!(isa, |simd| for rows in row_tiles(0..a.rows, 6) {
+        let product = Product::<f32, WALK> {
+            k: depth.len(),
+            a: Strided(a.columns(depth.clone()).values.as_ptr(), stride),
+            b: Strided(b[depth.start * width..].as_ptr(), width),
+            c: Strided(c.as_mut_ptr(), width),
+        };
+        for rows in row_tiles(0..a.rows, 6) {
             for (left, vectors) in column_tiles(simd, width) {
-                // SAFETY: a view holds its elements, the other two lengths were just checked, and the tile is within them.
+                // SAFETY: a view holds its elements, the caller vouches for the rest, and the tile is within them.
                 unsafe { product.tile(simd, rows.clone(), left, vectors) };
             }
-        });
+        }
     }
 }
 
@@ -114,17 +133,23 @@ fn column_tiles<S: Simd>(_: S, columns: usize) -> impl Iterator<Item = (usize, u
     (0..columns).step_by(most * LANES).map(move |left| (left, most.min((columns - left) / LANES)))
 }
 
-/// `STREAMED` says that `a` comes from memory, and is to be fetched ahead.
-struct Product<B, const STREAMED: bool> {
+// How a product walks `a`. As a constant it saves the inner loop's address arithmetic, which counts where another
+// hardware thread shares the core.
+/// Along its rows, which are in the cache.
+const CACHED: u8 = 0;
+/// Along its rows, which come from memory and are fetched ahead.
+const ALONG_ROWS: u8 = 1;
+/// The same, but `a` is a transpose, and its stride is that between columns.
+const ACROSS_ROWS: u8 = 2;
+
+struct Product<B, const WALK: u8> {
     k: usize,
-    a: *const f32,
-    /// To the next row of `a`, and to its next column.
-    steps: [usize; 2],
+    a: Strided<*const f32>,
     b: Strided<*const B>,
     c: Strided<*mut f32>,
 }
 
-impl<B: Element, const STREAMED: bool> Product<B, STREAMED> {
+impl<B: Element, const WALK: u8> Product<B, WALK> {
     /// # Safety
     /// The pointers must be valid for `rows`, and for `vectors` from the column `left`.
     #[inline(always)]
@@ -154,19 +179,35 @@ impl<B: Element, const STREAMED: bool> Product<B, STREAMED> {
                     totals[row][vector] = simd.load(&*c(row, vector));
                 }
             }
-            let [down, across] = self.steps;
-            // The next tile's rows; or, where rows are adjacent, those two cache lines on.
-            let ahead = top + if down == 1 { 2 * LANES } else { M };
+            let [down, across] = if WALK == ACROSS_ROWS { [1, self.a.1] } else { [self.a.1, 1] };
+            let start = |row: usize| self.a.0.wrapping_add((top + row) * down);
+            let mut rows = [start(0); M];
+            for row in 0..M {
+                rows[row] = start(row);
+            }
+            // A narrow tile fetches two of the next rows, and its neighbours the others.
+            let mut next = [start(M + 2 * left / LANES), start(M + 2 * left / LANES + 1)];
+            if WALK == ALONG_ROWS && !S::WIDE {
+                // Left to itself, the compiler finds each row from the last at every step.
+                (rows, next) = black_box((rows, next));
+            }
+            let mut of_b = self.b.0.add(left);
             for inner in 0..self.k {
-                if STREAMED {
-                    simd.prefetch(self.a.wrapping_add((ahead + inner % 8) * down + inner * across).cast());
+                let fetch = |row: *const f32| simd.prefetch(row.wrapping_add(inner * across).cast());
+                match WALK {
+                    ALONG_ROWS if S::WIDE => fetch(start(M + inner % 8)),
+                    ALONG_ROWS => next.into_iter().for_each(fetch),
+                    // Two cache lines on.
+                    ACROSS_ROWS => fetch(start(2 * LANES)),
+                    _ => {}
                 }
                 let mut b = [simd.splat(0.0); N];
                 for vector in 0..N {
-                    b[vector] = B::load(simd, &*self.b.0.add(inner * self.b.1 + left + vector * LANES).cast());
+                    b[vector] = B::load(simd, &*of_b.add(vector * LANES).cast());
                 }
+                of_b = of_b.wrapping_add(self.b.1);
                 for row in 0..M {
-                    let a = simd.splat(*self.a.add((top + row) * down + inner * across));
+                    let a = simd.splat(*rows[row].add(inner * across));
                     for vector in 0..N {
                         totals[row][vector] = simd.mul_add(a, b[vector], totals[row][vector]);
                     }
