@@ -22,6 +22,7 @@ pub(crate) fn normalize(isa: Isa, weight: &Tensor, states: &Tensor, supports: &[
         let supports = &supports[partition.strips[strip].clone()];
         let runs = runs(supports);
         let (mut softmax, mut mean) = (Softmax::new(states.width(), 1.0), states.blank(states.height()));
+        let mut part = states.blank(states.height());
         for first in (0..weight.height()).step_by(IDS) {
             let ids = first..weight.height().min(first + IDS);
             let allowing = |id| runs.iter().filter(|(support, _)| support.contains(id)).map(|(_, bits)| bits).sum();
@@ -30,7 +31,10 @@ pub(crate) fn normalize(isa: Isa, weight: &Tensor, states: &Tensor, supports: &[
             let (rows, mut logits) = (weight.rows(ids.clone()), states.blank(ids.len()));
             strip_gemm(isa, rows, &states, &mut logits);
             softmax.absorb(isa, &mut logits, mask.as_deref(), &mut mean);
-            strip_gemm(isa, rows.t(), &logits, &mut mean);
+            // Added one by one to the whole mean, the small terms of a vocabulary's long tail would be rounded away.
+            part.fill(0.0);
+            strip_gemm(isa, rows.t(), &logits, &mut part);
+            mean += &part;
         }
         let mut log_totals = states.blank(1);
         softmax.finish(&mut mean, &mut log_totals);
