@@ -8,7 +8,7 @@
 
 use std::collections::HashMap;
 
-use tch::{Kind, Tensor, no_grad};
+use tch::{Device, Kind, Tensor, no_grad};
 use troupe_kernels::Isa;
 
 use crate::{
@@ -19,6 +19,8 @@ use crate::{
 /// The logits that exist at once: this many positions by this many ids.
 pub(crate) const CHUNK_ROWS: usize = 1024;
 pub(crate) const CHUNK_IDS: i64 = 4096;
+/// The most terms in one product on a CPU, where MKL may add them one by one and round the small ones away.
+const SUMMED_IDS: i64 = 512;
 /// For lists of ids, the rows of `W` that are gathered at once.
 pub(crate) const CHUNK_KEPT: usize = 8192;
 /// Lower exponents add nothing to a float32 sum, and would make slow subnormal numbers.
@@ -132,6 +134,7 @@ fn normalize_wide(weight: &Tensor, states: &Tensor, supports: &[Support]) -> (Te
     let runs: Vec<_> = supports.chunk_by(|a, b| a == b).collect();
     let run_of_row =
         indices(runs.iter().enumerate().flat_map(|(index, run)| run.iter().map(move |_| index)), states.device());
+    let summed = if states.device() == Device::Cpu { SUMMED_IDS } else { CHUNK_IDS };
     let mut mean = states.zeros_like();
     let mut total = states.narrow(1, 0, 1).zeros_like();
     let mut max = total.full_like(f64::NEG_INFINITY);
@@ -150,7 +153,8 @@ fn normalize_wide(weight: &Tensor, states: &Tensor, supports: &[Support]) -> (Te
         logits -= &raised;
         let weights = logits.clamp_min_(MIN_EXPONENT).exp_();
         total = total * &decay + weights.sum_dim_intlist(-1, true, Kind::Float);
-        mean = linear_transposed(&weights, &slice).addcmul(&mean, &decay);
+        let parts = weights.split(summed, 1).into_iter().zip(slice.split(summed, 0));
+        mean = parts.fold(mean * &decay, |mean, (weights, rows)| mean + linear_transposed(&weights, &rows));
         max = raised;
     }
     ((total.log() + max).squeeze_dim(1), mean / total)
@@ -169,8 +173,6 @@ fn normalize_kept(weight: &Tensor, states: &Tensor, kept: &[&[u32]]) -> (Tensor,
 
 #[cfg(test)]
 mod tests {
-    use tch::Device;
-
     use super::*;
 
     #[test]
