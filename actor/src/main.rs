@@ -36,7 +36,7 @@ struct Args {
     /// The most memory for keys and values
     #[arg(long, value_name = "MIB", value_parser = value_parser!(u32).range(1..), default_value_t = settings::Actor::default().kv_cache_mib)]
     kv_cache_mib: u32,
-    /// The instruction set: portable, avx2 or avx512-vnni [default: the fastest that this CPU has]
+    /// The instruction set: portable, avx2, avx-vnni, avx512, avx512-vnni or neon-dotprod [default: the fastest that this CPU has]
     #[arg(long, value_name = "NAME", value_parser = parse_isa)]
     kernels: Option<Isa>,
     /// Sample with libtorch on this device: auto, cuda, cuda:N or cpu. It needs a build with the `torch` feature

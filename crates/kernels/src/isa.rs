@@ -13,6 +13,8 @@ pub(crate) enum Detected {
     AvxVnni(crate::x86::AvxVnni),
     #[cfg(target_arch = "x86_64")]
     Avx512(crate::x86::Avx512),
+    #[cfg(target_arch = "x86_64")]
+    Avx512Vnni(crate::x86::Avx512Vnni),
     #[cfg(target_arch = "aarch64")]
     Neon(crate::arm::Neon),
 }
@@ -28,6 +30,8 @@ impl Isa {
             crate::x86::AvxVnni::detect().map(Detected::AvxVnni),
             #[cfg(target_arch = "x86_64")]
             crate::x86::Avx512::detect().map(Detected::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            crate::x86::Avx512Vnni::detect().map(Detected::Avx512Vnni),
             #[cfg(target_arch = "aarch64")]
             crate::arm::Neon::detect().map(Detected::Neon),
         ];
@@ -48,7 +52,9 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Detected::AvxVnni(_) => "avx-vnni",
             #[cfg(target_arch = "x86_64")]
-            Detected::Avx512(_) => "avx512-vnni",
+            Detected::Avx512(_) => "avx512",
+            #[cfg(target_arch = "x86_64")]
+            Detected::Avx512Vnni(_) => "avx512-vnni",
             #[cfg(target_arch = "aarch64")]
             Detected::Neon(_) => "neon-dotprod",
         }
@@ -64,7 +70,9 @@ impl Isa {
 /// Whatever the body calls must be `#[inline(always)]`, or it is compiled without those instructions.
 macro_rules! dispatch {
     ($isa:expr, |$simd:pat_param| $body:expr) => {
-        dispatch!(@ $isa, $simd, $body, "x86_64" Avx2, "x86_64" AvxVnni, "x86_64" Avx512, "aarch64" Neon)
+        dispatch!(
+            @ $isa, $simd, $body, "x86_64" Avx2, "x86_64" AvxVnni, "x86_64" Avx512, "x86_64" Avx512Vnni, "aarch64" Neon
+        )
     };
     (@ $isa:expr, $simd:pat_param, $body:expr, $($arch:literal $set:ident),*) => {
         match $isa.0 {

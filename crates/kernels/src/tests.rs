@@ -191,8 +191,13 @@ fn a_nan_is_not_quantized_away() {
 #[test]
 fn every_set_that_the_machine_lists_is_found() {
     let flags = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    let sets =
-        [("avx512_vnni", "avx512-vnni"), ("avx_vnni", "avx-vnni"), ("avx2", "avx2"), ("asimddp", "neon-dotprod")];
+    let sets = [
+        ("avx512_vnni", "avx512-vnni"),
+        ("avx512bw", "avx512"),
+        ("avx_vnni", "avx-vnni"),
+        ("avx2", "avx2"),
+        ("asimddp", "neon-dotprod"),
+    ];
     let listed = sets.into_iter().filter(|(flag, _)| flags.split_whitespace().any(|word| word == *flag));
     // An emulator shows its host's flags, so whoever runs one says what to expect.
     let emulated = std::env::var("TEST_KERNELS").ok();

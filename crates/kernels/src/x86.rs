@@ -1,4 +1,4 @@
-//! [`Simd`] for AVX2, for AVX2 with VNNI, and for AVX-512 with VNNI.
+//! [`Simd`] for AVX2 and for AVX-512, each with and without VNNI.
 
 use std::arch::x86_64::*;
 
@@ -13,8 +13,9 @@ use crate::{
 
 token!(Avx2, is_x86_feature_detected, "avx2", "fma", "f16c");
 token!(AvxVnni, is_x86_feature_detected, "avx2", "fma", "f16c", "avxvnni");
+token!(Avx512, is_x86_feature_detected, "avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512dq", "avx512vl");
 #[rustfmt::skip]
-token!(Avx512, is_x86_feature_detected, "avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni");
+token!(Avx512Vnni, is_x86_feature_detected, "avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni");
 
 macro_rules! halves {
     (|$half:ident| $each:expr) => {
@@ -83,7 +84,7 @@ impl Simd for Avx2 {
 impl Simd for AvxVnni {
     avx2_floats!();
 
-    /// The weights plus 128, as for [`Avx512`].
+    /// The weights plus 128, as for [`Avx512Vnni`].
     type Quads = [__m256i; 2];
 
     intrinsics! {
@@ -97,32 +98,65 @@ impl Simd for AvxVnni {
     }
 }
 
+/// All that the two sets with 512-bit registers share.
+macro_rules! avx512_floats {
+    () => {
+        type Floats = __m512;
+        type Ints = __m512i;
+
+        const WIDE: bool = true;
+
+        intrinsics! {
+            fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
+            fn load(values: &[f32; LANES]) -> __m512 { cast(*values) }
+            fn load_f16(values: &[f16; LANES]) -> __m512 { _mm512_cvtph_ps(cast(*values)) }
+            fn load_bf16(values: &[bf16; LANES]) -> __m512 {
+                cast(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(cast(*values))))
+            }
+            fn store(values: __m512, out: &mut [f32; LANES]) { *out = cast(values) }
+            fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
+            fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
+            fn interleave(a: __m512, b: __m512) -> [__m512; 2] {
+                let first = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+                halves!(|h| _mm512_permutex2var_ps(a, _mm512_add_epi32(first, _mm512_set1_epi32(8 * h as i32)), b))
+            }
+            fn to_floats(sums: __m512i) -> __m512 { _mm512_cvtepi32_ps(sums) }
+            fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+        }
+    };
+}
+
 impl Simd for Avx512 {
-    type Floats = __m512;
-    type Ints = __m512i;
+    avx512_floats!();
+
+    /// Which weights are negative, and their magnitudes.
+    type Quads = (__mmask64, __m512i);
+
+    intrinsics! {
+        fn load_quads(weights: &[[i8; QUAD]; LANES]) -> Self::Quads {
+            (_mm512_movepi8_mask(cast(*weights)), _mm512_abs_epi8(cast(*weights)))
+        }
+        fn start_dot(_bias: i32) -> __m512i { _mm512_setzero_si512() }
+        fn dot(sums: __m512i, weights: Self::Quads, activations: [i8; QUAD]) -> __m512i {
+            // As for `Avx2`, but only a mask can move the signs.
+            let activations = _mm512_set1_epi32(cast(activations));
+            let signed = _mm512_mask_sub_epi8(activations, weights.0, _mm512_setzero_si512(), activations);
+            _mm512_add_epi32(sums, _mm512_madd_epi16(_mm512_maddubs_epi16(weights.1, signed), _mm512_set1_epi16(1)))
+        }
+    }
+}
+
+impl Simd for Avx512Vnni {
+    avx512_floats!();
+
     /// The weights plus 128, since VNNI takes one unsigned operand. The bias of `start_dot` takes that back.
     type Quads = __m512i;
 
-    const WIDE: bool = true;
-
     intrinsics! {
-        fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
-        fn load(values: &[f32; LANES]) -> __m512 { cast(*values) }
-        fn load_f16(values: &[f16; LANES]) -> __m512 { _mm512_cvtph_ps(cast(*values)) }
-        fn load_bf16(values: &[bf16; LANES]) -> __m512 { cast(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(cast(*values)))) }
-        fn store(values: __m512, out: &mut [f32; LANES]) { *out = cast(values) }
-        fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
-        fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
-        fn interleave(a: __m512, b: __m512) -> [__m512; 2] {
-            let first = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
-            halves!(|h| _mm512_permutex2var_ps(a, _mm512_add_epi32(first, _mm512_set1_epi32(8 * h as i32)), b))
-        }
         fn load_quads(weights: &[[i8; QUAD]; LANES]) -> __m512i { _mm512_xor_si512(cast(*weights), _mm512_set1_epi8(i8::MIN)) }
         fn start_dot(bias: i32) -> __m512i { _mm512_set1_epi32(bias) }
         fn dot(sums: __m512i, weights: __m512i, activations: [i8; QUAD]) -> __m512i {
             _mm512_dpbusd_epi32(sums, weights, _mm512_set1_epi32(cast(activations)))
         }
-        fn to_floats(sums: __m512i) -> __m512 { _mm512_cvtepi32_ps(sums) }
-        fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
     }
 }
