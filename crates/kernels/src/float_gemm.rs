@@ -14,10 +14,8 @@ use crate::{
 
 /// The most columns of a [`View`] in one sweep, so that their rows of the strip stay in the L2 cache...
 const DEPTH_ALONG_ROWS: usize = 1024;
-/// ...and, where each lies on a cache line of its own, so that those lines stay too.
-const DEPTH_ACROSS_ROWS: usize = 128;
-/// Narrow tiles read each of those lines several times, so there the strip's rows must stay in the L1 cache.
-const NARROW_DEPTH_ACROSS_ROWS: usize = 48;
+/// ...and, where each lies on a cache line that several tiles read, so that both stay in the L1 cache.
+const DEPTH_ACROSS_ROWS: usize = 48;
 /// The fewest multiply-adds that are worth handing to another thread.
 pub(crate) const LEAST_SHARED: usize = 2 << 20;
 
@@ -95,7 +93,7 @@ pub fn strip_gemm(isa: Isa, a: View, b: &[f32], c: &mut [f32]) {
 unsafe fn sweep<S: Simd, const WALK: u8>(simd: S, a: View, b: &[f32], c: &mut [f32]) {
     let (most, stride) = match WALK {
         ALONG_ROWS => (DEPTH_ALONG_ROWS, a.steps[0]),
-        _ => (if S::WIDE { DEPTH_ACROSS_ROWS } else { NARROW_DEPTH_ACROSS_ROWS }, a.steps[1]),
+        _ => (DEPTH_ACROSS_ROWS, a.steps[1]),
     };
     let width = c.len() / a.rows;
     for depth in row_tiles(0..a.columns, most) {
