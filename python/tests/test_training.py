@@ -25,6 +25,8 @@ DIGITS = """
 rows = [{"prompt": f"Say {n}.", "bonus": n % 2} for n in range(40)]
 def digits(text): return sum(map(str.isdigit, text)) / 6
 """
+# Digits are so rare that some seeds find too few in 12 steps, and which seeds depends on the CPU's rounding.
+LONGER = ("--set", "train.steps=36", "--set", "eval.every=36")
 
 
 @pytest.fixture
@@ -87,7 +89,8 @@ env = troupe.from_trl(train_dataset=rows, reward_funcs=[numeric, never])
         address = f"127.0.0.1:{reserved.getsockname()[1]}"
         server = spawn(script(DIGITS + source), "--learner", address)
         server.expect("waiting for the learner")
-        learner(server, "--out", "out", "--bind", address, "--local-actors", "1", "--set", "train.max_staleness=0")
+        flags = "--bind", address, "--local-actors", "1", "--set", "train.max_staleness=0"
+        learner(server, "--out", "out", *flags, *LONGER)
     assert server.wait() == 0 and "the run is complete" in server.output
     before, after = scores(tmp_path / "out")
     assert after > before + 0.3
@@ -110,7 +113,7 @@ rows = [{"prompt": [{"role": "user", "content": row["prompt"]}]} for row in rows
 env = troupe.from_trl(train_dataset=rows, reward_funcs=numeric, environment_factory=Bell)
 """
     server = spawn(script(DIGITS + source))
-    learner(server, "--out", "out")
+    learner(server, "--out", "out", *LONGER)
     before, after = scores(tmp_path / "out")
     assert after > before + 0.3
     # The tiny model never calls a tool, but the random policy does.
