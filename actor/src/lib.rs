@@ -42,8 +42,8 @@ pub struct Options {
     pub learner: Endpoint,
     /// Where the environment is, if not where the learner says.
     pub environments: Vec<Endpoint>,
-    /// How many episodes to play at once.
-    pub episodes: u32,
+    /// How many episodes to play at once, if not as many as suit a GPU with the engine's KV cache.
+    pub episodes: Option<u32>,
     /// What the engine may use.
     pub cpu: CpuOptions,
 }

@@ -4,7 +4,7 @@ mod dismiss;
 
 use std::{fs, process::ExitCode};
 
-use clap::{Parser, Subcommand, value_parser};
+use clap::{Parser, Subcommand, ValueEnum, value_parser};
 use troupe_actor::{Access, Options, Sampler};
 use troupe_engine::{CpuOptions, Isa};
 use troupe_service::{
@@ -30,18 +30,21 @@ struct Args {
     /// Threads for the engine [default: every core that the process may use]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
-    /// Episodes to play at once
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..), default_value_t = settings::Actor::default().episodes)]
-    episodes: u32,
-    /// The most memory for keys and values
-    #[arg(long, value_name = "MIB", value_parser = value_parser!(u32).range(1..), default_value_t = settings::Actor::default().kv_cache_mib)]
-    kv_cache_mib: u32,
+    /// Episodes to play at once [default: 64, or what a GPU holds]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    episodes: Option<u32>,
+    /// The most memory for keys and values [default: 2048, or what a GPU holds]
+    #[arg(long, value_name = "MIB", value_parser = value_parser!(u32).range(1..))]
+    kv_cache_mib: Option<u32>,
     /// The instruction set: portable, avx2, avx-vnni, avx512, avx512-vnni or neon-dotprod [default: the fastest that this CPU has]
     #[arg(long, value_name = "NAME", value_parser = parse_isa)]
     kernels: Option<Isa>,
-    /// Sample with libtorch on this device: auto, cuda, cuda:N or cpu. It needs a build with the `torch` feature
+    /// Sample on this device: auto, cuda, cuda:N or cpu [default: cpu]
     #[arg(long, value_name = "DEVICE", value_parser = |name: &str| settings::Device::try_from(name.to_owned()), conflicts_with = "kernels")]
     device: Option<settings::Device>,
+    /// What to sample with on that device
+    #[arg(long, value_enum, default_value_t = Backend::Auto, requires = "device")]
+    backend: Backend,
     /// Allow a --metrics-bind that other machines can reach, with no credential
     #[arg(long, requires = "metrics_bind", help_heading = "Monitoring")]
     insecure: bool,
@@ -49,6 +52,14 @@ struct Args {
     metrics: MetricsArgs,
     #[command(flatten)]
     credentials: CredentialArgs,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Backend {
+    /// Troupe's own kernels
+    Auto,
+    /// Plain libtorch, in a build with the `torch` feature
+    Torch,
 }
 
 #[derive(Subcommand)]
@@ -78,21 +89,23 @@ async fn run(args: Args) -> anyhow::Result<()> {
     }
     let endpoint = |flag: &str, url: &str| net::endpoint(url).map_err(|error| InputError(format!("{flag}: {error}")));
     let host = fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_else(|_| "actor".into());
+    let (device, bytes) = (args.device.unwrap_or(settings::Device::Cpu), |mebibytes: u32| (mebibytes as usize) << 20);
+    let sampler = match args.backend {
+        Backend::Auto => Sampler::on(device, args.kv_cache_mib.map(bytes)),
+        Backend::Torch => Sampler::torch(device),
+    };
+    let sampler = sampler.map_err(|error| InputError(format!("--device: {error}")))?;
     let options = Options {
         name: format!("{}/{}", host.trim(), std::process::id()),
         learner: endpoint("--learner", &args.learner.unwrap_or_default())?,
         environments: args.env.iter().map(|url| endpoint("--env", url)).collect::<Result<_, _>>()?,
-        episodes: args.episodes,
+        episodes: args.episodes.or((!sampler.is_cuda()).then_some(settings::CPU_EPISODES)),
         cpu: CpuOptions {
             threads: args.threads.map_or_else(process::cores, usize::from),
-            kv_cache_bytes: (args.kv_cache_mib as usize) << 20,
+            kv_cache_bytes: bytes(args.kv_cache_mib.unwrap_or(settings::CPU_KV_CACHE_MIB)),
             isa: args.kernels.unwrap_or_else(Isa::best),
         },
     };
-    let sampler = args
-        .device
-        .map_or(Ok(Sampler::Cpu), Sampler::torch)
-        .map_err(|error| InputError(format!("--device: {error}")))?;
     let (learner, credentials) = (options.learner.clone(), args.credentials.load()?);
     args.metrics.serve(&credentials, args.insecure).await?;
     let access = Access { learner: credentials.clone(), environments: credentials.clone() };

@@ -15,11 +15,12 @@ use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status, Streaming};
 use tracing::{debug, warn};
+use troupe_engine::Engine;
 use troupe_proto::{
     ActorMessage, Baseline, EpisodeResult, EpisodeTicket, Hello, LearnerMessage, Lease, MAX_MESSAGE_BYTES,
     actor_message, episode_result::Outcome, learner_message,
 };
-use troupe_service::{metrics::Counted, traces::Span};
+use troupe_service::{metrics::Counted, settings::CPU_EPISODES, traces::Span};
 
 use self::progress::{LONGEST_PAUSE, Reporter, Work};
 use crate::{
@@ -50,7 +51,7 @@ impl Session {
 
     /// Plays leases until `shutdown`, until the environment is lost, or until the connection fails with a [`Status`].
     pub async fn work(self, options: &Options, shutdown: &CancellationToken) -> anyhow::Result<()> {
-        let (outbox, outgoing) = mpsc::channel(options.episodes as usize);
+        let (outbox, outgoing) = mpsc::channel(self.seats(options) as usize);
         outbox.send(ActorMessage { message: Some(actor_message::Message::Hello(self.hello(options))) }).await?;
         let Some(mut inbox) = shutdown.run_until_cancelled(self.join(outgoing)).await.transpose()?.flatten() else {
             return Ok(());
@@ -62,10 +63,15 @@ impl Session {
         Ok(())
     }
 
+    fn seats(&self, options: &Options) -> u32 {
+        let held = |(_, engine): &(_, Engine)| troupe_cuda::usual_episodes(engine.cached_tokens()) as u32;
+        options.episodes.or_else(|| self.model.language.as_ref().map(held)).unwrap_or(CPU_EPISODES)
+    }
+
     fn hello(&self, options: &Options) -> Hello {
         Hello {
             name: options.name.clone(),
-            capacity: options.episodes,
+            capacity: self.seats(options),
             incarnation: self.incarnation,
             release: env!("CARGO_PKG_VERSION").into(),
             reports: true,

@@ -1,34 +1,48 @@
 //! The base model on the learner's device, which a local actor may sample from too.
 
-use std::sync::{Mutex, PoisonError};
+use std::{
+    sync::{Mutex, PoisonError},
+    thread,
+    time::Instant,
+};
 
 use anyhow::Context;
-use tracing::{info, warn};
+use tracing::{debug, info, warn};
 use troupe_actor::Sampler;
+use troupe_cuda::{CudaOptions, Program};
 use troupe_engine::{Engine, Vocabulary};
 use troupe_service::{InputError, Settings, settings};
 use troupe_torch::{Hardware, Loading, TorchBackend, Transformer, memory};
 
 use crate::{
     base_model::BaseModel,
-    plan::{Guest, Plan},
+    grpo::Limits,
+    plan::{Capacity, Guest, Plan},
 };
 
 pub(crate) struct Compute {
-    loading: Loading,
+    /// As the run file has them, so that the plan sees what was left to it.
+    settings: Settings,
+    hardware: Hardware,
     guest: Guest,
+    loading: Loading,
     /// Loaded when it is first wanted, since an evaluation on CPU actors never wants it.
-    model: Mutex<Option<Transformer>>,
+    loaded: Mutex<Option<Loaded>>,
+}
+
+/// The model, and the kernels for each use of it whose check they passed.
+struct Loaded {
+    model: Transformer,
+    training: Option<Program>,
+    sampling: Option<Program>,
 }
 
 impl Compute {
     pub fn new(base: &BaseModel, settings: &Settings, hardware: &Hardware, guest: Guest) -> Self {
-        let model = (base.checkpoint.config(), &base.start.layout);
-        let plan @ Plan { footprint, .. } = Plan::new(settings, model, hardware.precision, hardware.memory, guest);
-        plan.warnings().iter().for_each(|warning| warn!("{warning}"));
+        let Plan { footprint, .. } = plan(base, settings, hardware, guest);
         let loading =
             Loading { device: hardware.device, precision: footprint.precision, dequantize: !footprint.quantized };
-        Self { loading, guest, model: Mutex::default() }
+        Self { settings: settings.clone(), hardware: hardware.clone(), guest, loading, loaded: Mutex::default() }
     }
 
     pub fn precision(&self) -> settings::Precision {
@@ -39,28 +53,110 @@ impl Compute {
         }
     }
 
-    /// A handle on the one copy of `base`.
-    pub fn model(&self, base: &BaseModel) -> anyhow::Result<Transformer> {
-        let mut model = self.model.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(model) = &*model {
-            return Ok(model.share());
-        }
-        let advice =
-            |error| InputError(format!("{error} while loading {}; `--dry-run --gpu NAME` says what fits", base.name));
-        let loaded = memory::within(|| Transformer::load_as(&base.checkpoint, self.loading)).map_err(advice)?;
-        Ok(model.insert(loaded.map_err(InputError::new)?).share())
+    /// A handle on the one copy of `base` to train on, and how hard the device can be driven.
+    pub fn trainable(&self, base: &BaseModel) -> anyhow::Result<(Transformer, Limits)> {
+        let (Loaded { model, training, .. }, plan) = self.load(base)?;
+        let limits = plan.limits();
+        let Some(program) = training else { return Ok((model, limits)) };
+        info!("training with Troupe's CUDA kernels, in micro-batches of up to {} tokens", limits.tokens);
+        Ok((model.tuned(&program)?, limits))
     }
 
-    /// What local actors sample with.
-    pub fn sampler(&self, base: &BaseModel, settings: &Settings) -> anyhow::Result<Sampler> {
-        if self.guest != Guest::Torch {
+    /// What local actors sample with. Grammars may use `threads`.
+    pub fn sampler(&self, base: &BaseModel, threads: usize) -> anyhow::Result<Sampler> {
+        if !self.guest.shares_weights() {
             return Ok(Sampler::Cpu);
         }
-        let kv_cache_bytes = (settings.actor.kv_cache_mib as usize) << 20;
-        let backend = TorchBackend::new(self.model(base)?, base.start.layout.clone(), kv_cache_bytes)
-            .map_err(|error| InputError(format!("actor.kv_cache_mib: {error}")))?;
-        info!("sampling with libtorch, from the learner's own weights");
+        let (Loaded { model, sampling, .. }, plan) = self.load(base)?;
+        let (layout, kv_cache_bytes) = (base.start.layout.clone(), plan.kv_cache());
         let vocabulary = Vocabulary { size: base.vocab(), stop_ids: base.chat.format().stop_ids.clone() };
-        Ok(Sampler::Engine(Engine::start(backend, vocabulary).context("cannot start the engine")?))
+        let too_large = |error: &dyn std::fmt::Display| InputError(format!("actor.kv_cache_mib: {error}"));
+        let (engine, with) = match sampling {
+            Some(program) => {
+                let options =
+                    CudaOptions { kv_cache_bytes, sequences: plan.sequences(), versions: plan.versions(), threads };
+                let backend = model.cuda_backend(&program, layout, options).map_err(|error| too_large(&error))?;
+                (Engine::start(backend, vocabulary), "Troupe's CUDA kernels")
+            }
+            None => {
+                let backend = TorchBackend::new(model, layout, kv_cache_bytes).map_err(|error| too_large(&error))?;
+                (Engine::start(backend, vocabulary), "libtorch")
+            }
+        };
+        let engine = engine.context("cannot start the engine")?;
+        info!(
+            "sampling with {with}, from the learner's own weights, with a KV cache of {} tokens",
+            engine.cached_tokens()
+        );
+        Ok(Sampler::Engine(engine))
     }
+
+    /// Another handle on what is loaded, and the plan for the paths that it takes.
+    fn load<'a>(&'a self, base: &'a BaseModel) -> anyhow::Result<(Loaded, Plan<'a>)> {
+        let mut slot = self.loaded.lock().unwrap_or_else(PoisonError::into_inner);
+        let is_new = slot.is_none();
+        let loaded = slot.take().map_or_else(|| self.load_and_check(base), Ok)?;
+        let Loaded { model, training, sampling } = slot.insert(loaded);
+        let plan = plan(base, &self.settings, &self.hardware, self.guest);
+        let plan = plan.taking(model.is_quantized(), training.is_some(), sampling.is_some());
+        plan.warnings().iter().filter(|_| is_new).for_each(|warning| warn!("{warning}"));
+        Ok((Loaded { model: model.share(), training: training.clone(), sampling: sampling.clone() }, plan))
+    }
+
+    fn load_and_check(&self, base: &BaseModel) -> anyhow::Result<Loaded> {
+        let (trains, samples) =
+            (self.settings.train.backend == settings::TrainBackend::Auto, self.guest == Guest::Cuda);
+        let gpu = self.hardware.gpu.as_ref().filter(|_| trains || samples);
+        let (architecture, loading) = (base.checkpoint.architecture(), self.loading);
+        let (model, program) = thread::scope(|scope| {
+            let compiling = gpu.map(|gpu| scope.spawn(move || Program::new(gpu, architecture, loading.precision)));
+            let model = memory::within(|| Transformer::load_as(&base.checkpoint, loading));
+            let finished = |outcome: thread::Result<troupe_cuda::Result<_>>| match outcome {
+                Ok(program) => program.map_err(|error| error.to_string()),
+                Err(_) => Err("a CUDA library lacks a function that they need".into()),
+            };
+            (model, compiling.map(|thread| finished(thread.join())))
+        });
+        let advice =
+            |error| InputError(format!("{error} while loading {}; `--dry-run --gpu NAME` says what fits", base.name));
+        let model = model.map_err(advice)?.map_err(InputError::new)?;
+
+        let (layout, with_dropout) = (&base.start.layout, self.settings.lora.dropout > 0.0);
+        let training = program.as_ref().filter(|_| trains).and_then(|program| {
+            checked(("training", "train.backend"), program, |program| {
+                model.check_training(program, layout, with_dropout)
+            })
+        });
+        let sampling = program.as_ref().filter(|_| samples).and_then(|program| {
+            checked(("sampling", "actor.backend"), program, |program| model.check_sampling(program, layout))
+        });
+        Ok(Loaded { model, training, sampling })
+    }
+}
+
+fn plan<'a>(base: &'a BaseModel, settings: &'a Settings, hardware: &Hardware, guest: Guest) -> Plan<'a> {
+    let gpu = hardware.gpu.as_ref().zip(hardware.memory);
+    let capacity = gpu.map(|(gpu, memory)| Capacity { memory, capability: gpu.capability });
+    Plan::new(settings, (base.checkpoint.config(), &base.start.layout), capacity, guest)
+}
+
+/// `program`, if it was made and passes `check`. If not, the user is told why the `work` of that `setting` is slow.
+fn checked(
+    (work, setting): (&str, &str),
+    program: &Result<Program, String>,
+    check: impl FnOnce(&Program) -> Result<f64, String>,
+) -> Option<Program> {
+    let began = Instant::now();
+    let passed = program.clone().and_then(|program| {
+        let figure = check(&program).map_err(|error| format!("they failed their check against libtorch: {error}"))?;
+        debug!("the kernels passed their check for {work} with {figure:.4}, in {:.2?}", began.elapsed());
+        Ok(program)
+    });
+    let complain = |reason: &String| {
+        warn!(
+            "{work} takes the plain path, which is several times slower, and not Troupe's CUDA kernels: {reason}. \
+             To take it without trying them, set {setting} = \"torch\""
+        );
+    };
+    passed.inspect_err(complain).ok()
 }

@@ -8,7 +8,7 @@ use troupe_torch::Hardware;
 pub(crate) fn choose_hardware(run: &RunFile) -> Result<Hardware, InputError> {
     let hardware = match run.settings.device {
         Device::Auto => Hardware::best().inspect(|found| {
-            if !found.device.is_cuda() && Hardware::has_driver() {
+            if found.gpu.is_none() && Hardware::has_driver() {
                 warn!("this machine seems to have a GPU, but the run is on the CPU: {}", Hardware::why_no_cuda());
             }
         }),

@@ -9,10 +9,15 @@ use anyhow::{Context, anyhow, bail};
 use tokio::{net::TcpListener, task::JoinSet, time};
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
-use troupe_actor::Access;
+use troupe_actor::{Access, Sampler};
 use troupe_engine::{CpuOptions, Isa};
 use troupe_proto::Baseline;
-use troupe_service::{Credentials, Door, exit::Resumable, net, process, seed};
+use troupe_service::{
+    Credentials, Door,
+    exit::Resumable,
+    net, process, seed,
+    settings::{CPU_EPISODES, CPU_KV_CACHE_MIB},
+};
 
 use crate::{
     fleet::{self, Fate, Fleet, Ledger, Played, Round, RoundId, Rules},
@@ -140,10 +145,10 @@ impl<'a> Services<'a> {
                 name: format!("local-{index}"),
                 learner: local.clone(),
                 environments: Vec::new(),
-                episodes: limits.episodes,
+                episodes: limits.episodes.or(matches!(sampler, Sampler::Cpu).then_some(CPU_EPISODES)),
                 cpu: CpuOptions {
                     threads: setup.threads().1,
-                    kv_cache_bytes: (limits.kv_cache_mib as usize) << 20,
+                    kv_cache_bytes: (limits.kv_cache_mib.unwrap_or(CPU_KV_CACHE_MIB) as usize) << 20,
                     isa: Isa::best(),
                 },
             };

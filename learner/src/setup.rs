@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use anyhow::bail;
-use tch::Device;
 use tokio::{net::TcpListener, runtime::Runtime};
 use troupe_actor::Sampler;
 use troupe_env_server::Environment;
@@ -86,7 +85,7 @@ impl Setup {
         let runtime = troupe_service::process::light_runtime()?;
         let exposition = runtime.block_on(options.metrics.serve(&credentials, options.insecure))?;
         let hardware = if with_model { process::choose_hardware(run)? } else { Hardware::cpu() };
-        let (device, guest) = (hardware.device, Guest::of(&run.settings, hardware.device.is_cuda(), local_actors));
+        let guest = Guest::of(&run.settings, hardware.gpu.is_some(), local_actors);
         let (description, hosted) = runtime.block_on(environment::describe(run, &credentials))?;
         let curriculum = Curriculum::new(run, &description)?;
         let listener = runtime.block_on(door.listen(options.bind.as_deref().unwrap_or(LOOPBACK), options.insecure))?;
@@ -100,15 +99,20 @@ impl Setup {
             _ if !with_model => Subject::Nobody,
             ModelKind::Tabular => Subject::Tabular,
             ModelKind::Language => {
-                let base = BaseModel::open(run, serves_remote || guest != Guest::Torch)?;
+                let base = BaseModel::open(run, serves_remote || !guest.shares_weights())?;
                 let compute = Compute::new(&base, &run.settings, &hardware, guest);
                 Subject::Language(Box::new(base), Box::new(compute))
             }
         };
 
         let mut settings = run.settings.clone();
-        settings.device =
-            if let Device::Cuda(index) = device { settings::Device::Cuda(index) } else { settings::Device::Cpu };
+        settings.device = hardware.gpu.as_ref().map_or(settings::Device::Cpu, |gpu| settings::Device::Cuda(gpu.index));
+        // What a GPU holds is left open, since it depends on what else is on that GPU when the run starts.
+        if hardware.gpu.is_none() {
+            settings.train.micro_batch_tokens.get_or_insert(settings::CPU_MICRO_BATCH_TOKENS);
+            settings.actor.episodes.get_or_insert(settings::CPU_EPISODES);
+            settings.actor.kv_cache_mib.get_or_insert(settings::CPU_KV_CACHE_MIB);
+        }
         settings.threads.get_or_insert_with(troupe_service::process::cores);
         // Where learner and actor share the device, overlapping them gains nothing.
         settings.train.max_staleness.get_or_insert(if serves_remote || guest == Guest::Nobody { 4 } else { 0 });
@@ -148,7 +152,7 @@ impl Setup {
     /// What local actors sample with.
     pub fn sampler(&self) -> anyhow::Result<Sampler> {
         if let Subject::Language(base, compute) = &self.subject {
-            compute.sampler(base, &self.settings)
+            compute.sampler(base, self.settings.threads.unwrap_or(1))
         } else {
             Ok(Sampler::Cpu)
         }
@@ -165,7 +169,7 @@ impl Setup {
 
     /// Threads for libtorch, and for each local actor.
     pub fn threads(&self) -> (usize, usize) {
-        let overlapping = self.hardware.device == Device::Cpu && self.settings.train.max_staleness > Some(0);
+        let overlapping = self.hardware.gpu.is_none() && self.settings.train.max_staleness > Some(0);
         process::split_threads(self.settings.threads.unwrap_or(1), self.local_actors, overlapping)
     }
 

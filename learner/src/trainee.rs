@@ -48,7 +48,7 @@ pub(crate) fn new(setup: &Setup) -> anyhow::Result<Box<dyn Trainee + '_>> {
     let Subject::Language(base, compute) = &setup.subject else {
         return Ok(Box::new(Tabular::new(&setup.settings, &setup.description.choices)));
     };
-    let (settings, hardware, model) = (&setup.settings, &setup.hardware, compute.model(base)?);
+    let (settings, hardware, (model, limits)) = (&setup.settings, &setup.hardware, compute.trainable(base)?);
     let nf4 = if base.checkpoint.is_nf4() { " in NF4" } else { "" };
     let (parameters, precision) = (base.start.layout.parameters, model.precision().name());
     info!("training {parameters} parameters on {}{nf4}, computing in {precision} on {}", base.name, hardware.name);
@@ -56,8 +56,7 @@ pub(crate) fn new(setup: &Setup) -> anyhow::Result<Box<dyn Trainee + '_>> {
     let adapter = || base.start.adapter(settings.seed, hardware.device);
     // As in TRL, the KL term holds the policy near where it began.
     let reference = (base.start.values.is_some() && settings.objective.beta > 0.0).then(adapter);
-    let trainer =
-        Trainer::new(model, adapter(), settings, base.vocab()).with_reference(reference).with_memory(hardware.memory);
+    let trainer = Trainer::new(model, adapter(), settings, base.vocab()).with_reference(reference).with_limits(limits);
     // Read now, so that a week's run does not depend on the model's folder still being there.
     let companions = export::companions(base, settings, &setup.description.name)?;
     Ok(Box::new(Lora { trainer, base, companions }))

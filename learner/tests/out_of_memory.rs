@@ -37,7 +37,7 @@ fn a_micro_batch_that_does_not_fit_is_split_and_an_episode_that_does_not_is_name
     );
     let trainer = |switch, kernels| {
         let mut settings = Settings::default();
-        (settings.train.micro_batch_tokens, settings.train.activation_checkpointing) = (10_000, switch);
+        (settings.train.micro_batch_tokens, settings.train.activation_checkpointing) = (Some(10_000), switch);
         let transformer = Transformer::load(&model.checkpoint, device()).unwrap().with_kernels(kernels);
         Trainer::new(transformer, Adapter::new(model.layout.clone(), &model.adapter(1), device()), &settings, VOCAB)
     };

@@ -9,6 +9,7 @@ mod diagnoses;
 mod doors;
 mod evaluation;
 mod fleet;
+mod gpu;
 mod loggers;
 mod models;
 mod reference;

@@ -6,10 +6,10 @@ use serde_json::json;
 
 use crate::support::{Folder, Process, assert_says, repository};
 
-const SHORT: &str = "--set train.steps=2 --set eval.every=0 --set train.uniform_groups=train";
+pub const SHORT: &str = "--set train.steps=2 --set eval.every=0 --set train.uniform_groups=train";
 
 /// A user's folder whose model is one of the families, with the tiny Llama's tokenizer.
-fn with_family(name: &str) -> Folder {
+pub fn with_family(name: &str) -> Folder {
     let folder = Folder::with_dataset();
     fs::remove_file(folder.path("model/model.safetensors")).unwrap();
     for file in fs::read_dir(family(name)).unwrap().map(Result::unwrap).filter(|file| file.path().is_file()) {
@@ -143,13 +143,21 @@ async fn the_recipes_fit_their_gpus_by_a_plan_from_the_configuration_alone() {
     for words in ["computed in bfloat16", "It fits"] {
         assert_says(&said, words);
     }
+    let said = plan("hpc-sre", seven_billion, "--gpu t4").await;
+    assert!(
+        said.contains("NF4 weights, computed in float16") && said.contains("It fits") && !said.contains("slow"),
+        "{said}"
+    );
     let said = plan("hpc-sre", seven_billion, "--gpu T4 --set model.quantization=none").await;
     assert_says(&said, "It does not fit. Set model.quantization");
 }
 
 #[tokio::test]
 async fn an_actor_without_libtorch_says_how_to_get_it() {
-    let said = Folder::with_dataset().start("actor", "--learner 127.0.0.1:1 --device cuda").exits_with(2).await;
+    let said = Folder::with_dataset()
+        .start("actor", "--learner 127.0.0.1:1 --device cuda --backend torch")
+        .exits_with(2)
+        .await;
     assert_says(&said, "--features torch");
 }
 
@@ -158,30 +166,12 @@ async fn an_actor_without_libtorch_says_how_to_get_it() {
 async fn a_remote_torch_actor_plays_a_whole_run() {
     let folder = with_family("gemma3");
     let mut learner = folder.learner(&format!("{SHORT} --out run --bind 127.0.0.1:0"));
-    let args =
-        format!("--threads 1 --kv-cache-mib 64 --device {{device}} --learner {}", learner.says("listening on ").await);
+    let args = format!(
+        "--threads 1 --kv-cache-mib 64 --backend torch --device {{device}} --learner {}",
+        learner.says("listening on ").await
+    );
     let actor = start_on_device(&folder, "actor", &args);
     learner.exits_with(0).await;
     assert_says(&actor.exits_with(0).await, "sampling with libtorch");
     assert!(folder.column("run/metrics.jsonl", "sampler_kl").iter().all(|&kl| kl < 0.005));
-}
-
-#[tokio::test]
-async fn the_set_up_chooses_the_cuda_libtorch_for_a_gpu_and_checks_its_driver() {
-    let folder = Folder::with_dataset();
-    // A copy, since the script links its own checkout to what it chose.
-    for path in ["scripts", "cache/troupe/libtorch-2.13.0-cuda/torch", "cache/troupe/libtorch-2.13.0-cpu"] {
-        fs::create_dir_all(folder.path(path)).unwrap();
-    }
-    fs::copy(repository().join("scripts/libtorch.sh"), folder.path("scripts/libtorch.sh")).unwrap();
-    let choose = |gpus: &str| {
-        let script = format!("nvidia-smi() {{ printf '{gpus}'; }}; export -f nvidia-smi; bash scripts/libtorch.sh");
-        let mut command = tokio::process::Command::new("bash");
-        command.args(["-c", &script]).current_dir(folder.path("")).env("XDG_CACHE_HOME", folder.path("cache"));
-        Process::spawn(command.env_remove("LIBTORCH").env_remove("LIBTORCH_KIND"))
-    };
-    assert_says(&choose("").exits_with(0).await, "2.13.0-cpu");
-    assert_says(&choose(r"580.65.06, 6.1\n580.65.06, 7.5\n").exits_with(0).await, "2.13.0-cuda/torch");
-    assert_says(&choose("550.54.15, 8.0").exits_with(2).await, "driver is 550.54.15, and libtorch 2.13.0 needs 580");
-    assert_says(&choose("580.65.06, 7.0").exits_with(2).await, "compute capability 7.0");
 }

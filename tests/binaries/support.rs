@@ -21,7 +21,9 @@ pub async fn eventually<T>(future: impl Future<Output = T>) -> T {
 }
 
 pub fn repository() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap().into()
+    // The GPU kit runs the tests away from where they were built.
+    let built_in = || Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap().into();
+    env::var_os("TEST_REPOSITORY").map_or_else(built_in, PathBuf::from)
 }
 
 pub fn binary(name: &str) -> PathBuf {

@@ -1,11 +1,11 @@
-//! What the scheduler asks of the hardware: token spans, blocks and adapters in, logits out.
+//! What the scheduler asks of the hardware: token spans, blocks and adapters in, draws out.
 
-use std::ops::Range;
+use std::{collections::BTreeMap, ops::Range};
 
 use half::bf16;
 use troupe_model::LoraLayout;
 
-use crate::EngineError;
+use crate::{Draw, EngineError, Sampling};
 
 /// Positions in one block of the KV cache.
 pub const BLOCK_TOKENS: usize = 32;
@@ -31,6 +31,13 @@ pub struct Span<'a> {
     pub logits: bool,
 }
 
+impl Span<'_> {
+    /// Where `position` lies in the KV storage, counted in positions.
+    pub fn slot(&self, position: usize) -> usize {
+        self.blocks[position / BLOCK_TOKENS] * BLOCK_TOKENS + position % BLOCK_TOKENS
+    }
+}
+
 /// Gives a sequence its own copy of a prefix that ends inside a block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BlockCopy {
@@ -54,6 +61,32 @@ pub struct Batch<'a> {
     pub copies: &'a [BlockCopy],
 }
 
+impl Batch<'_> {
+    /// The slot that each copied one gets its values from. A copy may read what an earlier one wrote, so each is traced
+    /// back to where its values first were, and all can be made at once.
+    pub fn copied_slots(&self) -> BTreeMap<usize, usize> {
+        let mut sources = BTreeMap::new();
+        for (copy, offset) in self.copies.iter().flat_map(|copy| (0..copy.tokens).map(move |offset| (copy, offset))) {
+            let from = copy.from * BLOCK_TOKENS + offset;
+            sources.insert(copy.to * BLOCK_TOKENS + offset, *sources.get(&from).unwrap_or(&from));
+        }
+        sources
+    }
+}
+
+/// How one token is to be drawn after a pass.
+#[derive(Clone, Copy, Debug)]
+pub struct Choice<'a> {
+    /// Which of the spans that wanted logits it follows, counted in the batch's order.
+    pub row: usize,
+    /// The temperature and the truncation.
+    pub sampling: Sampling,
+    /// Where the cumulative distribution is inverted, in [0, 1).
+    pub uniform: f64,
+    /// The ids that it may be: bit `id % 32` of word `id / 32`.
+    pub mask: Option<&'a [u32]>,
+}
+
 /// A row for each span that wanted logits, in the batch's order.
 #[derive(Clone, Copy, Debug)]
 pub struct Logits<'a> {
@@ -61,6 +94,13 @@ pub struct Logits<'a> {
     pub values: &'a [f32],
     /// The distance between rows. Only the first [`Backend::vocab`] values of a row mean anything.
     pub stride: usize,
+}
+
+impl<'a> Logits<'a> {
+    /// The first `vocab` values of a row.
+    pub fn row(&self, row: usize, vocab: usize) -> &'a [f32] {
+        &self.values[row * self.stride..][..vocab]
+    }
 }
 
 /// Runs the model, and owns its KV storage.
@@ -81,14 +121,33 @@ pub trait Backend: Send + 'static {
         256
     }
 
+    /// The most spans in a pass that may want logits.
+    fn pass_rows(&self) -> usize {
+        usize::MAX
+    }
+
+    /// Threads for grammars, which have the host to themselves while a device runs the pass.
+    fn grammar_threads(&self) -> usize {
+        1
+    }
+
     /// Makes an adapter, flat in its layout's order, available as `id`.
     fn load_adapter(&mut self, id: AdapterId, values: &[bf16]) -> Result<(), EngineError>;
 
     /// Frees an adapter.
     fn unload_adapter(&mut self, id: AdapterId);
 
-    /// Runs `batch`. An error stops the engine, because the cache may be half written.
-    fn forward(&mut self, batch: &Batch) -> Result<Logits<'_>, EngineError>;
+    /// Runs `batch`, or on a device only starts it. An error stops the engine, because the cache may be half written.
+    fn forward(&mut self, batch: &Batch) -> Result<(), EngineError>;
+
+    /// Ends the pass, and draws for each choice from the first `vocab` ids. `None` is for logits that are not finite.
+    fn draw(&mut self, vocab: usize, choices: &[Choice]) -> Result<Vec<Option<Draw>>, EngineError>;
+}
+
+/// A backend whose logits reach the host, so that another's draws can be [held against them](crate::compare).
+pub trait Reference: Backend {
+    /// Those of the last pass.
+    fn logits(&self) -> Logits<'_>;
 }
 
 /// Refuses `values` that are not an adapter of `layout`.

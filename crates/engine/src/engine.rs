@@ -14,7 +14,7 @@ use half::bf16;
 use tokio::sync::{mpsc, oneshot};
 
 use crate::{
-    AdapterId, Backend, Constraint, Counts, EngineError, Generation, Request, Vocabulary,
+    AdapterId, BLOCK_TOKENS, Backend, Constraint, Counts, EngineError, Generation, Request, Vocabulary,
     meter::{Meter, Pace},
     scheduler::Scheduler,
     sequence::Sequence,
@@ -59,6 +59,7 @@ pub struct Engine {
     // Every caller awaits its answer, so callers bound this queue.
     commands: mpsc::UnboundedSender<Command>,
     adapter_parameters: usize,
+    tokens: usize,
     meter: Arc<Meter>,
 }
 
@@ -67,8 +68,9 @@ impl Engine {
     pub fn start(backend: impl Backend, mut vocabulary: Vocabulary) -> io::Result<Self> {
         let (commands, inbox) = mpsc::unbounded_channel();
         vocabulary.size = vocabulary.size.min(backend.vocab());
-        let scheduler = Scheduler::new(vocabulary, &backend);
+        let scheduler = Scheduler::new(vocabulary, &backend)?;
         let adapter_parameters = backend.adapter_parameters();
+        let tokens = backend.blocks() * BLOCK_TOKENS;
         let meter = Arc::<Meter>::default();
         let metered = Arc::clone(&meter);
         thread::Builder::new().name("engine".into()).spawn(move || {
@@ -76,12 +78,17 @@ impl Engine {
                 tracing::error!("the engine failed: {error}");
             }
         })?;
-        Ok(Self { commands, adapter_parameters, meter })
+        Ok(Self { commands, adapter_parameters, tokens, meter })
     }
 
     /// See [`Backend::adapter_parameters`].
     pub fn adapter_parameters(&self) -> usize {
         self.adapter_parameters
+    }
+
+    /// How many tokens its KV cache holds.
+    pub fn cached_tokens(&self) -> usize {
+        self.tokens
     }
 
     /// Loads an adapter between two passes. Replies in progress go on with the policies that they have.

@@ -4,6 +4,7 @@
 //! bit-identical whatever shares its batch, however many threads run, and whatever the cache holds.
 
 mod backend;
+mod comparison;
 mod constraint;
 mod cpu;
 mod engine;
@@ -13,12 +14,16 @@ mod sampler;
 mod scheduler;
 mod sequence;
 
-pub use backend::{AdapterId, BLOCK_TOKENS, Backend, Batch, BlockCopy, BlockId, Logits, Span, check_adapter, visible};
+pub use backend::{
+    AdapterId, BLOCK_TOKENS, Backend, Batch, BlockCopy, BlockId, Choice, Logits, Reference, Span, check_adapter,
+    visible,
+};
+pub use comparison::{COMPARED_BLOCKS, compare};
 pub use constraint::{Constraint, Kept, allows};
 pub use cpu::{CpuBackend, CpuOptions};
 pub use engine::{Engine, Policy};
 pub use meter::Pace;
-pub use sampler::{MAX_KEPT, Sampling, sample};
+pub use sampler::{Draw, MAX_KEPT, Sampling, sample};
 pub use scheduler::Counts;
 pub use sequence::{Generation, Request, Vocabulary};
 pub use troupe_kernels::Isa;

@@ -2,7 +2,7 @@
 
 use troupe_kernels::{self as kernels, Isa};
 
-use crate::EngineError;
+use crate::{Choice, EngineError, Logits, constraint::exclude};
 
 /// The most ids that top-k or top-p keeps. They travel to the learner with every token.
 pub const MAX_KEPT: usize = 256;
@@ -27,17 +27,42 @@ impl Sampling {
         self.temperature > 0.0 && (self.top_k > 0 || self.top_p < 1.0)
     }
 
+    /// What logits are multiplied by.
+    pub fn sharpness(&self) -> f32 {
+        if self.temperature == 0.0 { 1.0 } else { self.temperature.recip() }
+    }
+
+    /// The most ids that truncation keeps.
+    pub fn limit(&self) -> usize {
+        if self.top_k == 0 { MAX_KEPT } else { self.top_k.min(MAX_KEPT) }
+    }
+
     pub(crate) fn is_valid(&self) -> bool {
         (self.temperature == 0.0 || (self.temperature > 0.0 && self.temperature.is_normal())) && self.top_p > 0.0
     }
 }
 
-#[derive(Debug, PartialEq)]
-pub(crate) struct Draw {
+/// A token, and the distribution that it came from.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Draw {
+    /// The token.
     pub id: u32,
+    /// 0 if it was chosen greedily.
     pub log_prob: f32,
-    /// What the distribution was truncated to, if it was.
+    /// What the distribution was truncated to, if it was: likeliest first, and of equals the lowest id.
     pub kept: Option<Vec<u32>>,
+}
+
+impl Logits<'_> {
+    /// [`crate::Backend::draw`], on the host.
+    pub fn draw(&self, vocab: usize, choices: &[Choice]) -> Vec<Option<Draw>> {
+        let mut sampler = Sampler::new();
+        let draw = |&Choice { row, sampling, uniform, mask }: &Choice| match mask {
+            Some(mask) => sampler.draw(&exclude(self.row(row, vocab), mask), sampling, uniform).ok(),
+            None => sampler.draw(self.row(row, vocab), sampling, uniform).ok(),
+        };
+        choices.iter().map(draw).collect()
+    }
 }
 
 /// A number in [0, 1) that depends on the episode's seed and the position alone (SplitMix64).
@@ -55,21 +80,21 @@ pub fn sample(logits: &[f32], temperature: f32, seed: u64) -> Result<(u32, f32),
 }
 
 #[derive(Debug)]
-pub(crate) struct Sampler {
+struct Sampler {
     isa: Isa,
     weights: Vec<f32>,
     run_sums: Vec<f64>,
 }
 
 impl Sampler {
-    pub fn new() -> Self {
+    fn new() -> Self {
         Self { isa: Isa::best(), weights: Vec::new(), run_sums: Vec::new() }
     }
 
     /// Inverts the cumulative distribution at `uniform`.
-    pub fn draw(&mut self, logits: &[f32], sampling: Sampling, uniform: f64) -> Result<Draw, EngineError> {
+    fn draw(&mut self, logits: &[f32], sampling: Sampling, uniform: f64) -> Result<Draw, EngineError> {
         let max = kernels::max(self.isa, logits);
-        let sharpness = if sampling.temperature == 0.0 { 1.0 } else { sampling.temperature.recip() };
+        let sharpness = sampling.sharpness();
         logits.clone_into(&mut self.weights);
         self.run_sums.clear();
         let sums = self.weights.chunks_mut(RUN).map(|run| f64::from(kernels::exp_sum(self.isa, run, max, sharpness)));
@@ -113,7 +138,7 @@ fn pick(weights: impl Iterator<Item = f64>, mut target: f64) -> (usize, f64) {
 
 /// The ids that survive top-k and top-p, likeliest first.
 fn truncate(weights: &[f32], total: f64, sampling: Sampling) -> Vec<u32> {
-    let limit = if sampling.top_k == 0 { MAX_KEPT } else { sampling.top_k.min(MAX_KEPT) };
+    let limit = sampling.limit();
     let likelier = |a: &u32, b: &u32| weights[*b as usize].total_cmp(&weights[*a as usize]).then(a.cmp(b));
     let (mut kept, mut floor) = (Vec::with_capacity(2 * limit), 0.0);
     for (id, &weight) in weights.iter().enumerate() {

@@ -3,13 +3,14 @@
 //! Running sequences go first, oldest first; waiting ones fill what is left of the pass. When the cache is full the
 //! youngest sequence waits and is prefilled again later, so the oldest always advances.
 
-use std::{collections::VecDeque, ops::Range};
+use std::{collections::VecDeque, io, ops::Range};
+
+use troupe_kernels::Pool;
 
 use crate::{
-    EngineError, Request, Vocabulary,
+    Draw, EngineError, Request, Vocabulary,
     backend::{AdapterId, BLOCK_TOKENS, Backend, Batch, BlockCopy, Span},
     prefix_cache::PrefixCache,
-    sampler::Sampler,
     sequence::Sequence,
 };
 
@@ -37,11 +38,22 @@ struct Plan {
     tokens: usize,
 }
 
+/// A sequence on its way to its next token.
+struct Drawing<'a> {
+    sequence: &'a mut Sequence,
+    row: usize,
+    mask: Option<Vec<u32>>,
+    draw: Option<Draw>,
+    /// Whether its reply has ended.
+    ended: Result<bool, EngineError>,
+}
+
 pub(crate) struct Scheduler {
     vocabulary: Vocabulary,
     cache: PrefixCache,
-    sampler: Sampler,
+    grammars: Pool,
     pass_tokens: usize,
+    pass_rows: usize,
     /// Oldest first.
     running: Vec<Sequence>,
     waiting: VecDeque<Sequence>,
@@ -49,17 +61,17 @@ pub(crate) struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(vocabulary: Vocabulary, backend: &impl Backend) -> Self {
-        let (cache, sampler, pass_tokens) = (PrefixCache::new(backend.blocks()), Sampler::new(), backend.pass_tokens());
-        Self {
+    pub fn new(vocabulary: Vocabulary, backend: &impl Backend) -> io::Result<Self> {
+        Ok(Self {
             vocabulary,
-            cache,
-            sampler,
-            pass_tokens,
+            cache: PrefixCache::new(backend.blocks()),
+            grammars: Pool::new(backend.grammar_threads())?,
+            pass_tokens: backend.pass_tokens(),
+            pass_rows: backend.pass_rows(),
             running: Vec::new(),
             waiting: VecDeque::new(),
             counts: Counts::default(),
-        }
+        })
     }
 
     pub fn is_idle(&self) -> bool {
@@ -94,23 +106,59 @@ impl Scheduler {
                 logits: sequence.is_caught_up(),
             }
         });
-        let logits = backend.forward(&Batch { spans: spans.collect(), copies: &plan.copies })?;
+        backend.forward(&Batch { spans: spans.collect(), copies: &plan.copies })?;
         self.counts.passes += 1;
         self.counts.computed_tokens += plan.tokens as u64;
         for copy in &plan.copies {
             self.cache.release(&[copy.from]);
         }
+        let outcomes = self.draw(backend, &plan.draws)?;
         // Backwards, so that removing a finished sequence leaves the other indices valid.
-        for &(index, row) in plan.draws.iter().rev() {
-            let logits = &logits.values[row * logits.stride..][..self.vocabulary.size];
-            let finished = self.running[index].draw(&mut self.sampler, logits, &self.vocabulary);
-            if finished != Ok(false) {
+        for (&(index, _), ended) in plan.draws.iter().zip(outcomes).rev() {
+            if ended != Ok(false) {
                 let sequence = self.running.remove(index);
                 self.cache.release(&sequence.blocks);
-                sequence.finish(finished.map(drop));
+                sequence.finish(ended.map(drop));
             }
         }
         Ok(())
+    }
+
+    /// Gives each of [`Plan::draws`] its token, and says whether its reply has ended.
+    /// Masks do not depend on the pass, so they are built while a device still runs it.
+    fn draw(
+        &mut self,
+        backend: &mut impl Backend,
+        draws: &[(usize, usize)],
+    ) -> Result<Vec<Result<bool, EngineError>>, EngineError> {
+        let mut draws = draws.iter().peekable();
+        let drawing = |(index, sequence)| {
+            let &(_, row) = draws.next_if(|(wanted, _)| *wanted == index)?;
+            Some(Drawing { sequence, row, mask: None, draw: None, ended: Ok(false) })
+        };
+        let mut drawings: Vec<_> = self.running.iter_mut().enumerate().filter_map(drawing).collect();
+        let constrained = drawings.iter().any(|drawing| drawing.sequence.is_constrained());
+        let for_each = |drawings: &mut [Drawing], work: &(dyn Fn(&mut Drawing) + Sync)| {
+            let live = drawings.iter_mut().filter(|drawing| drawing.ended.is_ok());
+            if constrained { self.grammars.for_each(live.collect::<Vec<_>>(), work) } else { live.for_each(work) }
+        };
+
+        for_each(&mut drawings, &|drawing| match drawing.sequence.mask() {
+            Ok(mask) => drawing.mask = mask,
+            Err(error) => drawing.ended = Err(error),
+        });
+        let choices: Vec<_> = drawings.iter().map(|it| it.sequence.choice(it.row, it.mask.as_deref())).collect();
+        let drawn = backend.draw(self.vocabulary.size, &choices)?;
+        drawings.iter_mut().zip(drawn).for_each(|(drawing, draw)| drawing.draw = draw);
+        for_each(&mut drawings, &|Drawing { sequence, mask, draw, ended, .. }| {
+            let draw = draw.take().ok_or(EngineError::NotFinite);
+            *ended = draw.and_then(|draw| sequence.accept(draw, mask.take(), &self.vocabulary));
+        });
+        Ok(drawings.into_iter().map(|drawing| drawing.ended).collect())
+    }
+
+    fn has_room(&self, plan: &Plan) -> bool {
+        plan.tokens < self.pass_tokens && plan.rows < self.pass_rows
     }
 
     fn check(&self, request: &Request) -> Result<(), EngineError> {
@@ -139,7 +187,7 @@ impl Scheduler {
         let mut plan = Plan::default();
         let evictions = self.counts.evictions;
         let mut index = 0;
-        while index < self.running.len() && plan.tokens < self.pass_tokens {
+        while index < self.running.len() && self.has_room(&plan) {
             if self.advance(index, &mut plan) {
                 index += 1;
             } else if let Some(mut youngest) = self.running.pop() {
@@ -148,7 +196,7 @@ impl Scheduler {
                 self.counts.evictions += 1;
             }
         }
-        while plan.tokens < self.pass_tokens && self.counts.evictions == evictions && self.admit(&mut plan) {}
+        while self.has_room(&plan) && self.counts.evictions == evictions && self.admit(&mut plan) {}
         plan
     }
 

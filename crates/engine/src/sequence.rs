@@ -3,9 +3,8 @@
 use tokio::sync::oneshot;
 
 use crate::{
-    AdapterId, BlockId, Constraint, EngineError, Kept, Policy, Sampling,
-    constraint::{exclude, kept_under},
-    sampler::{Sampler, uniform},
+    AdapterId, BlockId, Choice, Constraint, Draw, EngineError, Kept, Policy, Sampling, constraint::kept_under,
+    sampler::uniform,
 };
 
 /// What the tokenizer says about the model's ids.
@@ -78,21 +77,22 @@ impl Sequence {
         self.cached == self.tokens().len()
     }
 
-    /// Samples a token, and appends whatever must follow it. True if the reply has ended.
-    pub fn draw(
-        &mut self,
-        sampler: &mut Sampler,
-        logits: &[f32],
-        vocabulary: &Vocabulary,
-    ) -> Result<bool, EngineError> {
-        let (sampling, uniform) = (self.request.sampling, uniform(self.request.seed, self.tokens().len()));
-        let (draw, mask) = match &mut self.constraint {
-            None => (sampler.draw(logits, sampling, uniform)?, None),
-            Some(constraint) => {
-                let mask = constraint.allowed().map_err(EngineError::Constraint)?;
-                (sampler.draw(&exclude(logits, &mask), sampling, uniform)?, Some(mask))
-            }
-        };
+    pub fn is_constrained(&self) -> bool {
+        self.constraint.is_some()
+    }
+
+    /// The ids that may come next, if there is a constraint.
+    pub fn mask(&mut self) -> Result<Option<Vec<u32>>, EngineError> {
+        self.constraint.as_mut().map(|constraint| constraint.allowed().map_err(EngineError::Constraint)).transpose()
+    }
+
+    /// How its next token is drawn from `row`.
+    pub fn choice<'a>(&self, row: usize, mask: Option<&'a [u32]>) -> Choice<'a> {
+        Choice { row, sampling: self.request.sampling, uniform: uniform(self.request.seed, self.tokens().len()), mask }
+    }
+
+    /// Appends a token that was drawn under `mask`, and whatever must follow it. True if the reply has ended.
+    pub fn accept(&mut self, draw: Draw, mask: Option<Vec<u32>>, vocabulary: &Vocabulary) -> Result<bool, EngineError> {
         let kept = draw.kept.map(Kept::Ids).or_else(|| mask.map(kept_under));
         Ok(self.push(draw.id, draw.log_prob, kept, vocabulary)? || self.force(vocabulary)?)
     }

@@ -66,7 +66,7 @@ impl Backend for Hashing {
         self.adapters.lock().unwrap().remove(&id);
     }
 
-    fn forward(&mut self, batch: &Batch) -> Result<Logits<'_>, EngineError> {
+    fn forward(&mut self, batch: &Batch) -> Result<(), EngineError> {
         let adapters = self.adapters.lock().unwrap();
         for span in &batch.spans {
             for (&token, position) in span.tokens.iter().zip(span.start..) {
@@ -91,7 +91,20 @@ impl Backend for Hashing {
             // A row of the embedding that has no token, and would win if it could be sampled.
             self.logits.push(50.0);
         }
-        Ok(Logits { values: &self.logits, stride: VOCAB + 1 })
+        assert!(self.logits.len() <= self.pass_rows() * (VOCAB + 1));
+        Ok(())
+    }
+
+    fn draw(&mut self, vocab: usize, choices: &[Choice]) -> Result<Vec<Option<Draw>>, EngineError> {
+        Ok(Logits { values: &self.logits, stride: VOCAB + 1 }.draw(vocab, choices))
+    }
+
+    fn pass_rows(&self) -> usize {
+        5
+    }
+
+    fn grammar_threads(&self) -> usize {
+        2
     }
 }
 

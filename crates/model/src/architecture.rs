@@ -155,6 +155,26 @@ impl Projection {
     }
 }
 
+/// Projections that read the same input, with their matrices one above the other, so that they are one product.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Stack {
+    QueryKeyValue,
+    Output,
+    GateUp,
+    Down,
+}
+
+impl Stack {
+    /// All of them, each at the index of its discriminant.
+    pub const ALL: [Self; 4] = [Self::QueryKeyValue, Self::Output, Self::GateUp, Self::Down];
+
+    /// Its projections, from the top.
+    pub fn parts(self) -> &'static [Projection] {
+        &Projection::ALL[[0..3, 3..4, 4..6, 6..7][self as usize].clone()]
+    }
+}
+
 impl Architecture {
     /// Reads `config.json` in `folder`. Whatever it asks for that Troupe cannot compute is an error.
     pub fn read(folder: &Path) -> Result<Self, ModelError> {
@@ -199,6 +219,19 @@ impl Architecture {
             Projection::Gate | Projection::Up => [self.intermediate, self.hidden],
             Projection::Down => [self.hidden, self.intermediate],
         }
+    }
+
+    /// A stack's outputs and inputs.
+    pub fn stacked_shape(&self, stack: Stack) -> [usize; 2] {
+        [stack.parts().iter().map(|&part| self.shape(part)[0]).sum(), self.shape(stack.parts()[0])[1]]
+    }
+
+    /// The first two blocks, of which one has a short window if any block slides. A few tokens through those meet
+    /// every kind and shape of operation that the whole model has, and gather too little rounding to hide a fault.
+    #[must_use]
+    pub fn abridged(&self) -> Self {
+        let window = self.variant.window.clone().map(|window| Window { size: 7, layers: vec![0], ..window });
+        Self { layers: self.layers.min(2), variant: Variant { window, ..self.variant.clone() }, ..self.clone() }
     }
 
     /// The name of the vocabulary projection's weight.

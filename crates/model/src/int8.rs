@@ -193,6 +193,12 @@ impl Model {
         &self.architecture
     }
 
+    /// The model of [`Architecture::abridged`].
+    #[must_use]
+    pub fn abridged(self) -> Self {
+        Self { architecture: self.architecture.abridged(), ..self }
+    }
+
     /// One of [`Architecture::matrices`].
     pub fn matrix(&self, name: &str) -> Matrix<'_> {
         let (blocks, [values, scales]) = self.matrices[name].clone();

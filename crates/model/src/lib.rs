@@ -18,7 +18,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-pub use architecture::{Activation, Architecture, EMBEDDING, FINAL_NORM, Norm, Projection, Variant, Window};
+pub use architecture::{Activation, Architecture, EMBEDDING, FINAL_NORM, Norm, Projection, Stack, Variant, Window};
 pub use checkpoint::Checkpoint;
 pub use config::Config;
 pub use lora::{LoraLayout, LoraPair};

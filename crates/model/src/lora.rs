@@ -92,6 +92,31 @@ impl LoraLayout {
         self.alpha / self.rank as f64
     }
 
+    /// An adapter for comparing two implementations. Each pair changes its projection's output by a fair share of its
+    /// input's size, whatever the rank and the scale.
+    pub fn trial_values(&self, seed: u64) -> Vec<f32> {
+        let mut values = vec![0.0; self.parameters];
+        let rank = self.rank as f64;
+        for pair in &self.pairs {
+            let bounds = [(pair.inputs as f64).sqrt().recip(), (rank.sqrt() * self.scale()).recip().min(1e3)];
+            for (index, bound) in
+                [&pair.a, &pair.b].into_iter().zip(bounds).flat_map(|(r, b)| r.clone().map(move |i| (i, b)))
+            {
+                let spun = (index as u64 + (seed << 40)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+                let mixed = (spun ^ spun >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+                values[index] = ((mixed as i64) as f64 / i64::MAX as f64 * bound) as f32;
+            }
+        }
+        values
+    }
+
+    /// The same adapter on the blocks of `architecture`, which may be fewer.
+    #[must_use]
+    pub fn within(&self, architecture: &Architecture) -> Self {
+        let targets: Vec<_> = self.pairs.iter().map(|pair| pair.projection).collect();
+        Self::on(architecture, self.rank, self.alpha, &targets)
+    }
+
     /// The place of `projection` in `layer` among all of a model's. For an adapter on all, it indexes [`Self::pairs`].
     pub fn index(layer: usize, projection: Projection) -> usize {
         layer * Projection::ALL.len() + projection as usize

@@ -20,6 +20,13 @@ use crate::schema::AnyTable;
 /// The most ids that top-k or top-p may keep, since they travel with every token.
 pub const MAX_KEPT: u32 = 256;
 
+/// `train.micro_batch_tokens`, where no GPU decides it.
+pub const CPU_MICRO_BATCH_TOKENS: usize = 1024;
+/// `actor.episodes`, likewise.
+pub const CPU_EPISODES: u32 = 64;
+/// `actor.kv_cache_mib`, likewise.
+pub const CPU_KV_CACHE_MIB: u32 = 2048;
+
 /// Declares a table of the run file, each setting beside its default.
 macro_rules! table {
     ($name:ident { $($(#[$meta:meta])* $field:ident: $type:ty = $default:expr,)* }) => {
@@ -160,9 +167,13 @@ table! {
         max_refills: u32 = 4,
         /// Distinct tokens in one forward pass. It sets peak memory and never changes the gradient. A longer sequence
         /// runs alone, and on a CPU a long shared prompt [stretches it](gpus.md#memory).
-        micro_batch_tokens: usize = 1024,
-        /// Compute activations again in place of keeping them. `auto` does so [when it saves much](gpus.md#memory).
+        /// Default: 1024, or what a GPU holds.
+        micro_batch_tokens: Option<usize> = None,
+        /// Compute activations again in place of keeping them. `auto` does so [when it must](gpus.md#memory).
         activation_checkpointing: Switch = Switch::Auto,
+        /// On a GPU, `auto` trains with [Troupe's CUDA kernels](gpus.md#the-learner) if they pass their check, and
+        /// `torch` with libtorch alone.
+        backend: TrainBackend = TrainBackend::Auto,
         /// For the tabular policy's returns.
         discount: f64 = 1.0,
     }
@@ -327,13 +338,16 @@ table! {
 
 table! {
     Actor {
-        /// What local actors sample with: `cpu` (the int8 engine) or `torch` (the learner's weights, on its device).
-        /// `auto` is `torch` on a GPU.
+        /// What local actors sample with. `auto` is the int8 engine on a CPU, and on a GPU
+        /// [Troupe's CUDA kernels](gpus.md#the-sampler) if they pass their check. `cpu` is always the int8 engine, and
+        /// `torch` plain libtorch on the learner's weights.
         backend: ActorBackend = ActorBackend::Auto,
         /// Played at once by each local actor. Remote actors have `--episodes`.
-        episodes: u32 = 64,
+        /// Default: 64, or what a GPU holds.
+        episodes: Option<u32> = None,
         /// The most that each local actor uses for keys and values. Remote actors have `--kv-cache-mib`.
-        kv_cache_mib: u32 = 2048,
+        /// Default: 2048, or what a GPU holds.
+        kv_cache_mib: Option<u32> = None,
     }
 }
 
@@ -364,6 +378,7 @@ choice!(Quantization { None, Nf4 });
 choice!(Precision { Auto, Float32, Bfloat16, Float16 });
 choice!(Switch { Auto, On, Off });
 choice!(ActorBackend { Auto, Cpu, Torch });
+choice!(TrainBackend { Auto, Torch });
 choice!(CurriculumKind { All, Single, Steps, Reward, Mastery });
 choice!(Schedule { Constant, Linear, Cosine });
 choice!(UniformGroups { Skip, Refill, Train });

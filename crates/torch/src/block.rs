@@ -4,11 +4,12 @@
 //! norms and the adapter are in float32.
 
 use tch::{Device, Kind, Tensor};
-use troupe_model::{Activation, Architecture, ModelError, Norm, Projection, WeightSource};
+use troupe_model::{Activation, Architecture, ModelError, Norm, Projection, Stack, WeightSource};
 
 use crate::{
     Loading,
     matmul::linear,
+    send,
     weight::{self, Frozen, upload},
 };
 
@@ -20,9 +21,12 @@ pub(crate) type Adapt<'a> = &'a dyn Fn(Projection, Tensor, &Tensor) -> Tensor;
 pub(crate) struct Block {
     /// In the order of [`Norm::ALL`].
     pub norms: Vec<Option<Tensor>>,
-    /// In the order of [`Projection::ALL`], like the next.
-    matrices: Vec<Frozen>,
+    /// In the order of [`Stack::ALL`].
+    pub stacks: Vec<Frozen>,
+    /// In the order of [`Projection::ALL`].
     pub biases: Vec<Option<Tensor>>,
+    /// Those of the queries, keys and values, end to end.
+    pub stacked_bias: Option<Tensor>,
 }
 
 impl Block {
@@ -43,33 +47,49 @@ impl Block {
             let frozen = Frozen::new(weight, shape, weight::kind(loading.precision), device);
             Ok(if loading.dequantize { Frozen::Dense(frozen.dense()) } else { frozen })
         };
+        let stack =
+            |stack: &Stack| Ok(Frozen::stack(&stack.parts().iter().map(matrix).collect::<Result<Vec<_>, _>>()?));
+        let biases: Vec<_> = Projection::ALL.iter().map(bias).collect::<Result<_, _>>()?;
+        let present: Vec<_> = biases.iter().flatten().collect();
         Ok(Self {
             norms: Norm::ALL.iter().map(norm).collect::<Result<_, _>>()?,
-            matrices: Projection::ALL.iter().map(matrix).collect::<Result<_, ModelError>>()?,
-            biases: Projection::ALL.iter().map(bias).collect::<Result<_, _>>()?,
+            stacks: Stack::ALL.iter().map(stack).collect::<Result<_, ModelError>>()?,
+            stacked_bias: (!present.is_empty()).then(|| Tensor::cat(&present, 0)),
+            biases,
         })
     }
 
-    /// Another handle on the same memory.
-    pub fn share(&self) -> Self {
-        let share =
-            |vectors: &[Option<Tensor>]| vectors.iter().map(|it| it.as_ref().map(Tensor::shallow_clone)).collect();
-        let matrices = self.matrices.iter().map(Frozen::share).collect();
-        Self { norms: share(&self.norms), matrices, biases: share(&self.biases) }
+    /// Another handle on its vectors, with what `each` makes of its stacks.
+    pub fn map(&self, each: impl Fn(&Frozen) -> Frozen) -> Self {
+        let share = |vector: &Option<Tensor>| vector.as_ref().map(Tensor::shallow_clone);
+        Self {
+            norms: self.norms.iter().map(share).collect(),
+            stacks: self.stacks.iter().map(each).collect(),
+            biases: self.biases.iter().map(share).collect(),
+            stacked_bias: share(&self.stacked_bias),
+        }
     }
 
     pub fn is_quantized(&self) -> bool {
-        self.matrices.iter().any(|matrix| matches!(matrix, Frozen::Nf4(_)))
+        self.stacks.iter().any(|stack| matches!(stack, Frozen::Nf4 { .. }))
     }
 
-    /// Its matrices, dequantized if need be.
-    pub fn dense(&self) -> Vec<Tensor> {
-        self.matrices.iter().map(Frozen::dense).collect()
+    /// Its matrices in the order of [`Projection::ALL`], dequantized if need be.
+    pub fn dense(&self, architecture: &Architecture) -> Vec<Tensor> {
+        let mut matrices = Vec::new();
+        for (stack, frozen) in Stack::ALL.iter().zip(&self.stacks) {
+            let mut first = 0;
+            for [rows, _] in stack.parts().iter().map(|&part| architecture.shape(part)) {
+                matrices.push(frozen.rows(first, rows).dense());
+                first += rows;
+            }
+        }
+        matrices
     }
 
     /// Readies the block to run, which dequantizes it if need be.
     pub fn open<'a>(&'a self, architecture: &'a Architecture, adapt: Adapt<'a>) -> OpenBlock<'a> {
-        OpenBlock { block: self, matrices: self.dense(), architecture, adapt }
+        OpenBlock { block: self, matrices: self.dense(architecture), architecture, adapt }
     }
 }
 
@@ -100,7 +120,7 @@ pub(crate) struct Rotation {
 
 impl Rotation {
     pub fn new(positions: &Tensor, frequencies: &[f32]) -> Self {
-        let frequencies = Tensor::from_slice(frequencies).to(positions.device());
+        let frequencies = send(frequencies, positions.device());
         let angles = positions.to_kind(Kind::Float).outer(&frequencies).unsqueeze(1);
         let (cos, sin) = (angles.cos(), angles.sin());
         Self { cos: Tensor::cat(&[&cos, &cos], -1), sin: Tensor::cat(&[&-&sin, &sin], -1) }

@@ -1,18 +1,19 @@
 //! Which device to compute on, and what it can do.
 
-use cudarc::driver::{CudaContext, DriverError};
 use tch::{Cuda, Device};
+use troupe_cuda::{Gpu, Program};
 use troupe_model::Precision;
 
 /// About the most that opening a GPU takes of its memory.
 const CONTEXT_BYTES: usize = 512 << 20;
-const AVOID_CUDNN: &str = "TORCH_CUDNN_SDPA_DEPRIORITIZED";
 
 /// A device that is there.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Hardware {
     /// libtorch's name for it.
     pub device: Device,
+    /// The same device, if it is a GPU, for Troupe's own kernels.
+    pub gpu: Option<Gpu>,
     /// For people.
     pub name: String,
     /// A GPU's bytes, less what other processes held when it was found.
@@ -24,7 +25,7 @@ pub struct Hardware {
 impl Hardware {
     /// The host itself.
     pub fn cpu() -> Self {
-        Self { device: Device::Cpu, name: "the CPU".into(), memory: None, precision: Precision::F32 }
+        Self { device: Device::Cpu, gpu: None, name: "the CPU".into(), memory: None, precision: Precision::F32 }
     }
 
     /// The first GPU if there is one, and otherwise the CPU.
@@ -34,11 +35,22 @@ impl Hardware {
 
     /// The GPU with this `index`, or why it cannot be used.
     pub fn cuda(index: usize) -> Result<Self, String> {
-        match Cuda::device_count() {
-            0 => Err(format!("CUDA is not available: {}", Self::why_no_cuda())),
-            count if index as i64 >= count => Err(format!("CUDA sees {count} GPUs, which are numbered from 0")),
-            _ => describe(index).map_err(|error| format!("CUDA cannot open GPU {index}: {error}")),
+        let gpu = Gpu::open(index);
+        // The emulator's memory is the host's, so libtorch stays there.
+        let device = if gpu.as_ref().is_ok_and(Gpu::is_emulated) { Device::Cpu } else { Device::Cuda(index) };
+        if device.is_cuda() && Cuda::device_count() == 0 {
+            return Err(format!("CUDA is not available: {}", Self::why_no_cuda()));
         }
+        let described = gpu.and_then(|gpu| Ok((gpu.memory()?, gpu)));
+        let ((free, total), gpu) = described.map_err(|error| format!("CUDA cannot open GPU {index}: {error}"))?;
+        crate::unbound::avoid_cudnn();
+        Ok(Self {
+            device,
+            name: gpu.name.clone(),
+            memory: Some(total.min(free + CONTEXT_BYTES)),
+            precision: Program::usual_precision(gpu.capability),
+            gpu: Some(gpu),
+        })
     }
 
     /// Why libtorch sees no GPU.
@@ -49,7 +61,8 @@ impl Hardware {
         } else if !Self::has_driver() {
             "this machine has no NVIDIA driver, or this container was not given the GPU"
         } else {
-            "libtorch sees no GPU. Check CUDA_VISIBLE_DEVICES, and that `nvidia-smi` shows a driver of version 580 or later"
+            "libtorch sees no GPU. Check CUDA_VISIBLE_DEVICES, and that this libtorch suits the driver that `nvidia-smi` shows: \
+             the CUDA 13 build needs version 580, and `make build` chooses by it"
         }
     }
 
@@ -57,27 +70,4 @@ impl Hardware {
     pub fn has_driver() -> bool {
         ["/dev/nvidiactl", "/dev/dxg"].iter().any(|path| std::path::Path::new(path).exists())
     }
-}
-
-/// The 16-bit precision for a GPU of this compute capability. Before Ampere, bfloat16 is emulated.
-pub fn gpu_precision(major_capability: i32) -> Precision {
-    if major_capability >= 8 { Precision::Bf16 } else { Precision::F16 }
-}
-
-fn describe(index: usize) -> Result<Hardware, DriverError> {
-    let context = CudaContext::new(index)?;
-    let (name, (major, _), (free, total)) = (context.name()?, context.compute_capability()?, context.mem_get_info()?);
-    if major >= 9 && std::env::var_os(AVOID_CUDNN).is_none() {
-        tracing::warn!(
-            "set {AVOID_CUDNN}=1: on this GPU libtorch gives attention to cuDNN, which is slow to start on each new length"
-        );
-    }
-    // libtorch is about to use this same context, and releasing it would tear it down.
-    std::mem::forget(context);
-    Ok(Hardware {
-        device: Device::Cuda(index),
-        name,
-        memory: Some(total.min(free + CONTEXT_BYTES)),
-        precision: gpu_precision(major),
-    })
 }

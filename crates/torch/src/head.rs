@@ -4,7 +4,7 @@
 //! `p`. One sweep over the vocabulary finds both `log Z` and that mean row. The result is then written as an
 //! expression with the right value and the right gradient, so any objective can be built on it.
 //!
-//! It is all in float32, whatever the weights are held in: 16 bits would round a logit by more than a step moves it.
+//! Logits are float32, whatever the weights are held in: 16 bits would round one by more than a step moves it.
 
 use std::collections::HashMap;
 
@@ -14,6 +14,7 @@ use troupe_kernels::Isa;
 use crate::{
     cpu, indices,
     matmul::{linear, linear_transposed},
+    tuned::Tuned,
 };
 
 /// The logits that exist at once: this many positions by this many ids.
@@ -80,19 +81,30 @@ pub struct Scores {
     pub entropies: Tensor,
 }
 
-/// With `kernels`, the sweep is theirs.
+/// Whose the sweep is.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Sweep<'a> {
+    Libtorch,
+    Cpu(Isa),
+    Gpu(&'a Tuned),
+}
+
 pub(crate) fn score(
     weight: &Tensor,
     hidden: &Tensor,
     targets: &[Target],
     distribution: Distribution,
-    kernels: Option<Isa>,
+    sweep: Sweep,
 ) -> Scores {
     let device = hidden.device();
     let weight = weight.narrow(0, 0, distribution.vocab as i64);
-    let states = |nodes: &mut dyn Iterator<Item = usize>| {
-        hidden.index_select(0, &indices(nodes, device)) / distribution.temperature
+    // A chosen id's logit must come from the same rounded state as the total that it is a share of.
+    let hidden = match sweep {
+        Sweep::Gpu(_) => hidden + no_grad(|| hidden.to_kind(weight.kind()) - hidden),
+        _ => hidden.shallow_clone(),
     };
+    let rows = |nodes: &mut dyn Iterator<Item = usize>| hidden.index_select(0, &indices(nodes, device));
+    let states = |nodes: &mut dyn Iterator<Item = usize>| rows(nodes) / distribution.temperature;
 
     // Episodes that share a prefix share its distribution too. Lists of ids sort last.
     let mut distinct: Vec<_> = targets.iter().map(|target| (target.support, target.node)).collect();
@@ -100,19 +112,23 @@ pub(crate) fn score(
     distinct.dedup();
     let (wide, listed) = distinct.split_at(distinct.partition_point(|(support, _)| support.ids().is_none()));
     let widest = listed.iter().filter_map(|(support, _)| Some(support.ids()?.len())).max().unwrap_or(1);
-    let chunks = wide.chunks(CHUNK_ROWS).chain(listed.chunks(CHUNK_KEPT.div_ceil(widest)));
+    let chunks: Vec<_> = match sweep {
+        Sweep::Gpu(_) => distinct.chunks(crate::tuned::head_rows(distribution.vocab)).collect(),
+        _ => wide.chunks(CHUNK_ROWS).chain(listed.chunks(CHUNK_KEPT.div_ceil(widest))).collect(),
+    };
     let normalize = |chunk: &[(Support, usize)]| {
-        let states = states(&mut chunk.iter().map(|&(_, node)| node));
+        let nodes = &mut chunk.iter().map(|&(_, node)| node);
         let supports: Vec<_> = chunk.iter().map(|&(support, _)| support).collect();
-        match supports.iter().map(|support| support.ids()).collect::<Option<Vec<_>>>() {
-            Some(kept) => normalize_kept(&weight, &states, &kept),
-            None => match kernels.filter(|_| weight.kind() == Kind::Float && cpu::fills_threads(chunk.len())) {
-                Some(isa) => cpu::normalize(isa, &weight, &states, &supports),
-                None => normalize_wide(&weight, &states, &supports),
-            },
+        match (sweep, supports.iter().map(|support| support.ids()).collect::<Option<Vec<_>>>()) {
+            (Sweep::Gpu(tuned), _) => tuned.normalize(&rows(nodes).to_kind(weight.kind()), &supports, distribution),
+            (_, Some(kept)) => normalize_kept(&weight, &states(nodes), &kept),
+            (Sweep::Cpu(isa), None) if weight.kind() == Kind::Float && cpu::fills_threads(chunk.len()) => {
+                cpu::normalize(isa, &weight, &states(nodes), &supports)
+            }
+            (_, None) => normalize_wide(&weight, &states(nodes), &supports),
         }
     };
-    let (log_totals, means): (Vec<_>, Vec<_>) = no_grad(|| chunks.map(normalize).unzip());
+    let (log_totals, means): (Vec<_>, Vec<_>) = no_grad(|| chunks.into_iter().map(normalize).unzip());
 
     let row_of: HashMap<_, _> = distinct.iter().zip(0..).collect();
     let rows = indices(targets.iter().map(|target| row_of[&(target.support, target.node)]), device);
@@ -214,15 +230,15 @@ mod tests {
             Tensor::run_backward(&[(log_probs * &mix).sum(None)], &[&hidden], false, false).remove(0)
         };
         let expected_gradient = gradient(&expected);
-        for kernels in Isa::available().into_iter().map(Some).chain([None]) {
-            let ours = score(&weight, &hidden, &targets, Distribution { temperature: 0.6, vocab }, kernels);
+        for sweep in Isa::available().into_iter().map(Sweep::Cpu).chain([Sweep::Libtorch]) {
+            let ours = score(&weight, &hidden, &targets, Distribution { temperature: 0.6, vocab }, sweep);
             for (ours, expected) in [
                 (&ours.log_probs, &expected),
                 (&ours.entropies, &entropies),
                 (&gradient(&ours.log_probs), &expected_gradient),
             ] {
                 let error = (ours - expected).abs().max().double_value(&[]);
-                assert!(error < 1e-4, "{kernels:?}: {error}");
+                assert!(error < 1e-4, "{sweep:?}: {error}");
             }
         }
     }

@@ -12,26 +12,34 @@ mod pass;
 mod sampler;
 mod transformer;
 mod tree;
+mod tuned;
+mod unbound;
 mod weight;
 
 pub use adapter::Adapter;
-pub use hardware::{Hardware, gpu_precision};
+pub use hardware::Hardware;
 pub use head::{Distribution, Scores, Support, Target};
 pub use pass::Backward;
 pub use sampler::TorchBackend;
 pub use transformer::{Loading, Transformer};
 pub use tree::{PrefixTree, common_prefix};
 
-use tch::{Device, Kind, Tensor};
+use tch::{Device, Kind, Tensor, kind::Element};
+
+/// `values` on `device`. Unlike tch's own copy, it does not wait for the work that a GPU has queued.
+pub fn send<T: Element>(values: &[T], device: Device) -> Tensor {
+    let host = Tensor::from_slice(values);
+    if device.is_cuda() { unbound::pin(&host) } else { host }.to_device_(device, T::KIND, true, false)
+}
 
 /// A tensor of indices on `device`.
 pub fn indices(values: impl IntoIterator<Item = usize>, device: Device) -> Tensor {
-    Tensor::from_slice(&values.into_iter().map(|value| value as i64).collect::<Vec<_>>()).to(device)
+    send(&values.into_iter().map(|value| value as i64).collect::<Vec<_>>(), device)
 }
 
-/// A tensor's values, flattened, on the host.
+/// A tensor's values, flattened, on the host. It waits for them.
 pub fn to_vec(tensor: &Tensor) -> Vec<f32> {
     let mut values = vec![0.0; tensor.numel()];
-    tensor.detach().to_kind(Kind::Float).copy_data(&mut values, tensor.numel());
+    tensor.detach().to_kind(Kind::Float).to(Device::Cpu).copy_data(&mut values, tensor.numel());
     values
 }

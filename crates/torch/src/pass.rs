@@ -13,9 +13,10 @@ use crate::{
     attention::{ByLayer, View},
     block::OpenBlock,
     cpu::{self, Keep},
-    head, indices,
+    head::{self, Sweep},
+    indices,
     matmul::linear,
-    weight,
+    tuned, weight,
 };
 
 /// The most tokens that a feed-forward takes at once. Its activations are the widest, and its rows are independent.
@@ -43,7 +44,7 @@ impl Transformer {
         distribution: Distribution,
     ) -> Scores {
         let residual = Pass::new(self, tree, adapter, Backward::default()).forward(|_| ());
-        head::score(&self.head, &self.finish(&residual), targets, distribution, None)
+        head::score(&self.head, &self.finish(&residual), targets, distribution, Sweep::Libtorch)
     }
 
     /// The same values with no gradient, which is faster.
@@ -54,12 +55,13 @@ impl Transformer {
         targets: &[Target],
         distribution: Distribution,
     ) -> Scores {
-        no_grad(|| match self.kernels {
-            Some(isa) => {
-                let residual = cpu::Pass::new(self, tree, adapter, isa, Keep::Nothing).forward();
-                head::score(&self.head, &self.finish(&residual), targets, distribution, self.kernels)
-            }
-            None => self.score(tree, adapter, targets, distribution),
+        no_grad(|| {
+            let residual = match (&self.tuned, self.kernels) {
+                (Some(tuned), _) => tuned::Pass::new(tuned, tree, adapter, None).forward(),
+                (_, Some(isa)) => cpu::Pass::new(self, tree, adapter, isa, Keep::Nothing).forward(),
+                _ => return self.score(tree, adapter, targets, distribution),
+            };
+            head::score(&self.head, &self.finish(&residual), targets, distribution, self.sweep())
         })
     }
 
@@ -79,7 +81,12 @@ impl Transformer {
         loss: impl FnOnce(&Tensor) -> Tensor,
     ) -> (Scores, Tensor) {
         let score =
-            |residual: &Tensor| head::score(&self.head, &self.finish(residual), targets, distribution, self.kernels);
+            |residual: &Tensor| head::score(&self.head, &self.finish(residual), targets, distribution, self.sweep());
+        if let Some(tuned) = &self.tuned {
+            let mut pass = tuned::Pass::new(tuned, tree, Some(adapter), Some(backward));
+            let (scores, upstream) = gradient_at(&pass.forward(), score, loss);
+            return (scores, pass.backward(upstream));
+        }
         if let Some(isa) = self.kernels.filter(|_| self.trains_on_kernels(backward.dropout)) {
             let keep = if backward.checkpointing { Keep::Inputs } else { Keep::Activations };
             let mut pass = cpu::Pass::new(self, tree, Some(adapter), isa, keep);
@@ -102,6 +109,10 @@ impl Transformer {
             upstream = pass.backward(layer, &inputs.get(layer as i64), &upstream, adapter, &gradient);
         }
         (scores, gradient)
+    }
+
+    fn sweep(&self) -> Sweep<'_> {
+        self.tuned.as_ref().map(Sweep::Gpu).or(self.kernels.map(Sweep::Cpu)).unwrap_or(Sweep::Libtorch)
     }
 }
 

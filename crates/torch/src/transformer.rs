@@ -7,6 +7,7 @@ use troupe_model::{Architecture, Checkpoint, EMBEDDING, FINAL_NORM, ModelError, 
 use crate::{
     block::{Block, load_norm, rms_norm},
     cpu,
+    tuned::Tuned,
     weight::{self, Frozen},
 };
 
@@ -26,11 +27,12 @@ pub struct Loading {
 pub struct Transformer {
     pub(crate) architecture: Architecture,
     pub(crate) loading: Loading,
-    embedding: Tensor,
+    pub(crate) embedding: Tensor,
     pub(crate) blocks: Vec<Block>,
-    final_norm: Tensor,
+    pub(crate) final_norm: Tensor,
     pub(crate) head: Tensor,
     pub(crate) kernels: Option<Isa>,
+    pub(crate) tuned: Option<Tuned>,
 }
 
 impl Transformer {
@@ -66,6 +68,7 @@ impl Transformer {
             architecture,
             loading,
             kernels: None,
+            tuned: None,
         }
         .with_kernels(cpu::kernels()))
     }
@@ -81,17 +84,36 @@ impl Transformer {
         self.kernels.is_some() && dropout == 0.0
     }
 
-    /// Another handle on the same memory, for another thread.
+    /// Whether its passes run on [Troupe's CUDA kernels](Self::tuned).
+    pub fn is_tuned(&self) -> bool {
+        self.tuned.is_some()
+    }
+
+    /// Another handle on the same memory, for another thread. It is not tuned.
     pub fn share(&self) -> Self {
         Self {
             architecture: self.architecture.clone(),
             loading: self.loading,
             embedding: self.embedding.shallow_clone(),
-            blocks: self.blocks.iter().map(Block::share).collect(),
+            blocks: self.blocks.iter().map(|block| block.map(Frozen::share)).collect(),
             final_norm: self.final_norm.shallow_clone(),
             head: self.head.shallow_clone(),
             kernels: self.kernels,
+            tuned: None,
         }
+    }
+
+    /// The model of [`Architecture::abridged`], in the same memory.
+    pub(crate) fn abridged(&self) -> Self {
+        let mut model = Self { architecture: self.architecture.abridged(), ..self.share() };
+        model.blocks.truncate(model.architecture.layers);
+        model
+    }
+
+    /// A copy of its blocks that computes in float32, with libtorch alone.
+    pub(crate) fn widened(&self) -> Self {
+        let blocks = self.blocks.iter().map(|block| block.map(Frozen::widened)).collect();
+        Self { blocks, loading: Loading { precision: Precision::F32, ..self.loading }, kernels: None, ..self.share() }
     }
 
     /// What it computes.

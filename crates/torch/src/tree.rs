@@ -55,6 +55,13 @@ impl PrefixTree {
         self.paths[sequence][position]
     }
 
+    /// Cuts the nodes into unbranched runs. The first child goes on with its parent's, so one may last a whole episode.
+    pub(crate) fn chains(&self) -> Vec<Range<usize>> {
+        let starts: Vec<_> =
+            (0..self.tokens()).filter(|&node| self.nodes[node].parent.is_none_or(|parent| parent + 1 < node)).collect();
+        starts.iter().zip(starts.iter().skip(1).chain([&self.tokens()])).map(|(&start, &end)| start..end).collect()
+    }
+
     /// Every node that one of `queries` sees. In depth-first order, those before the range are all
     /// ancestors of its first node.
     pub(crate) fn keys(&self, queries: Range<usize>) -> Vec<usize> {

@@ -1,10 +1,7 @@
 //! Frozen weights on the device.
 
 use tch::{Device, Kind, Tensor};
-use troupe_model::{
-    Precision, TensorData, Weight,
-    nf4::{self, Scales},
-};
+use troupe_model::{Precision, TensorData, Weight, nf4};
 
 /// libtorch's name for `precision`.
 pub(crate) fn kind(precision: Precision) -> Kind {
@@ -21,90 +18,88 @@ pub(crate) fn upload(data: &TensorData, shape: &[usize], device: Device) -> Tens
     Tensor::from_data_size(&data.bytes, &shape, kind(data.precision)).to(device)
 }
 
-/// A projection's matrix.
+/// A matrix, or several one above the other.
 #[derive(Debug)]
 pub(crate) enum Frozen {
     Dense(Tensor),
-    Nf4(Nf4),
-}
-
-#[derive(Debug)]
-pub(crate) struct Nf4 {
-    shape: [i64; 2],
-    /// A row for each block.
-    codes: Tensor,
-    /// For each byte, the two float32 levels that it stands for, as one 64-bit element.
-    pairs: Tensor,
-    scales: Tensor,
-    /// If the scales are codes: their levels, their own scales in a column, and their offset.
-    nested: Option<(Tensor, Tensor, f64)>,
-    computed: Kind,
+    /// Both have a row for each of the matrix's: two codes to a byte, and a float32 scale for each [`nf4::BLOCK`].
+    Nf4 {
+        codes: Tensor,
+        scales: Tensor,
+        computed: Kind,
+    },
 }
 
 impl Frozen {
     /// Products with it will be in `computed`.
-    pub fn new(weight: Weight, shape: [usize; 2], computed: Kind, device: Device) -> Self {
-        let matrix = match weight {
-            Weight::Dense(data) => return Self::Dense(upload(&data, &shape, device).to_kind(computed)),
-            Weight::Nf4(matrix) => *matrix,
-        };
-        let floats = |values: &[f32]| Tensor::from_slice(values).to(device);
-        let rows = |mut codes: Vec<u8>, width: usize| {
-            codes.resize(codes.len().next_multiple_of(width), 0);
-            Tensor::from_slice(&codes).view([-1, width as i64]).to(device)
-        };
-        let pairs: Vec<f32> = (0..256).flat_map(|byte| [nf4::LEVELS[byte >> 4], nf4::LEVELS[byte & 15]]).collect();
-        let (scales, nested) = match matrix.scales {
-            Scales::Plain(scales) => (floats(&scales), None),
-            Scales::Quantized { codes, levels, scales, block, offset } => {
-                (rows(codes, block), Some((floats(&levels[..]), floats(&scales).unsqueeze(1), offset.into())))
+    pub fn new(weight: Weight, shape @ [rows, columns]: [usize; 2], computed: Kind, device: Device) -> Self {
+        let dense = |data: &TensorData| Self::Dense(upload(data, &shape, device).to_kind(computed));
+        match weight {
+            Weight::Dense(data) => dense(&data),
+            Weight::Nf4(matrix) if matrix.block == nf4::BLOCK && columns.is_multiple_of(nf4::BLOCK) => {
+                let by_row = |values: Tensor| values.view([rows as i64, -1]).to(device);
+                let (codes, scales) = (Tensor::from_slice(&matrix.codes), Tensor::from_slice(&matrix.scales.to_f32()));
+                Self::Nf4 { codes: by_row(codes), scales: by_row(scales), computed }
             }
+            // The kernels need rows of whole blocks, which every published model has.
+            Weight::Nf4(matrix) => dense(&Precision::F32.narrow(&matrix.to_f32())),
+        }
+    }
+
+    /// `parts`, one above the other. They stay in NF4 only if all of them are.
+    pub fn stack(parts: &[Self]) -> Self {
+        let in_nf4 = |part: &Self| match part.share() {
+            Self::Nf4 { codes, scales, .. } => Some((codes, scales)),
+            Self::Dense(_) => None,
         };
-        Self::Nf4(Nf4 {
-            shape: shape.map(|size| size as i64),
-            codes: rows(matrix.codes, matrix.block / 2),
-            pairs: floats(&pairs).view_dtype(Kind::Int64),
-            scales,
-            nested,
-            computed,
-        })
+        match (parts, parts.iter().map(in_nf4).collect::<Option<(Vec<_>, Vec<_>)>>()) {
+            ([only], _) => only.share(),
+            (&[Self::Nf4 { computed, .. }, ..], Some((codes, scales))) => {
+                Self::Nf4 { codes: Tensor::cat(&codes, 0), scales: Tensor::cat(&scales, 0), computed }
+            }
+            _ => Self::Dense(Tensor::cat(&parts.iter().map(Self::dense).collect::<Vec<_>>(), 0)),
+        }
     }
 
     /// The matrix to multiply with. For NF4 it is made anew, so keep it no longer than it is needed.
     pub fn dense(&self) -> Tensor {
-        match self {
-            Self::Dense(matrix) => matrix.shallow_clone(),
-            Self::Nf4(matrix) => matrix.dequantize(),
-        }
+        let (codes, scales, computed) = match self {
+            Self::Dense(matrix) => return matrix.shallow_clone(),
+            Self::Nf4 { codes, scales, computed } => (codes, scales, *computed),
+        };
+        // For each byte, the two float32 levels that it stands for, as one 64-bit element.
+        let pairs: Vec<f32> = (0..256).flat_map(|byte| [nf4::LEVELS[byte >> 4], nf4::LEVELS[byte & 15]]).collect();
+        let pairs = crate::send(&pairs, codes.device()).view_dtype(Kind::Int64);
+        let levels = pairs.index_select(0, &codes.flatten(0, -1).to_kind(Kind::Int)).view_dtype(Kind::Float);
+        let mut values = levels.view([-1, nf4::BLOCK as i64]);
+        values *= scales.view([-1, 1]);
+        values.view([codes.size()[0], -1]).to_kind(computed)
+    }
+
+    /// `count` of its rows from `first` on, in the same memory.
+    pub fn rows(&self, first: usize, count: usize) -> Self {
+        self.map(|values| values.narrow(0, first as i64, count as i64))
     }
 
     /// Another handle on the same memory.
     pub fn share(&self) -> Self {
-        match self {
-            Self::Dense(matrix) => Self::Dense(matrix.shallow_clone()),
-            Self::Nf4(matrix) => Self::Nf4(Nf4 {
-                codes: matrix.codes.shallow_clone(),
-                pairs: matrix.pairs.shallow_clone(),
-                scales: matrix.scales.shallow_clone(),
-                nested: (matrix.nested.as_ref())
-                    .map(|(levels, scales, offset)| (levels.shallow_clone(), scales.shallow_clone(), *offset)),
-                ..*matrix
-            }),
+        self.map(Tensor::shallow_clone)
+    }
+
+    /// The same values, for products in float32.
+    pub fn widened(&self) -> Self {
+        match self.share() {
+            Self::Dense(matrix) => Self::Dense(matrix.to_kind(Kind::Float)),
+            Self::Nf4 { codes, scales, .. } => Self::Nf4 { codes, scales, computed: Kind::Float },
         }
     }
-}
 
-impl Nf4 {
-    fn dequantize(&self) -> Tensor {
-        let look_up = |table: &Tensor, codes: &Tensor| {
-            table.index_select(0, &codes.flatten(0, -1).to_kind(Kind::Int)).view_as(codes)
-        };
-        let scales = match &self.nested {
-            Some((levels, scales, offset)) => look_up(levels, &self.scales) * scales + *offset,
-            None => self.scales.shallow_clone(),
-        };
-        let mut values = look_up(&self.pairs, &self.codes).view_dtype(Kind::Float);
-        values *= scales.view([-1, 1]).narrow(0, 0, self.codes.size()[0]);
-        values.view([-1]).narrow(0, 0, self.shape[0] * self.shape[1]).view(self.shape).to_kind(self.computed)
+    fn map(&self, each: impl Fn(&Tensor) -> Tensor) -> Self {
+        match self {
+            Self::Dense(matrix) => Self::Dense(each(matrix)),
+            &Self::Nf4 { ref codes, ref scales, computed } => {
+                Self::Nf4 { codes: each(codes), scales: each(scales), computed }
+            }
+        }
     }
 }

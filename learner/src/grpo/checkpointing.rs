@@ -3,8 +3,17 @@
 use troupe_service::settings::Switch;
 use troupe_torch::memory::Footprint;
 
-/// The activations that a CPU keeps whole. A GPU keeps an eighth of its memory's worth.
+/// The activations that a CPU keeps whole.
 const CPU_ALLOWANCE: usize = 2 << 30;
+
+/// How large a micro-batch may be.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// Its distinct tokens.
+    pub tokens: usize,
+    /// The bytes that a GPU has free for its activations.
+    pub room: Option<usize>,
+}
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Checkpointing {
@@ -14,9 +23,9 @@ pub(crate) struct Checkpointing {
 }
 
 impl Checkpointing {
-    /// `memory` is a GPU's bytes.
-    pub fn new(switch: Switch, memory: Option<usize>) -> Self {
-        Self { switch, allowance: memory.map_or(CPU_ALLOWANCE, |memory| memory / 8), on_cpu: memory.is_none() }
+    /// `room` is that of [`Limits`].
+    pub fn new(switch: Switch, room: Option<usize>) -> Self {
+        Self { switch, allowance: room.unwrap_or(CPU_ALLOWANCE), on_cpu: room.is_none() }
     }
 
     /// Whether a micro-batch of `tokens` is checkpointed.
@@ -25,20 +34,23 @@ impl Checkpointing {
             Switch::On => true,
             Switch::Off => false,
             // NF4 is chosen to save memory, and autograd's graph would hold every one of its weights dense.
-            Switch::Auto => footprint.quantized || self.activations(footprint, tokens, false) > self.allowance,
+            Switch::Auto => {
+                footprint.quantized && !footprint.tuned || self.activations(footprint, tokens, false) > self.allowance
+            }
         }
     }
 
     /// The most that any micro-batch of up to `tokens` takes.
     pub fn peak(&self, footprint: &Footprint, tokens: usize) -> usize {
         match (self.applies(footprint, tokens), self.applies(footprint, 1)) {
-            // A smaller one is kept whole, and may then take more.
-            (true, false) => self.activations(footprint, tokens, true).max(self.allowance),
+            // A smaller one is kept whole, and may then take more. On a GPU that is only what is free.
+            (true, false) if self.on_cpu => self.activations(footprint, tokens, true).max(self.allowance),
             (applies, _) => self.activations(footprint, tokens, applies),
         }
     }
 
-    fn activations(&self, footprint: &Footprint, tokens: usize, checkpointing: bool) -> usize {
+    /// What one micro-batch takes.
+    pub fn activations(&self, footprint: &Footprint, tokens: usize, checkpointing: bool) -> usize {
         if self.on_cpu {
             footprint.cpu_activations(tokens, checkpointing)
         } else {

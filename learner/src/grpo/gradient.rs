@@ -1,9 +1,11 @@
 //! The gradient of a step's loss, a micro-batch at a time, within the device's memory and precision.
+//!
+//! Nothing is read until the last micro-batch is queued, so a GPU never waits for the host in between.
 
 use std::cell::Cell;
 
 use anyhow::bail;
-use tch::Tensor;
+use tch::{Kind, Tensor};
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
 use troupe_model::Precision;
@@ -11,7 +13,7 @@ use troupe_service::{Settings, exit::Resumable, seed, settings::Switch};
 use troupe_torch::{
     Adapter, Backward, Distribution, Scores, Transformer,
     memory::{self, Footprint},
-    to_vec,
+    send, to_vec,
 };
 
 use super::{
@@ -27,11 +29,41 @@ pub struct Gradient {
     pub loss: f64,
     /// Flat, like the adapter.
     pub values: Tensor,
+    /// Their Euclidean norm.
+    pub norm: f64,
     /// Of each trained token, under the adapter as it is.
     pub log_probs: Vec<f32>,
     pub(super) entropies: Vec<f32>,
     /// Under the reference. Empty without a KL term.
     pub(super) reference_log_probs: Vec<f32>,
+}
+
+/// The micro-batches so far, on the device. Each list has a tensor for each.
+struct Sum {
+    /// Times the loss scale.
+    values: Tensor,
+    tokens: usize,
+    losses: Vec<Tensor>,
+    log_probs: Vec<Tensor>,
+    entropies: Vec<Tensor>,
+    reference_log_probs: Vec<Tensor>,
+}
+
+impl Sum {
+    /// The pass's one wait.
+    fn read(mut self, factor: f64) -> Gradient {
+        if factor != 1.0 {
+            self.values /= factor;
+        }
+        let (square, batches) = (self.values.square().sum(Kind::Float).view([1]), self.losses.len());
+        let all = [vec![square], self.losses, self.log_probs, self.entropies, self.reference_log_probs];
+        let mut all = to_vec(&Tensor::cat(&all.iter().flatten().collect::<Vec<_>>(), 0)).into_iter();
+        let [square, losses, log_probs, entropies, reference_log_probs]: [Vec<_>; 5] =
+            [1, batches, self.tokens, self.tokens, self.tokens].map(|count| all.by_ref().take(count).collect());
+        let (norm, loss) =
+            (f64::from(square[0]).sqrt(), losses.into_iter().fold(0.0, |sum, loss| sum + f64::from(loss)));
+        Gradient { loss, values: self.values, norm, log_probs, entropies, reference_log_probs }
+    }
 }
 
 /// What one pass is of.
@@ -43,6 +75,8 @@ pub(super) struct Inputs<'a> {
     pub old: Option<&'a [f32]>,
     /// The optimizer's so far, so that each pass has its own dropout.
     pub updates: u64,
+    /// The tokens that micro-batches were packed to.
+    pub budget: usize,
 }
 
 /// The frozen model, and what has been learned of how hard it can be driven.
@@ -79,22 +113,37 @@ impl Differentiator {
         self.model.evaluate(&batch.tree, adapter, &batch.targets, self.distribution)
     }
 
+    /// At the highest loss scale that does not overflow.
     pub fn gradient(&self, batches: &[MicroBatch], inputs: Inputs) -> anyhow::Result<Gradient> {
-        let values = memory::within(|| inputs.adapter.flat().zeros_like())?;
-        let (log_probs, entropies, reference_log_probs) = Default::default();
-        let mut total = Gradient { loss: 0.0, values, log_probs, entropies, reference_log_probs };
-        batches.iter().try_for_each(|batch| self.add(batch, inputs, &mut total))?;
-        Ok(total)
+        let mut scale = self.loss_scale.get();
+        loop {
+            let factor = scale.map_or(1.0, |scale| scale.factor);
+            let values = memory::within(|| inputs.adapter.flat().zeros_like())?;
+            let (losses, log_probs, entropies, reference_log_probs) = Default::default();
+            let mut sum = Sum { values, tokens: 0, losses, log_probs, entropies, reference_log_probs };
+            batches.iter().try_for_each(|batch| self.add(batch, inputs, factor, &mut sum))?;
+            let gradient = memory::within(|| sum.read(factor))?;
+            // No scale mends a forward pass that overflowed. The optimizer skips that step.
+            match scale.filter(|_| gradient.loss.is_finite() && !batches.is_empty()) {
+                Some(tried) if gradient.norm.is_finite() => self.loss_scale.set(Some(tried.after_success())),
+                Some(tried) if let Some(lower) = tried.lowered() => {
+                    scale = Some(lower);
+                    continue;
+                }
+                _ => {}
+            }
+            return Ok(gradient);
+        }
     }
 
     /// Adds `batch` to `total`. If it is too large for the device, its halves add up to the same.
-    fn add(&self, batch: &MicroBatch, inputs: Inputs, total: &mut Gradient) -> anyhow::Result<()> {
+    fn add(&self, batch: &MicroBatch, inputs: Inputs, factor: f64, total: &mut Sum) -> anyhow::Result<()> {
         if self.stop.is_cancelled() {
             bail!(Resumable("interrupted while training a step; the same command takes it up again".into()));
         }
         let tokens = batch.tree.tokens();
         if tokens > self.budget.get() && batch.is_divisible() {
-            return batch.halves().iter().try_for_each(|half| self.add(half, inputs, total));
+            return batch.halves().iter().try_for_each(|half| self.add(half, inputs, factor, total));
         }
         let footprint = Footprint {
             architecture: self.model.architecture(),
@@ -102,16 +151,12 @@ impl Differentiator {
             quantized: self.model.is_quantized(),
             adapter: inputs.adapter.layout().parameters,
             dropout: inputs.settings.lora.dropout > 0.0,
-            budget: inputs.settings.train.micro_batch_tokens,
+            budget: inputs.budget,
+            tuned: self.model.is_tuned(),
         };
         let mut rule = self.checkpointing.get();
-        let (checkpointing, first) = (rule.applies(&footprint, tokens), total.log_probs.len());
-        if let Ok(part) = memory::within(|| self.unscaled(batch, inputs, first, checkpointing)) {
-            total.loss += part.loss;
-            total.values += part.values;
-            total.log_probs.extend(part.log_probs);
-            total.entropies.extend(part.entropies);
-            total.reference_log_probs.extend(part.reference_log_probs);
+        let checkpointing = rule.applies(&footprint, tokens);
+        if memory::within(|| self.differentiate(batch, inputs, (factor, checkpointing), total)).is_ok() {
             return Ok(());
         }
         if batch.is_divisible() {
@@ -135,51 +180,30 @@ impl Differentiator {
             };
             bail!("ran out of memory on one episode of {tokens} tokens, which cannot be split; {remedy}");
         }
-        self.add(batch, inputs, total)
+        self.add(batch, inputs, factor, total)
     }
 
-    /// The part of `batch`, whose first token is the step's `first`, at the highest loss scale that does not overflow.
-    fn unscaled(&self, batch: &MicroBatch, inputs: Inputs, first: usize, checkpointing: bool) -> Gradient {
-        let Inputs { settings, adapter, old, updates } = inputs;
+    /// Adds `batch` to `total`, with its loss times `factor`. If memory runs out, it adds nothing.
+    fn differentiate(&self, batch: &MicroBatch, inputs: Inputs, (factor, checkpointing): (f64, bool), total: &mut Sum) {
+        let (Inputs { settings, adapter, old, updates, .. }, first) = (inputs, total.tokens);
         let reference =
             (settings.objective.beta > 0.0).then(|| self.evaluate(batch, self.reference.as_ref()).log_probs);
-        let old = old.map(|old| Tensor::from_slice(&old[first..][..batch.targets.len()]).to(self.model.device()));
+        let old = old.map(|old| send(&old[first..][..batch.targets.len()], self.model.device()));
         let seed = seed::derive("dropout", &[settings.seed, updates, first as u64]) as u32;
-        let backward = Backward { checkpointing, dropout: settings.lora.dropout, seed };
-        let mut scale = self.loss_scale.get();
-        loop {
-            let (factor, mut loss) = (scale.map_or(1.0, |scale| scale.factor), Tensor::new());
-            let objective = |policy: &Tensor| {
-                let log_probs =
-                    LogProbs { policy, old: &old.as_ref().unwrap_or(policy).detach(), reference: reference.as_ref() };
-                loss = objective::loss(&settings.objective, batch, log_probs);
-                &loss * factor
-            };
-            let (scores, mut values) = self.model.differentiate(
-                &batch.tree,
-                adapter,
-                (&batch.targets, self.distribution),
-                backward,
-                objective,
-            );
-            let loss = loss.double_value(&[]);
-            // No scale mends a forward pass that overflowed. The optimizer skips that step.
-            if let Some(tried) = scale.filter(|_| loss.is_finite()) {
-                if values.isfinite().all().int64_value(&[]) == 1 {
-                    self.loss_scale.set(Some(tried.after_success()));
-                } else if let Some(lower) = tried.lowered() {
-                    scale = Some(lower);
-                    continue;
-                }
-                values /= factor;
-            }
-            return Gradient {
-                loss,
-                values,
-                log_probs: to_vec(&scores.log_probs),
-                entropies: to_vec(&scores.entropies),
-                reference_log_probs: reference.as_ref().map(to_vec).unwrap_or_default(),
-            };
-        }
+        let (backward, mut loss) = (Backward { checkpointing, dropout: settings.lora.dropout, seed }, Tensor::new());
+        let objective = |policy: &Tensor| {
+            let log_probs =
+                LogProbs { policy, old: &old.as_ref().unwrap_or(policy).detach(), reference: reference.as_ref() };
+            loss = objective::loss(&settings.objective, batch, log_probs);
+            &loss * factor
+        };
+        let (scores, values) =
+            self.model.differentiate(&batch.tree, adapter, (&batch.targets, self.distribution), backward, objective);
+        total.values += values;
+        total.tokens += batch.targets.len();
+        total.losses.push(loss.detach().view([1]));
+        total.log_probs.push(scores.log_probs.detach());
+        total.entropies.push(scores.entropies);
+        total.reference_log_probs.extend(reference);
     }
 }

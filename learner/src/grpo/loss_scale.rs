@@ -1,12 +1,12 @@
 //! Dynamic loss scaling, which keeps float16 gradients between underflow and overflow.
 //!
-//! Episodes cost far more than a backward pass, so one that overflows is run again at half the scale, not skipped.
+//! Episodes cost far more than a backward pass, so a step's pass that overflows is run again at half the scale, not skipped.
 
 use serde::{Deserialize, Serialize};
 
 const FIRST: f64 = 65_536.0;
 const LARGEST: f64 = 16_777_216.0;
-/// Backward passes without overflow before the scale doubles.
+/// Passes without overflow before the scale doubles.
 const GROW_AFTER: u32 = 200;
 
 /// What the loss is multiplied by before it is differentiated. It is a power of two, so dividing it out is exact.

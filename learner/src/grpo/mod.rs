@@ -11,6 +11,7 @@ pub mod reward;
 mod trainer;
 
 pub(crate) use checkpointing::Checkpointing;
+pub use checkpointing::Limits;
 pub(crate) use clipping::capped_share;
 pub use gradient::Gradient;
 pub use loss_scale::LossScale;

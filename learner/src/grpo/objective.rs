@@ -6,7 +6,7 @@ use troupe_service::{
     Settings,
     settings::{Loss, Objective, Ratio},
 };
-use troupe_torch::indices;
+use troupe_torch::{indices, send};
 
 use super::batch::MicroBatch;
 
@@ -44,7 +44,7 @@ pub(super) fn token_share(settings: &Settings, step: StepSize, tokens: usize) ->
 /// The micro-batch's part of the step's loss.
 pub(super) fn loss(objective: &Objective, batch: &MicroBatch, log_probs: LogProbs) -> Tensor {
     let LogProbs { policy, old, reference } = log_probs;
-    let per_token = |values: &[f32]| Tensor::from_slice(values).to(policy.device());
+    let per_token = |values: &[f32]| send(values, policy.device());
     let advantages = per_token(&batch.advantages);
     let log_ratio = (policy - old).clamp_max(MAX_LOG_RATIO);
     let ratio = match objective.ratio {

@@ -2,7 +2,7 @@
 
 use std::f64::consts::PI;
 
-use tch::{Kind, Tensor};
+use tch::Tensor;
 use troupe_service::settings::{Schedule, Train};
 
 /// The rate of `step`, counted from 1. As in transformers, a warm-up starts from exactly 0.
@@ -31,14 +31,12 @@ impl AdamW {
         Self { updates: 0, mean: parameters.zeros_like(), mean_square: parameters.zeros_like() }
     }
 
-    /// Updates `parameters`, and returns the gradient's norm before clipping.
-    /// If that is not finite, nothing changes.
-    pub fn update(&mut self, train: &Train, rate: f64, parameters: &mut Tensor, mut gradient: Tensor) -> f64 {
-        let mut scratch = gradient.square();
-        let norm = scratch.sum(Kind::Float).double_value(&[]).sqrt();
+    /// Updates `parameters` by a `gradient` of that `norm`. If the norm is not finite, nothing changes.
+    pub fn update(&mut self, train: &Train, rate: f64, parameters: &mut Tensor, mut gradient: Tensor, norm: f64) {
         if !norm.is_finite() {
-            return norm;
+            return;
         }
+        let mut scratch = gradient.square();
         if train.max_grad_norm > 0.0 {
             let clip = (train.max_grad_norm / (norm + 1e-6)).min(1.0);
             gradient *= clip;
@@ -56,6 +54,5 @@ impl AdamW {
         change *= rate * unbias_square.sqrt() / unbias_mean;
         *parameters *= 1.0 - rate * train.weight_decay;
         *parameters -= change;
-        norm
     }
 }

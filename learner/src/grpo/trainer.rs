@@ -7,12 +7,12 @@ use tracing::debug;
 use troupe_proto::Episode;
 use troupe_service::{
     Settings,
-    settings::{Ratio, UniformGroups},
+    settings::{CPU_MICRO_BATCH_TOKENS, Ratio, UniformGroups},
 };
 use troupe_torch::{Adapter, Distribution, Scores, Transformer, memory, to_vec};
 
 use super::{
-    Checkpointing, Gradient, LossScale,
+    Checkpointing, Gradient, Limits, LossScale,
     batch::{MicroBatch, Sample, pack},
     clipping::{self, Token},
     gradient::{Differentiator, Inputs},
@@ -101,6 +101,7 @@ pub struct Trainer {
     adapter: Adapter,
     optimizer: AdamW,
     settings: Settings,
+    micro_batch_tokens: usize,
 }
 
 impl Trainer {
@@ -109,7 +110,8 @@ impl Trainer {
         let distribution = Distribution { temperature: settings.sampling.temperature, vocab };
         let frozen =
             Differentiator::new(model, distribution, Checkpointing::new(settings.train.activation_checkpointing, None));
-        Self { frozen, optimizer: AdamW::new(adapter.flat()), adapter, settings: settings.clone() }
+        let micro_batch_tokens = settings.train.micro_batch_tokens.unwrap_or(CPU_MICRO_BATCH_TOKENS);
+        Self { frozen, optimizer: AdamW::new(adapter.flat()), adapter, settings: settings.clone(), micro_batch_tokens }
     }
 
     /// Measures the KL term against the model with `reference`, if there is one, rather than against the base model.
@@ -119,11 +121,11 @@ impl Trainer {
         self
     }
 
-    /// Says how many bytes the GPU has, if there is one, which decides when activations are checkpointed.
+    /// Takes these in place of a CPU's.
     #[must_use]
-    pub fn with_memory(self, memory: Option<usize>) -> Self {
-        self.frozen.checkpointing.set(Checkpointing::new(self.settings.train.activation_checkpointing, memory));
-        self
+    pub fn with_limits(self, Limits { tokens, room }: Limits) -> Self {
+        self.frozen.checkpointing.set(Checkpointing::new(self.settings.train.activation_checkpointing, room));
+        Self { micro_batch_tokens: tokens, ..self }
     }
 
     /// Makes a step fail before its next micro-batch once `stop` is cancelled.
@@ -171,7 +173,8 @@ impl Trainer {
                 reference_kl = reward::divergence(pairs.map(|(reference, own)| f64::from(reference - own)));
             }
             loss += pass.loss;
-            grad_norm += self.optimizer.update(&self.settings.train, rate, self.adapter.flat_mut(), pass.values);
+            grad_norm += pass.norm;
+            self.optimizer.update(&self.settings.train, rate, self.adapter.flat_mut(), pass.values, pass.norm);
             first_pass.get_or_insert((pass.log_probs, pass.entropies));
             debug!("step {step} has taken pass {number} of {passes}");
         }
@@ -246,15 +249,21 @@ impl Trainer {
         });
         let positions = self.frozen.model.architecture().max_positions;
         let context = sampling.max_context.map_or(positions, |tokens| tokens as usize);
-        // One episode alone may need the whole context. But autograd copies a prompt's keys for every branch.
+        // One episode alone may need the whole context. But libtorch's attention copies a prompt's keys for every branch.
         let most = if self.frozen.model.trains_on_kernels(lora.dropout) { context } else { 0 };
-        let batches = pack(samples.collect(), train.micro_batch_tokens, most);
+        let batches = pack(samples.collect(), self.micro_batch_tokens, most);
         Prepared { batches, advantages, uniform, skips_uniform }
     }
 
     /// The loss and its gradient. `old` is [`Gradient::log_probs`] from the step's first pass, unless this is it.
     pub fn try_gradient(&self, prepared: &Prepared, old: Option<&[f32]>) -> anyhow::Result<Gradient> {
-        let inputs = Inputs { settings: &self.settings, adapter: &self.adapter, old, updates: self.optimizer.updates };
+        let inputs = Inputs {
+            settings: &self.settings,
+            adapter: &self.adapter,
+            old,
+            updates: self.optimizer.updates,
+            budget: self.micro_batch_tokens,
+        };
         self.frozen.gradient(&prepared.batches, inputs)
     }
 

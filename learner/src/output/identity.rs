@@ -24,6 +24,7 @@ const FREE: &[&str] = &[
     "lora.init",
     "train.steps",
     "train.activation_checkpointing",
+    "train.backend",
     "train.max_staleness",
     "train.micro_batch_tokens",
     "eval.every",

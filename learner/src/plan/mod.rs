@@ -2,16 +2,17 @@
 
 mod report;
 
+use troupe_cuda::{CudaBackend, MAX_SEQUENCES, Program};
 use troupe_engine::BLOCK_TOKENS;
 use troupe_model::{Config, LoraLayout, Precision, int8};
 use troupe_service::{
     Settings,
-    settings::{self, ActorBackend, Quantization},
+    settings::{self, ActorBackend, Quantization, Switch, TrainBackend},
 };
 use troupe_torch::memory::{Footprint, kv_bytes_per_token};
 
 pub use self::report::{Gpu, print};
-use crate::grpo::Checkpointing;
+use crate::grpo::{Checkpointing, Limits};
 
 /// The length of episode that is planned for if `sampling.max_context` is not set.
 const USUAL_EPISODE: usize = 4096;
@@ -20,6 +21,23 @@ const GPU_RUNTIME: usize = 700 << 20;
 const CPU_RUNTIME: usize = 300 << 20;
 /// The share of a GPU that is planned for. The rest is left to the allocator's fragments.
 const USABLE: f64 = 0.92;
+/// Micro-batches are planned in steps of this many tokens.
+const STEP: usize = 256;
+/// A micro-batch of this many tokens keeps a GPU busy, so it is better run whole than a larger one checkpointed.
+const BUSY_TOKENS: usize = 2048;
+/// More would gain nothing on the tuned path. On the plain one, its masks would grow with the square.
+const MOST_TOKENS: [usize; 2] = [4096, 16_384];
+/// NF4 is expanded once only if the KV cache then holds this many tokens.
+const AMPLE_KV_TOKENS: usize = 32_768;
+
+/// What a plan needs to know of a GPU.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Capacity {
+    /// Its bytes, less what other processes hold.
+    pub memory: usize,
+    /// Such as 75 for a T4.
+    pub capability: i32,
+}
 
 /// Who samples on the learner's device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,22 +47,30 @@ pub(crate) enum Guest {
     Int8,
     /// The libtorch backend, on the learner's weights.
     Torch,
+    /// Troupe's CUDA kernels, likewise.
+    Cuda,
 }
 
 impl Guest {
     pub fn of(settings: &Settings, on_gpu: bool, local_actors: usize) -> Self {
         match (settings.actor.backend, on_gpu) {
             _ if local_actors == 0 => Self::Nobody,
-            (ActorBackend::Torch, _) | (ActorBackend::Auto, true) => Self::Torch,
+            (ActorBackend::Torch, _) => Self::Torch,
+            (ActorBackend::Auto, true) => Self::Cuda,
             (ActorBackend::Cpu, true) => Self::Nobody,
             (ActorBackend::Cpu | ActorBackend::Auto, false) => Self::Int8,
         }
+    }
+
+    pub fn shares_weights(self) -> bool {
+        matches!(self, Self::Torch | Self::Cuda)
     }
 }
 
 #[derive(Clone, Copy)]
 pub(crate) struct Plan<'a> {
     settings: &'a Settings,
+    layout: &'a LoraLayout,
     pub footprint: Footprint<'a>,
     /// A GPU's.
     memory: Option<usize>,
@@ -52,18 +78,17 @@ pub(crate) struct Plan<'a> {
 }
 
 impl<'a> Plan<'a> {
-    /// `usual` is the device's own precision, and `memory` a GPU's bytes.
+    /// It counts on Troupe's CUDA kernels wherever they are wanted and support the model.
     pub fn new(
         settings: &'a Settings,
-        (config, layout): (&'a Config, &LoraLayout),
-        usual: Precision,
-        memory: Option<usize>,
+        (config, layout): (&'a Config, &'a LoraLayout),
+        gpu: Option<Capacity>,
         guest: Guest,
     ) -> Self {
         let footprint = Footprint {
             architecture: &config.architecture,
             precision: match settings.model.precision {
-                settings::Precision::Auto => usual,
+                settings::Precision::Auto => gpu.map_or(Precision::F32, |gpu| Program::usual_precision(gpu.capability)),
                 settings::Precision::Float32 => Precision::F32,
                 settings::Precision::Bfloat16 => Precision::Bf16,
                 settings::Precision::Float16 => Precision::F16,
@@ -71,17 +96,95 @@ impl<'a> Plan<'a> {
             quantized: config.nf4 || settings.model.quantization == Quantization::Nf4,
             adapter: layout.parameters,
             dropout: settings.lora.dropout > 0.0,
-            budget: settings.train.micro_batch_tokens,
+            budget: 0,
+            tuned: false,
         };
-        let plan = Self { settings, footprint, memory, guest };
-        // Otherwise every sampled token would dequantize the whole model.
-        let dense = Self { footprint: Footprint { quantized: false, ..footprint }, ..plan };
-        if guest == Guest::Torch && dense.fits(dense.tokens()) == Some(true) { dense } else { plan }
+        let supported =
+            gpu.is_some_and(|gpu| Program::supports(gpu.capability, &config.architecture, footprint.precision).is_ok());
+        let open = Self { settings, layout, footprint, memory: gpu.map(|gpu| gpu.memory), guest };
+        let trains = supported && settings.train.backend == TrainBackend::Auto;
+        let [dense, plan] = [false, footprint.quantized].map(|quantized| open.taking(quantized, trains, supported));
+        // Plain sampling would dequantize the whole model for every token, and the kernels are faster on dense weights.
+        let is_ample = plan.guest == Guest::Torch || dense.kv_tokens() >= plan.kv_tokens().min(AMPLE_KV_TOKENS);
+        if guest.shares_weights() && dense.fits(dense.tokens()) == Some(true) && is_ample { dense } else { plan }
+    }
+
+    /// The plan for weights that stay `quantized` or not, once it is known which work the kernels take.
+    pub fn taking(self, quantized: bool, training: bool, sampling: bool) -> Self {
+        let guest = if self.guest == Guest::Cuda && !sampling { Guest::Torch } else { self.guest };
+        let plan =
+            Self { footprint: Footprint { quantized, tuned: training, budget: STEP, ..self.footprint }, guest, ..self };
+        let budget = plan.settings.train.micro_batch_tokens.unwrap_or_else(|| plan.usual_budget());
+        Self { footprint: Footprint { budget, ..plan.footprint }, ..plan }
+    }
+
+    /// How large the learner's micro-batches may be.
+    pub fn limits(&self) -> Limits {
+        Limits { tokens: self.footprint.budget, room: self.room() }
+    }
+
+    /// The guest's bytes for keys and values. On a GPU that is a third of what is free, if a micro-batch still fits.
+    pub fn kv_cache(&self) -> usize {
+        let chosen = self.settings.actor.kv_cache_mib;
+        let Some(free) = self.free().filter(|_| chosen.is_none()) else {
+            return (chosen.unwrap_or(settings::CPU_KV_CACHE_MIB) as usize) << 20;
+        };
+        let tokens = self.episode().max(self.settings.train.micro_batch_tokens.unwrap_or(0));
+        let checkpointing = self.settings.train.activation_checkpointing != Switch::Off;
+        let least_budget = self.settings.train.micro_batch_tokens.unwrap_or(STEP);
+        let needed = Footprint { budget: least_budget, ..self.footprint }.activations(tokens, checkpointing);
+        // The engine keeps two blocks spare.
+        let episode = (self.episode() + 3 * BLOCK_TOKENS) * self.kv_bytes_per_token();
+        (free / 3).min(free.saturating_sub(needed)).clamp(episode, MAX_SEQUENCES * episode)
+    }
+
+    /// The most that the guest decodes at once.
+    pub fn sequences(&self) -> usize {
+        let usual = if self.memory.is_some() { MAX_SEQUENCES } else { settings::CPU_EPISODES as usize };
+        self.settings.actor.episodes.map_or(usual, |episodes| episodes as usize)
+    }
+
+    /// The adapters that the guest holds at once.
+    pub fn versions(&self) -> usize {
+        self.settings.train.max_staleness.unwrap_or(0).min(MAX_SEQUENCES as u64) as usize + 2
+    }
+
+    /// The largest micro-batch that a GPU runs whole, or else checkpointed.
+    fn usual_budget(&self) -> usize {
+        let Some(room) = self.room() else { return settings::CPU_MICRO_BATCH_TOKENS };
+        let largest = |checkpointing| {
+            let fits = |&tokens: &usize| {
+                Footprint { budget: tokens, ..self.footprint }.activations(tokens, checkpointing) <= room
+            };
+            (STEP..=MOST_TOKENS[usize::from(self.footprint.tuned)])
+                .step_by(STEP)
+                .take_while(fits)
+                .last()
+                .unwrap_or(STEP)
+        };
+        let whole = largest(false);
+        let rule = self.checkpointing();
+        if rule.switch == Switch::Off || whole >= BUSY_TOKENS && !rule.applies(&self.footprint, 1) {
+            whole
+        } else {
+            largest(true)
+        }
+    }
+
+    /// What a GPU has for the KV cache and the activations.
+    fn free(&self) -> Option<usize> {
+        let fixed: usize = self.fixed_parts().iter().map(|(_, bytes)| bytes).sum();
+        Some(((USABLE * self.memory? as f64) as usize).saturating_sub(fixed))
+    }
+
+    /// What it has for the activations.
+    fn room(&self) -> Option<usize> {
+        Some(self.free()?.saturating_sub(if self.guest == Guest::Nobody { 0 } else { self.kv_cache() }))
     }
 
     /// The largest micro-batch: the budget, one whole episode, or on a CPU's kernels a long prompt with its replies.
     fn tokens(&self) -> usize {
-        let (budget, episode) = (self.settings.train.micro_batch_tokens, self.episode());
+        let (budget, episode) = (self.footprint.budget, self.episode());
         if self.memory.is_none() && self.footprint.suits_kernels() && self.settings.sampling.max_context.is_none() {
             return budget.max(self.footprint.architecture.max_positions.min(episode + episode.min(budget)));
         }
@@ -94,34 +197,33 @@ impl<'a> Plan<'a> {
     }
 
     fn checkpointing(&self) -> Checkpointing {
-        Checkpointing::new(self.settings.train.activation_checkpointing, self.memory)
+        Checkpointing::new(self.settings.train.activation_checkpointing, self.room())
     }
 
     /// Each part's name and bytes, with micro-batches of up to `tokens`.
     fn parts(&self, tokens: usize) -> Vec<(&'static str, usize)> {
-        let (footprint, actor) = (&self.footprint, &self.settings.actor);
-        let kv_cache = (actor.kv_cache_mib as usize) << 20;
-        let mut parts = vec![
-            ("Base weights", footprint.weights()),
-            ("Adapter and optimizer", footprint.optimizer()),
-            ("Activations", self.checkpointing().peak(footprint, tokens)),
-        ];
-        match self.guest {
-            Guest::Nobody => {}
-            Guest::Torch => {
-                let versions = self.settings.train.max_staleness.unwrap_or(0) as usize + 2;
-                parts.extend([
-                    ("KV cache", kv_cache),
-                    ("Sampling", footprint.sampling(actor.episodes as usize, versions)),
-                ]);
-            }
+        let mut parts = self.fixed_parts();
+        let kv_cache = (self.guest != Guest::Nobody).then(|| ("KV cache", self.kv_cache()));
+        let activations = ("Activations", self.checkpointing().peak(&self.footprint, tokens));
+        parts.splice(2..2, [activations].into_iter().chain(kv_cache));
+        parts
+    }
+
+    /// Those that do not depend on what is free.
+    fn fixed_parts(&self) -> Vec<(&'static str, usize)> {
+        let (footprint, sequences, versions) = (&self.footprint, self.sequences(), self.versions());
+        let sampling = match self.guest {
+            Guest::Nobody => None,
+            Guest::Torch => Some(footprint.sampling(sequences, versions)),
+            Guest::Cuda => Some(CudaBackend::working_bytes(footprint.architecture, self.layout, sequences, versions)),
             Guest::Int8 => {
                 let weights: usize = footprint.architecture.matrices().map(|(_, [rows, columns])| rows * columns).sum();
-                // Sent, received and transposed, in bf16, and the version before.
-                let adapters = 6 * 2 * footprint.adapter;
-                parts.extend([("KV cache", kv_cache), ("Sampling", weights + 2 * weights / int8::BLOCK + adapters)]);
+                // Adapters are sent, received and transposed, in bf16, and so is the version before.
+                Some(weights + 2 * weights / int8::BLOCK + 6 * 2 * footprint.adapter)
             }
-        }
+        };
+        let mut parts = vec![("Base weights", footprint.weights()), ("Adapter and optimizer", footprint.optimizer())];
+        parts.extend(sampling.map(|bytes| ("Sampling", bytes)));
         parts.push(("Runtime", if self.memory.is_some() { GPU_RUNTIME } else { CPU_RUNTIME }));
         parts
     }
@@ -140,9 +242,9 @@ impl<'a> Plan<'a> {
         Self { footprint: Footprint { budget: usize::MAX, ..self.footprint }, ..*self }.longest()
     }
 
-    /// The longest episode that fits, in steps of 256 tokens.
+    /// The longest episode that fits, in whole steps.
     fn longest(&self) -> Option<usize> {
-        (1..=4096).map(|steps| steps * 256).take_while(|&tokens| self.fits(tokens) == Some(true)).last()
+        (1..=4096).map(|steps| steps * STEP).take_while(|&tokens| self.fits(tokens) == Some(true)).last()
     }
 
     /// What a user should know before the run starts.
@@ -173,7 +275,15 @@ impl<'a> Plan<'a> {
 
     /// How many tokens the guest's KV cache holds.
     fn kv_tokens(&self) -> usize {
-        let precision = if self.guest == Guest::Torch { self.footprint.precision } else { Precision::F16 };
-        ((self.settings.actor.kv_cache_mib as usize) << 20) / kv_bytes_per_token(self.footprint.architecture, precision)
+        self.kv_cache() / self.kv_bytes_per_token()
+    }
+
+    fn kv_bytes_per_token(&self) -> usize {
+        let Footprint { architecture, precision, .. } = self.footprint;
+        match self.guest {
+            Guest::Cuda => CudaBackend::kv_bytes_per_token(architecture),
+            Guest::Torch => kv_bytes_per_token(architecture, precision),
+            Guest::Int8 | Guest::Nobody => kv_bytes_per_token(architecture, Precision::F16),
+        }
     }
 }

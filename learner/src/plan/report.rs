@@ -2,11 +2,10 @@
 
 use std::fmt::Write;
 
-use troupe_model::{Config, Precision, hub::Files};
+use troupe_model::{Config, hub::Files};
 use troupe_service::{RunFile, settings::Quantization};
-use troupe_torch::gpu_precision;
 
-use super::{Guest, Plan};
+use super::{Capacity, Guest, Plan};
 use crate::{base_model, output, setup::Options, start::Start};
 
 /// The share of a GPU's peak rate that a training step is taken to reach.
@@ -42,12 +41,12 @@ struct Specification {
 impl Gpu {
     fn specification(self) -> Option<Specification> {
         let (name, mebibytes, capability, teraflops) = match self {
-            Self::T4 => ("a T4", 14_912, 7, 65.0),
-            Self::L4 => ("an L4", 22_560, 8, 121.0),
-            Self::A10g => ("an A10G", 22_500, 8, 70.0),
-            Self::A100 => ("a 40 GB A100", 40_330, 8, 312.0),
-            Self::A100Large => ("an 80 GB A100", 81_030, 8, 312.0),
-            Self::H100 => ("an H100", 81_000, 9, 989.0),
+            Self::T4 => ("a T4", 14_912, 75, 65.0),
+            Self::L4 => ("an L4", 22_560, 89, 121.0),
+            Self::A10g => ("an A10G", 22_500, 86, 70.0),
+            Self::A100 => ("a 40 GB A100", 40_330, 80, 312.0),
+            Self::A100Large => ("an 80 GB A100", 81_030, 80, 312.0),
+            Self::H100 => ("an H100", 81_000, 90, 989.0),
             Self::None => return None,
         };
         Some(Specification { name, mebibytes, capability, teraflops })
@@ -61,14 +60,8 @@ pub fn print(run: &RunFile, options: &Options, gpu: Gpu) -> anyhow::Result<()> {
     let start = Start::new(run, &config.architecture)?;
     let gpu = gpu.specification();
     let guest = Guest::of(&run.settings, gpu.is_some(), options.local_actors());
-    let precision = gpu.as_ref().map_or(Precision::F32, |gpu| gpu_precision(gpu.capability));
-    let plan = Plan::new(
-        &run.settings,
-        (&config, &start.layout),
-        precision,
-        gpu.as_ref().map(|gpu| gpu.mebibytes << 20),
-        guest,
-    );
+    let capacity = gpu.as_ref().map(|gpu| Capacity { memory: gpu.mebibytes << 20, capability: gpu.capability });
+    let plan = Plan::new(&run.settings, (&config, &start.layout), capacity, guest);
 
     let weights = match (plan.footprint.quantized, config.nf4 || run.settings.model.quantization != Quantization::None)
     {
@@ -111,7 +104,7 @@ fn describe_memory(plan: &Plan, text: &mut String) -> std::fmt::Result {
         (Some(true), budget) => writeln!(
             text,
             "It fits. train.micro_batch_tokens can be up to {}, or one episode up to {} tokens.",
-            budget.unwrap_or(0).max(plan.settings.train.micro_batch_tokens),
+            budget.unwrap_or(0).max(plan.footprint.budget),
             plan.longest().unwrap_or(0).max(tokens).min(plan.footprint.architecture.max_positions)
         ),
         (Some(false), Some(budget)) => writeln!(

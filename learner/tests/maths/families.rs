@@ -1,10 +1,11 @@
-//! Each family of models against transformers, PEFT and bitsandbytes, in the learner and on both engines.
+//! Each family of models against transformers, PEFT and bitsandbytes, in the learner and on every engine.
 //! `FAMILIES_DIR` names other files than the committed ones, which is how `make test-live` uses the installed packages.
 
 use std::{env, fs, path::PathBuf};
 
 use half::bf16;
 use tch::Tensor;
+use troupe_cuda::CudaBackend;
 use troupe_engine::{CpuBackend, CpuOptions, Engine, Isa, Request, Sampling, Vocabulary};
 use troupe_model::{
     Checkpoint, Config, LoraLayout, Precision, Store, TensorFile, Weight, WeightSource, int8, merge::Merge, peft,
@@ -13,7 +14,10 @@ use troupe_torch::{
     Adapter, Backward, Distribution, Loading, PrefixTree, Support, Target, TorchBackend, Transformer, to_vec,
 };
 
-use crate::support::{assert_close, device, fixtures, relative_error};
+use crate::{
+    gpu::{self, Rig},
+    support::{assert_close, device, fixtures, relative_error},
+};
 
 const NAMES: [&str; 6] = ["llama3", "qwen2", "qwen3", "gemma3", "gemma3-multimodal", "qwen2-bnb-4bit"];
 const TOKENS: usize = 330;
@@ -94,6 +98,18 @@ impl Family {
             let backend = CpuBackend::new(quantized(), self.layout.clone(), options).unwrap();
             engines.push((isa.name().to_owned(), Engine::start(backend, vocabulary()), 0.07));
         }
+        for rig in Rig::all() {
+            let cpu = CpuOptions { threads: 1, kv_cache_bytes: 0, isa: Isa::best() };
+            let (program, options) = (rig.program(&self.checkpoint), gpu::options(&self.checkpoint, 200));
+            let remote =
+                CudaBackend::from_int8(&program, (quantized(), self.layout.clone()), cpu, |_| options).unwrap();
+            engines.push((format!("{} from int8", rig.name()), Engine::start(remote, vocabulary()), 0.07));
+            engines.push((
+                rig.name(),
+                Ok(rig.engine(&self.checkpoint, &self.layout, 200, VOCAB)),
+                rig.sampling_bound(),
+            ));
+        }
         engines
             .into_iter()
             .map(|(kind, engine, bound)| (format!("{} on {kind}", self.name), engine.unwrap(), bound))
@@ -151,6 +167,22 @@ fn sixteen_bits_give_the_gradient_to_their_own_precision() {
 }
 
 #[test]
+fn the_gpu_s_kernels_give_peft_s_gradient_and_pass_their_checks() {
+    for (family, rig) in NAMES.into_iter().flat_map(|name| Rig::all().into_iter().map(|rig| (Family::read(name), rig)))
+    {
+        let name = format!("{} on {}", family.name, rig.name());
+        let (log_probs, gradient) = family.differentiate(&rig.tuned(&family.checkpoint), Backward::default());
+        assert_close(&name, &log_probs, &family.expected("log_probs", &[TOKENS - 1]), rig.tolerance());
+        assert_close(&name, &gradient, &family.expected_gradient(), rig.tolerance());
+        let (model, program) = rig.load(&family.checkpoint);
+        let checks =
+            [model.check_sampling(&program, &family.layout), model.check_training(&program, &family.layout, false)];
+        assert!(checks.iter().all(Result::is_ok), "{name}: {checks:?}");
+        eprintln!("{name}: {checks:?}");
+    }
+}
+
+#[test]
 fn dropout_draws_the_same_masks_when_a_block_is_run_again() {
     let family = Family::read("gemma3");
     let model = family.model(Precision::F32, false);
@@ -160,7 +192,7 @@ fn dropout_draws_the_same_masks_when_a_block_is_run_again() {
 }
 
 #[tokio::test]
-async fn both_engines_sample_with_transformers_probabilities() {
+async fn every_engine_samples_with_transformers_probabilities() {
     for family in NAMES.map(Family::read) {
         let (logits, model) = (family.expected_logits(), family.model(Precision::F32, false));
         for (name, engine, bound) in family.engines() {

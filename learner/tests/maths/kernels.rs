@@ -9,7 +9,7 @@ use troupe_torch::{Adapter, Backward, Distribution, PrefixTree, Support, Target,
 use crate::support::*;
 
 /// Sequences that branch from each other at random places, with a target after every third token.
-fn tree(seed: u64, sequences: usize, longest: usize) -> (PrefixTree, Vec<Target<'static>>) {
+pub fn tree(seed: u64, sequences: usize, longest: usize) -> (PrefixTree, Vec<Target<'static>>) {
     let mut all: Vec<Vec<u32>> = vec![tokens(seed, longest)];
     for (index, draws) in noise(seed, 3 * (sequences - 1), 1.0).chunks(3).enumerate() {
         let below = |draw: usize, bound: usize| (draws[draw].abs() * 0.999 * bound as f32) as usize;

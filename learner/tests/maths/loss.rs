@@ -28,7 +28,7 @@ fn the_packed_tree_gives_the_gradient_of_the_unpacked_episodes_however_it_is_spl
     let model = Model::new();
     for loss in [Loss::Dapo, Loss::Grpo] {
         let trainer = |budget| {
-            model.trainer(&model.adapter(1), |s| (s.train.micro_batch_tokens, s.objective.loss) = (budget, loss))
+            model.trainer(&model.adapter(1), |s| (s.train.micro_batch_tokens, s.objective.loss) = (Some(budget), loss))
         };
         let groups = groups(&trainer(1));
         let unpacked = gradient(&trainer(1), &groups);
@@ -46,7 +46,9 @@ fn the_packed_tree_gives_the_gradient_of_the_unpacked_episodes_however_it_is_spl
 fn a_prompt_longer_than_the_budget_runs_once_if_the_context_has_room_for_its_replies() {
     let model = Model::new();
     let trainer = |budget, context| {
-        model.trainer(&model.adapter(1), |s| (s.train.micro_batch_tokens, s.sampling.max_context) = (budget, context))
+        model.trainer(&model.adapter(1), |s| {
+            (s.train.micro_batch_tokens, s.sampling.max_context) = (Some(budget), context)
+        })
     };
     // The last token of a reply is never read, so each adds ten.
     let reply = |index: u32| [vec![index + 1], tokens(2, 10)].concat();
@@ -54,7 +56,8 @@ fn a_prompt_longer_than_the_budget_runs_once_if_the_context_has_room_for_its_rep
     let groups = [(0..8).map(sample).collect::<Vec<_>>()];
     let packed = |budget, context| trainer(budget, context).prepare(&slices(&groups)).packed_tokens();
     assert_eq!(packed(1, None), [110; 8]);
-    let with_dropout = model.trainer(&model.adapter(1), |s| (s.train.micro_batch_tokens, s.lora.dropout) = (80, 0.1));
+    let with_dropout =
+        model.trainer(&model.adapter(1), |s| (s.train.micro_batch_tokens, s.lora.dropout) = (Some(80), 0.1));
     assert_eq!(with_dropout.prepare(&slices(&groups)).packed_tokens(), [110; 8], "autograd is never stretched");
     if device().is_cuda() || !troupe_engine::Isa::best().is_avx() {
         return;
@@ -78,7 +81,7 @@ fn an_episode_of_two_sequences_scores_each_in_its_own_context() {
     assert_close("log-probabilities", &to_vec(&trainer.score(&first).log_probs), &apart, 1e-5);
 
     let groups = [vec![first, on_policy(&trainer, episode(&[1], &[2], 1.0))]];
-    let parted = model.trainer(&model.adapter(1), |s| s.train.micro_batch_tokens = 1);
+    let parted = model.trainer(&model.adapter(1), |s| s.train.micro_batch_tokens = Some(1));
     assert_eq!(parted.prepare(&slices(&groups)).packed_tokens().len(), 3);
     assert_close("gradient", &gradient(&parted, &groups), &gradient(&trainer, &groups), 2e-5);
 }

@@ -2,6 +2,7 @@
 #![cfg(test)]
 
 mod families;
+mod gpu;
 mod kernels;
 mod loss;
 mod precision;

@@ -7,9 +7,9 @@ use troupe_model::{Store, int8};
 use troupe_proto::Episode;
 use troupe_torch::{TorchBackend, Transformer, to_vec};
 
-use crate::support::*;
+use crate::{gpu, support::*};
 
-const PLAIN: Sampling = Sampling { temperature: 1.0, top_k: 0, top_p: 1.0 };
+pub const PLAIN: Sampling = Sampling { temperature: 1.0, top_k: 0, top_p: 1.0 };
 
 fn engine(model: &Model, isa: Isa, threads: usize, kv_cache_bytes: usize) -> Engine {
     let file = Store::open(model.folder.path().join("store")).unwrap().quantized(&model.checkpoint).unwrap();
@@ -27,12 +27,22 @@ fn torch_engine(model: &Model, kv_cache_bytes: usize) -> Engine {
     Engine::start(backend.unwrap(), Vocabulary { size: VOCAB, stop_ids: Vec::new() }).unwrap()
 }
 
-async fn load(engine: &Engine, adapter: &[f32]) -> Policy {
+pub async fn load(engine: &Engine, adapter: &[f32]) -> Policy {
     engine.load(adapter.iter().copied().map(bf16::from_f32).collect::<Vec<_>>()).await.unwrap()
 }
 
 async fn play(engine: &Engine, policy: &Policy, prompt: Vec<u32>, sampling: Sampling, seed: u64) -> Episode {
-    let request = Request { policy: policy.clone(), prompt: prompt.clone(), sampling, max_new_tokens: 80, seed };
+    play_for(engine, policy, prompt, (sampling, 80), seed).await
+}
+
+pub async fn play_for(
+    engine: &Engine,
+    policy: &Policy,
+    prompt: Vec<u32>,
+    (sampling, max_new_tokens): (Sampling, usize),
+    seed: u64,
+) -> Episode {
+    let request = Request { policy: policy.clone(), prompt: prompt.clone(), sampling, max_new_tokens, seed };
     let Generation { ids, log_probs, kept, .. } = engine.generate(request).await.unwrap();
     let mut episode = episode(&prompt, &ids, seed as f64);
     episode.turns[0].log_probs = log_probs;
@@ -46,7 +56,7 @@ async fn play(engine: &Engine, policy: &Policy, prompt: Vec<u32>, sampling: Samp
 }
 
 /// The root mean square of the log-ratio between the learner and the sampler.
-fn disagreement(trainer: &troupe_learner::grpo::Trainer, episode: &Episode) -> f32 {
+pub fn disagreement(trainer: &troupe_learner::grpo::Trainer, episode: &Episode) -> f32 {
     let scored = to_vec(&trainer.score(episode).log_probs);
     (scored.iter().zip(&episode.turns[0].log_probs).map(|(a, b)| (a - b).powi(2)).sum::<f32>() / scored.len() as f32)
         .sqrt()
@@ -54,9 +64,14 @@ fn disagreement(trainer: &troupe_learner::grpo::Trainer, episode: &Episode) -> f
 
 #[tokio::test]
 async fn the_importance_ratio_is_one_under_every_sampling_setting() {
-    let model = Model::new();
-    let on_cpu = Isa::available().into_iter().map(|isa| (isa.name(), engine(&model, isa, 2, 1 << 20)));
-    for (name, engine) in on_cpu.chain([("libtorch", torch_engine(&model, 1 << 20))]) {
+    let (usual, even) = (Model::new(), gpu::model(serde_json::json!({})));
+    let on_cpu = Isa::available().into_iter().map(|isa| (isa.name().into(), engine(&usual, isa, 2, 1 << 20), &usual));
+    let on_gpu = gpu::Rig::all()
+        .into_iter()
+        .map(|rig| (rig.name(), rig.engine(&even.checkpoint, &even.layout, 30, VOCAB), &even));
+    for (name, engine, model) in
+        on_cpu.chain([("libtorch".into(), torch_engine(&usual, 1 << 20), &usual)]).chain(on_gpu)
+    {
         let policy = load(&engine, &model.adapter(1)).await;
         for (temperature, top_k, top_p) in [(1.0, 0, 1.0), (0.6, 0, 1.0), (1.0, 2, 1.0), (1.3, 0, 0.7), (0.7, 20, 0.8)]
         {

@@ -16,7 +16,9 @@ use troupe_service::{Settings, seed};
 use troupe_torch::{Adapter, Hardware, Transformer, to_vec};
 
 pub fn fixtures() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures")
+    // The GPU kit runs the tests away from where they were built.
+    let built_in = || Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+    std::env::var_os("TEST_REPOSITORY").map_or_else(built_in, PathBuf::from).join("tests/fixtures")
 }
 
 /// The CPU, unless `TEST_DEVICE` is `cuda`, as `make test-gpu` sets it.

@@ -19,7 +19,7 @@ use self::{
     kv_cache::KvCache,
     linear::{Linear, Rows, Scratch},
 };
-use crate::{AdapterId, Backend, Batch, BlockId, EngineError, Logits};
+use crate::{AdapterId, Backend, Batch, BlockId, Choice, Draw, EngineError, Logits, Reference};
 
 /// What the CPU backend may use.
 #[derive(Clone, Copy, Debug)]
@@ -114,7 +114,7 @@ impl Backend for CpuBackend {
         self.adapters.remove(&id);
     }
 
-    fn forward(&mut self, batch: &Batch) -> Result<Logits<'_>, EngineError> {
+    fn forward(&mut self, batch: &Batch) -> Result<(), EngineError> {
         use Projection::{Down, Gate, Key, Output, Query, Up, Value};
         let Self { model, pool, cache, isa, .. } = self;
         let Activations { residual, rotations, query, key, value, gate, up, branch, logits, attended, scratch } =
@@ -168,7 +168,17 @@ impl Backend for CpuBackend {
             });
         }
         linear.head(wanted.len(), logits, |row, out| norm(residual.row(wanted[row]), Some(&self.final_norm), out));
-        Ok(Logits { values: logits.values(), stride: logits.stride() })
+        Ok(())
+    }
+
+    fn draw(&mut self, vocab: usize, choices: &[Choice]) -> Result<Vec<Option<Draw>>, EngineError> {
+        Ok(self.logits().draw(vocab, choices))
+    }
+}
+
+impl Reference for CpuBackend {
+    fn logits(&self) -> Logits<'_> {
+        Logits { values: self.activations.logits.values(), stride: self.activations.logits.stride() }
     }
 }
 

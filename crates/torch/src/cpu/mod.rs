@@ -128,7 +128,7 @@ impl<'a> Pass<'a> {
     /// Opens a block for `run`, which dequantizes it if need be.
     fn with_layer<T>(&self, index: usize, run: impl FnOnce(&Layer, &Attention) -> T) -> T {
         let (Block { norms, biases, .. }, architecture) = (&self.model.blocks[index], &self.model.architecture);
-        let (matrices, isa) = (self.model.blocks[index].dense(), self.partition.isa);
+        let (matrices, isa) = (self.model.blocks[index].dense(architecture), self.partition.isa);
         let linears = Projection::ALL.map(|projection| {
             let (weight, bias) = (floats(&matrices[projection as usize]), biases[projection as usize].as_ref());
             let linear =

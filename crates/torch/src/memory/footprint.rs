@@ -1,6 +1,6 @@
 //! The bytes that each part of training and sampling takes, counted from the tensors that the code holds.
 
-use troupe_model::{Architecture, Precision, Projection, nf4};
+use troupe_model::{Architecture, Precision, Projection, Stack, nf4};
 
 use crate::{
     attention::MAX_SEGMENT,
@@ -8,6 +8,7 @@ use crate::{
     head::{CHUNK_IDS, CHUNK_KEPT, CHUNK_ROWS},
     pass::FEED_FORWARD_ROWS,
     sampler::{GATHERED_POSITIONS, GPU_PASS_TOKENS, HEAD_ROWS},
+    tuned::head_rows,
 };
 
 const FLOAT: usize = size_of::<f32>();
@@ -32,6 +33,8 @@ pub struct Footprint<'a> {
     pub dropout: bool,
     /// The most tokens in a micro-batch that branches under autograd. A larger one is a single sequence.
     pub budget: usize,
+    /// Whether the pass runs on Troupe's CUDA kernels.
+    pub tuned: bool,
 }
 
 impl Footprint<'_> {
@@ -40,7 +43,7 @@ impl Footprint<'_> {
         let Architecture { layers, vocab, hidden, tied, .. } = *self.architecture;
         let (blocks, tables) = (layers * self.architecture.block_weights(), vocab * hidden * if tied { 1 } else { 2 });
         if self.quantized {
-            blocks / 2 + blocks / nf4::BLOCK + 2 * tables
+            blocks / 2 + FLOAT * blocks / nf4::BLOCK + 2 * tables
         } else {
             (blocks + tables) * self.precision.size()
         }
@@ -53,6 +56,9 @@ impl Footprint<'_> {
 
     /// The most that a micro-batch of `tokens` takes, which is when every token is trained.
     pub fn activations(&self, tokens: usize, checkpointing: bool) -> usize {
+        if self.tuned {
+            return self.tuned_activations(tokens, checkpointing);
+        }
         let Architecture { layers, hidden, intermediate, .. } = *self.architecture;
         let (rows, stream) = (tokens.min(FEED_FORWARD_ROWS), FLOAT * tokens * hidden);
         let (gathered, kv) = (self.gathered(tokens), self.kv_width() * self.precision.size());
@@ -71,6 +77,25 @@ impl Footprint<'_> {
         } else {
             masks + layers * (attention + feed_forward(tokens) + self.dense_block()) + gradients.max(head)
         }
+    }
+
+    fn tuned_activations(&self, tokens: usize, checkpointing: bool) -> usize {
+        /// The rows of keys that a token stands for, since each episode of a group has its own copy of the prompt's.
+        const COPIES: usize = 4;
+        let Architecture { layers, hidden, intermediate, vocab, ref variant, .. } = *self.architecture;
+        let shapes = Stack::ALL.map(|stack| self.architecture.stacked_shape(stack));
+        let ([stacked, _], [_, mixed]) = (shapes[0], shapes[1]);
+        let sides: usize = Projection::ALL.into_iter().flat_map(|on| self.architecture.shape(on)).sum();
+        let ranks = Projection::ALL.len() * self.adapter.div_ceil(layers * sides).next_multiple_of(16);
+        let norms = 2 * (1 + usize::from(variant.output_norms)) * hidden;
+        let layer = 2 * FLOAT * hidden + 2 * (norms + stacked + mixed + 3 * intermediate + ranks);
+        let kept = if checkpointing { layers * FLOAT * hidden + layer } else { layers * layer };
+        // Attention's copies with their gradients, or the feed-forward's gradient, or the head's copies of the stream.
+        let passing = (2 * (6 + 4 * COPIES) * mixed).max(2 * (1 + usize::from(self.dropout)) * intermediate);
+        let head = 6 * head_rows(vocab).min(tokens) * vocab;
+        let expanded = usize::from(self.quantized) * 2 * 2 * intermediate * hidden;
+        // The packed adapter and its gradient are about twice the flat ones.
+        tokens * (kept + passing.max(12 * FLOAT * hidden)) + head.max(expanded) + 2 * (2 + FLOAT) * self.adapter
     }
 
     /// Whether Troupe's own kernels would take the pass on this machine's CPU.
@@ -95,7 +120,7 @@ impl Footprint<'_> {
         FLOAT * tokens * (kept + passing) + self.head_chunk() + self.dense_block() + self.dequantizing()
     }
 
-    /// What sampling `episodes` at once takes beside the KV cache, with `versions` of the adapter loaded.
+    /// What sampling `episodes` at once with libtorch takes beside the KV cache, with `versions` of the adapter loaded.
     pub fn sampling(&self, episodes: usize, versions: usize) -> usize {
         let Architecture { vocab, hidden, intermediate, .. } = *self.architecture;
         let pass = FLOAT * GPU_PASS_TOKENS * (4 * hidden + 3 * intermediate);

@@ -1,4 +1,4 @@
-//! The engine's backend on libtorch, for sampling on a GPU.
+//! The engine's backend on libtorch: the plain way to sample on a GPU, and what the tuned one is checked against.
 //!
 //! libtorch chooses its kernels by shape, so unlike the CPU backend's, these logits vary in their last bits with
 //! what shares a batch.
@@ -9,7 +9,9 @@ use std::collections::HashMap;
 
 use half::bf16;
 use tch::{Kind, Tensor};
-use troupe_engine::{AdapterId, BLOCK_TOKENS, Backend, Batch, EngineError, Logits, Span, check_adapter};
+use troupe_engine::{
+    AdapterId, BLOCK_TOKENS, Backend, Batch, Choice, Draw, EngineError, Logits, Reference, Span, check_adapter,
+};
 use troupe_model::LoraLayout;
 
 pub(crate) use self::paged::GATHERED_POSITIONS;
@@ -60,7 +62,8 @@ impl TorchBackend {
             counts.push(run.iter().map(|span| span.tokens.len() as i64).sum::<i64>());
         }
 
-        let attention = PagedAttention::new(&spans, batch.copies, model.architecture(), (self.cache.kind(), device));
+        let attention =
+            PagedAttention::new(&spans, &batch.copied_slots(), model.architecture(), (self.cache.kind(), device));
         let mut residual =
             model.embed(&indices(spans.iter().flat_map(|span| span.tokens).map(|&id| id as usize), device));
         for (layer, block) in model.blocks.iter().enumerate() {
@@ -122,9 +125,19 @@ impl Backend for TorchBackend {
         self.adapters.remove(&id);
     }
 
-    fn forward(&mut self, batch: &Batch) -> Result<Logits<'_>, EngineError> {
+    fn forward(&mut self, batch: &Batch) -> Result<(), EngineError> {
         self.logits = memory::within(|| tch::no_grad(|| self.run(batch))).map_err(exhausted)??;
-        Ok(Logits { values: &self.logits, stride: self.vocab() })
+        Ok(())
+    }
+
+    fn draw(&mut self, vocab: usize, choices: &[Choice]) -> Result<Vec<Option<Draw>>, EngineError> {
+        Ok(self.logits().draw(vocab, choices))
+    }
+}
+
+impl Reference for TorchBackend {
+    fn logits(&self) -> Logits<'_> {
+        Logits { values: &self.logits, stride: self.vocab() }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use tch::{Device, Kind, Tensor};
-use troupe_engine::{BLOCK_TOKENS, BlockCopy, Span, visible};
+use troupe_engine::{Span, visible};
 use troupe_model::Architecture;
 
 use crate::{
@@ -40,7 +40,13 @@ struct Call {
 }
 
 impl PagedAttention {
-    pub fn new(spans: &[&Span], copies: &[BlockCopy], architecture: &Architecture, options: (Kind, Device)) -> Self {
+    /// `sources` is [`troupe_engine::Batch::copied_slots`].
+    pub fn new(
+        spans: &[&Span],
+        sources: &BTreeMap<usize, usize>,
+        architecture: &Architecture,
+        options: (Kind, Device),
+    ) -> Self {
         let device = options.1;
         let tokens = || spans.iter().flat_map(|&span| (span.start..end(span)).map(move |position| (span, position)));
         let positions = indices(tokens().map(|(_, position)| position), device);
@@ -48,14 +54,8 @@ impl PagedAttention {
             rotation: Rotation::new(&positions, frequencies),
             calls: calls(spans, window, architecture.heads / architecture.kv_heads, options),
         };
-        // A copy may read what an earlier one wrote, so each is traced back to where its values first were.
-        let mut sources = BTreeMap::new();
-        for (copy, offset) in copies.iter().flat_map(|copy| (0..copy.tokens).map(move |offset| (copy, offset))) {
-            let from = copy.from * BLOCK_TOKENS + offset;
-            sources.insert(copy.to * BLOCK_TOKENS + offset, *sources.get(&from).unwrap_or(&from));
-        }
         Self {
-            slots: indices(tokens().map(|(span, position)| slot(span, position)), device),
+            slots: indices(tokens().map(|(span, position)| span.slot(position)), device),
             copies: (!sources.is_empty())
                 .then(|| [indices(sources.values().copied(), device), indices(sources.keys().copied(), device)]),
             scale: architecture.attention_scale().into(),
@@ -89,17 +89,13 @@ fn end(span: &Span) -> usize {
     span.start + span.tokens.len()
 }
 
-fn slot(span: &Span, position: usize) -> usize {
-    span.blocks[position / BLOCK_TOKENS] * BLOCK_TOKENS + position % BLOCK_TOKENS
-}
-
 fn calls(spans: &[&Span], window: Option<usize>, group: usize, (kind, device): (Kind, Device)) -> Vec<Call> {
     let first = |span: &Span| visible(span.start, window).start;
     let widest = |spans: &[&Span]| spans.iter().map(|span| end(span) - first(span)).max().unwrap_or(1);
     let call = |spans: &[&Span]| {
         let (width, length) = (widest(spans), spans[0].tokens.len());
         let slots =
-            spans.iter().flat_map(|span| (first(span)..).take(width).map(|key| slot(span, key.min(end(span) - 1))));
+            spans.iter().flat_map(|span| (first(span)..).take(width).map(|key| span.slot(key.min(end(span) - 1))));
         // Each query's own column, once for each head of its group.
         let own = spans.iter().flat_map(|span| (0..length * group).map(|row| span.start + row / group - first(span)));
         let own = indices(own, device).view([spans.len() as i64, 1, -1, 1]);

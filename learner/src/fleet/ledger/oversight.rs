@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use tracing::warn;
 use troupe_proto::{Hello, LedgerStatus, RunStatus, WeightsStatus, learner_message::Message};
+use troupe_service::settings::CPU_EPISODES;
 
 use super::Ledger;
 use crate::fleet::{
@@ -74,7 +75,11 @@ impl Ledger {
             steps: settings.train.steps,
             open_steps: self.rules.open_steps(),
             actors,
-            capacity: if connected == 0 { settings.actor.episodes.into() } else { seats as f64 / connected as f64 },
+            capacity: if connected == 0 {
+                settings.actor.episodes.unwrap_or(CPU_EPISODES).into()
+            } else {
+                seats as f64 / connected as f64
+            },
             room: self.rules.room().actors,
             counts: self.count_groups(),
         }

@@ -1,0 +1,120 @@
+//! Everything that touches CUDA, each call as NVIDIA's manuals give it. Nothing here is newer than driver 525.
+//!
+//! The host never reads an [`Address`], so a wrong one can fail the GPU's work, but not corrupt this process's memory.
+#![allow(unsafe_code)]
+
+/// Calls a function of cudarc's `sys`, and names it if it fails. The arguments' types say what each pointer must be.
+macro_rules! call {
+    ($library:ident::$function:ident($($argument:expr),* $(,)?)) => {
+        // SAFETY: every caller passes handles that it owns, and pointers to values that outlive the call.
+        unsafe { cudarc::$library::sys::$function($($argument),*) }
+            .result()
+            .map_err(|error| crate::CudaError(format!("{} failed with {:?}", stringify!($function), error.0)))
+    };
+}
+
+mod module;
+mod staging;
+mod stream;
+
+use std::{ffi::CStr, ptr::null_mut};
+
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
+
+pub use self::stream::{Grid, Output, Stream, View};
+pub(crate) use self::{
+    module::{Module, compile},
+    staging::Staging,
+    stream::{Graph, WORKSPACE_BYTES},
+};
+use crate::{CudaError, Result};
+
+/// A place in the GPU's memory, or 0 for none. libtorch shares the context, so a tensor's pointer is one too.
+pub type Address = u64;
+
+/// What the driver of `crates/emulator` starts its GPUs' names with.
+const EMULATED: &str = "Emulated";
+
+/// A GPU, through its primary context. That is never released, since libtorch may be using it too.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Gpu {
+    context: usize,
+    /// Among those that CUDA sees.
+    pub index: usize,
+    /// For people.
+    pub name: String,
+    /// Its compute capability, such as 75 for a T4.
+    pub capability: i32,
+    pub(crate) processors: usize,
+}
+
+impl Gpu {
+    /// Opens the GPU with this `index`.
+    pub fn open(index: usize) -> Result<Self> {
+        // SAFETY: it only loads the library, whose initializers have no preconditions.
+        if !unsafe { sys::is_culib_present() } {
+            return Err(CudaError("this machine has no NVIDIA driver, or this container was not given the GPU".into()));
+        }
+        let (mut count, mut device, mut context, mut name) = (0, 0, null_mut(), [0u8; 256]);
+        call!(driver::cuInit(0))?;
+        call!(driver::cuDeviceGetCount(&mut count))?;
+        if index >= count as usize {
+            return Err(CudaError(format!("CUDA sees {count} GPUs, which are numbered from 0")));
+        }
+        call!(driver::cuDeviceGet(&mut device, index as i32))?;
+        call!(driver::cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32, device))?;
+        call!(driver::cuDevicePrimaryCtxRetain(&mut context, device))?;
+        let attribute = |attribute| {
+            let mut value = 0;
+            call!(driver::cuDeviceGetAttribute(&mut value, attribute, device)).map(|()| value)
+        };
+        Ok(Self {
+            context: context as usize,
+            index,
+            name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into(),
+            capability: 10 * attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
+                + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+            processors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+        })
+    }
+
+    /// Whether it is the tests' stand-in, whose memory is the host's.
+    pub fn is_emulated(&self) -> bool {
+        self.name.starts_with(EMULATED)
+    }
+
+    /// The bytes that no process holds, and all of them.
+    pub fn memory(&self) -> Result<(usize, usize)> {
+        let (mut free, mut total) = (0, 0);
+        self.bind()?;
+        call!(driver::cuMemGetInfo_v2(&mut free, &mut total)).map(|()| (free, total))
+    }
+
+    /// Memory that holds anything at first.
+    pub(crate) fn allocate(&self, bytes: usize) -> Result<Buffer> {
+        let mut address = 0;
+        self.bind()?;
+        call!(driver::cuMemAlloc_v2(&mut address, bytes.max(1)))
+            .map_err(|error| CudaError(format!("cannot reserve {} MiB on the GPU: {error}", bytes >> 20)))?;
+        Ok(Buffer { gpu: self.clone(), address, bytes })
+    }
+
+    /// A context belongs to a thread, so every entry to this module starts here. It costs no call to the GPU.
+    fn bind(&self) -> Result<()> {
+        call!(driver::cuCtxSetCurrent(self.context as sys::CUcontext))
+    }
+}
+
+/// Memory on the GPU. Whoever drops it must have waited for the work that uses it.
+#[derive(Debug)]
+pub(crate) struct Buffer {
+    gpu: Gpu,
+    pub address: Address,
+    pub bytes: usize,
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        drop(self.gpu.bind().and_then(|()| call!(driver::cuMemFree_v2(self.address))));
+    }
+}

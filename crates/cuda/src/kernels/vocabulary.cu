@@ -1,0 +1,167 @@
+// What is done to float32 logits. A thread block has one row, and at least two warps.
+
+__device__ inline bool allows(const u32 *mask, int id) { return !mask || mask[id / 32] >> id % 32 & 1; }
+
+// `limit` is 0 for the whole distribution, -1 for its likeliest id, and otherwise the most ids to keep. `top_p` is a
+// share of those if there is a `top_k`. `mask` counts words from the first choice, and is 0 if there is none.
+struct Choice { int row, mask, limit, top_k; float sharpness, top_p, uniform; };
+
+constexpr int CANDIDATES = 1024;
+
+// Sorts the `limit` highest of the keys that `key` gives into `best`, and zeros after them. Keys are distinct or 0.
+// The limit-th highest of any sample is a floor for the answer, so each round gathers only what the last one leaves.
+template <class Key> __device__ inline void select_highest(u64 *best, int limit, int count, Key key) {
+    __shared__ u64 found[CANDIDATES];
+    __shared__ int gathered;
+    u64 highest = 0;
+#pragma unroll 4
+    for (int id = threadIdx.x; id < count; id += blockDim.x) highest = max(highest, key(id));
+    found[threadIdx.x] = highest;
+    for (int rank = threadIdx.x; rank < limit; rank += blockDim.x) best[rank] = 0;
+    __syncthreads();
+    for (int size = blockDim.x, complete = false;;) {
+        for (int i = threadIdx.x; i < size; i += blockDim.x) {
+            const u64 own = found[i];
+            int rank = 0;
+            for (int other = 0; other < size && rank < limit; other++) rank += found[other] > own;
+            if (own && rank < limit) best[rank] = own;
+        }
+        __syncthreads();
+        if (complete) return;
+        const u64 floor = max(best[limit - 1], 1ull);
+        if (threadIdx.x == 0) gathered = 0;
+        __syncthreads();
+#pragma unroll 4
+        for (int id = threadIdx.x; id < count; id += blockDim.x)
+            if (const u64 own = key(id); own >= floor)
+                if (const int at = atomicAdd(&gathered, 1); at < CANDIDATES) found[at] = own;
+        __syncthreads();
+        complete = gathered <= CANDIDATES, size = min(gathered, CANDIDATES);
+    }
+}
+
+// Inverts each choice's cumulative distribution at its uniform, as the engine does on a CPU. An answer is the id (or -1
+// if the logits are not finite), its log-probability, how many ids were kept, and those.
+extern "C" __global__ void __launch_bounds__(1024, 1)
+draw(int *answers, i64 answer_words, const float *logits, i64 stride, i64 vocab_size, const Choice *choices) {
+    __shared__ float parts[32];
+    __shared__ u64 best[MAX_KEPT];
+    const Choice choice = choices[blockIdx.x];
+    const float *row = logits + choice.row * stride;
+    const u32 *mask = choice.mask ? (const u32 *)choices + choice.mask : nullptr;
+    const int vocab = vocab_size, warp = threadIdx.x / 32, warps = blockDim.x / 32;
+    int *answer = answers + blockIdx.x * answer_words;
+
+    const auto logit = [&](int id) {
+        const float value = row[id];
+        return allows(mask, id) ? value : 2 * LOWEST;
+    };
+    float peak = LOWEST;
+#pragma unroll 8
+    for (int id = threadIdx.x; id < vocab; id += blockDim.x) peak = fmaxf(peak, logit(id));
+    peak = block_max(peak);
+    const auto exponent = [&](int id) { return (logit(id) - peak) * choice.sharpness; };
+    const auto finish = [&](int id, float log_prob, int kept) {
+        if (threadIdx.x == 0) answer[0] = id, answer[1] = __float_as_uint(fminf(log_prob, 0)), answer[2] = kept;
+    };
+
+    // Cuts the ids from `low` to `high` into a part for each warp, and sums the weights of each.
+    int low = 0, high = vocab, size;
+    const auto weigh_parts = [&] {
+        size = (high - low + warps - 1) / warps;
+        const int end = min(high, low + (warp + 1) * size);
+        float sum = 0;
+#pragma unroll 8
+        for (int id = low + warp * size + threadIdx.x % 32; id < end; id += 32) sum += __expf(exponent(id));
+        sum = sum_over<32>(sum);
+        __syncthreads();
+        if (threadIdx.x % 32 == 0) parts[warp] = sum;
+        __syncthreads();
+    };
+    weigh_parts();
+    float total = 0;
+    for (int part = 0; part < warps; part++) total += parts[part];
+    if (!(total > 0 && total < -LOWEST)) return finish(-1, 0, 0);
+
+    if (choice.limit == 0) {
+        for (float target = choice.uniform * total;; weigh_parts()) {
+            // Rounding can leave the target past the end. The last part with any weight then takes it.
+            int chosen = 0;
+            float left = target;
+            for (int part = 0; part < warps && left >= 0; part++)
+                if (parts[part] > 0) chosen = part, target = left, left -= parts[part];
+            low += chosen * size, high = min(high, low + size);
+            if (high - low == 1) return finish(low, exponent(low) - logf(total), 0);
+        }
+    }
+    if (choice.limit < 0) {
+        int first = vocab;
+#pragma unroll 8
+        for (int id = threadIdx.x; id < vocab; id += blockDim.x) first = min(first, logit(id) == peak ? id : vocab);
+        return finish(-block_max(-first), 0, 0);
+    }
+
+    // Likelier ids have higher keys, and so have the lower of equals.
+    select_highest(best, choice.limit, vocab, [&](int id) {
+        const u32 bits = __float_as_uint(__expf(exponent(id)));
+        return bits ? (u64)bits << 32 | ~(u32)id : 0;
+    });
+    for (int rank = threadIdx.x; rank < choice.limit; rank += blockDim.x) answer[3 + rank] = ~(u32)best[rank];
+    if (threadIdx.x > 0) return;
+    const auto weight = [&](int rank) { return __uint_as_float(best[rank] >> 32); };
+    int kept = 0, chosen = 0;
+    float sum = 0;
+    while (kept < choice.limit && best[kept]) sum += weight(kept++);
+    if (choice.top_p < 1) {
+        const float wanted = choice.top_p * (choice.top_k ? sum : total);
+        const int most = kept;
+        for (kept = 0, sum = 0; kept < most && (kept == 0 || sum < wanted);) sum += weight(kept++);
+    }
+    for (float left = choice.uniform * sum; chosen + 1 < kept && left >= weight(chosen);) left -= weight(chosen++);
+    const int id = ~(u32)best[chosen];
+    finish(id, exponent(id) - logf(sum), kept);
+}
+
+// What a learner's row is normalized over: `count` ids, or with 0 a mask, at that word from the first support.
+// A `first` of 0 is the whole vocabulary.
+struct Support { int first, count; };
+
+// The likeliest id weighs exactly this, which keeps the tail inside float16's normal range.
+constexpr float HEAVIEST = 16384;
+
+// Writes each id's weight in 16 bits, with 0 for the rest of the row, and then log Z and the weights' total.
+// They are not divided by it, since rounding a probability near 1 would swamp the gradient of a confident token.
+extern "C" __global__ void __launch_bounds__(1024)
+weigh_logits(h16 *weights, float2 *totals, const float *logits, i64 stride, i64 vocab, const Support *supports, real sharpness) {
+    const Support support = supports[blockIdx.x];
+    const u32 *words = support.first ? (const u32 *)supports + support.first : nullptr;
+    const float *row = logits + blockIdx.x * stride;
+    weights += blockIdx.x * stride;
+    // A list's ids are left out here, and visited one by one.
+    const auto eight = [&](int first) {
+        Eight x = load(row + first);
+        const u32 bits = support.count || first >= vocab ? 0 : words ? words[first / 32] >> first % 32 : 255;
+        EACH(i, 8) x.at[i] = bits >> i & 1 && first + i < vocab ? x.at[i] : 2 * LOWEST;
+        return x;
+    };
+    float peak = LOWEST, total = 0;
+    for (int first = 8 * threadIdx.x; first < stride; first += 8 * blockDim.x) {
+        const Eight x = eight(first);
+        EACH(i, 8) peak = fmaxf(peak, x.at[i]);
+    }
+    for (int i = threadIdx.x; i < support.count; i += blockDim.x) peak = fmaxf(peak, row[words[i]]);
+    peak = block_max(peak);
+    const auto weigh = [&](float logit) {
+        const float weight = __expf((logit - peak) * sharpness);
+        return total += weight, HEAVIEST * weight;
+    };
+    for (int first = 8 * threadIdx.x; first < stride; first += 8 * blockDim.x) {
+        Eight x = eight(first);
+        EACH(i, 8) x.at[i] = weigh(x.at[i]);
+        store(weights + first, x);
+    }
+    __syncthreads();
+    for (int i = threadIdx.x; i < support.count; i += blockDim.x) weights[words[i]] = narrow(weigh(row[words[i]]));
+    total = block_sum(total);
+    if (threadIdx.x == 0) totals[blockIdx.x] = {peak * sharpness + logf(total), HEAVIEST * total};
+}

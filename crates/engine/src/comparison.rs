@@ -1,0 +1,99 @@
+//! Holds one backend's draws against another's logits, on a few tokens that take every route through a pass.
+
+use half::bf16;
+use troupe_model::LoraLayout;
+
+use crate::{
+    Backend, Batch, BlockCopy, Choice, Draw, Reference, Sampling, Span, allows, constraint::exclude, sampler::uniform,
+};
+
+/// The blocks that each backend must have.
+pub const COMPARED_BLOCKS: usize = 5;
+/// It ends inside its second block, so that the first is shared and the second copied.
+const PROMPT: usize = 37;
+/// The second pass of one size is the first to replay a graph.
+const DECODED: usize = 3;
+const SAMPLINGS: [(f32, usize, f32); 4] = [(1.0, 0, 1.0), (0.0, 0, 1.0), (0.7, 20, 1.0), (1.3, 0, 0.9)];
+
+/// Runs both backends, and gives how far apart their log-probabilities are: the root mean square, as a share of the
+/// logits' standard deviation. It fails if that passes `tolerance`, or if a draw is not one that the logits could give.
+pub fn compare(
+    (tested, reference): (&mut impl Backend, &mut impl Reference),
+    layout: &LoraLayout,
+    tolerance: f64,
+) -> Result<f64, String> {
+    let vocab = reference.vocab();
+    for id in 0..2 {
+        let values: Vec<_> = layout.trial_values(id).into_iter().map(bf16::from_f32).collect();
+        tested
+            .load_adapter(id, &values)
+            .and_then(|()| reference.load_adapter(id, &values))
+            .map_err(|e| e.to_string())?;
+    }
+    let text: Vec<_> = (0..PROMPT + 3 * DECODED).map(|place| (uniform(0, place) * vocab as f64) as u32).collect();
+    let mask = vec![0x4924_9249; vocab.div_ceil(32)];
+    let span = |tokens, start, blocks: &'static [usize], adapter| Span { tokens, start, blocks, adapter, logits: true };
+    let prefill = Batch {
+        spans: vec![span(&text[..5], 0, &[2], 1), span(&text[..PROMPT], 0, &[3, 0], 0)],
+        copies: &[BlockCopy { from: 0, to: 4, tokens: PROMPT - crate::BLOCK_TOKENS }],
+    };
+    let decode = |step: usize| {
+        let token = |index: usize| &text[PROMPT + 3 * step + index..][..1];
+        let twins = [span(token(0), PROMPT + step, &[3, 4], 0), span(token(1), PROMPT + step, &[3, 0], 0)];
+        Batch { spans: [span(token(2), 5 + step, &[2], 1)].into_iter().chain(twins).collect(), copies: &[] }
+    };
+
+    let mut gaps = Vec::new();
+    for (pass, batch) in [prefill].into_iter().chain((0..DECODED).map(decode)).enumerate() {
+        let choice = |index: usize| {
+            let (temperature, top_k, top_p) = SAMPLINGS[index % 4];
+            let (sampling, uniform) = (Sampling { temperature, top_k, top_p }, uniform(1 + pass as u64, index));
+            Choice { row: index / 8, sampling, uniform, mask: (index % 8 >= 4).then_some(&mask[..]) }
+        };
+        let choices: Vec<_> = (0..8 * batch.spans.len()).map(choice).collect();
+        let ran = reference.forward(&batch).and_then(|()| tested.forward(&batch));
+        let draws = ran.and_then(|()| tested.draw(vocab, &choices)).map_err(|error| error.to_string())?;
+        for (choice, draw) in choices.iter().zip(draws) {
+            let draw = draw.ok_or("its logits are not finite")?;
+            gaps.extend(judge(choice, &draw, reference.logits().row(choice.row, vocab), tolerance)?);
+        }
+    }
+    let gap = (gaps.iter().map(|gap| gap * gap).sum::<f64>() / gaps.len() as f64).sqrt();
+    if gap <= tolerance {
+        return Ok(gap);
+    }
+    Err(format!("its log-probabilities are off by {gap:.3} of the logits' spread, and {tolerance} is allowed"))
+}
+
+/// How far a draw's log-probability is from that under `logits`, in their standard deviations, unless it is greedy.
+fn judge(choice: &Choice, draw: &Draw, logits: &[f32], tolerance: f64) -> Result<Option<f64>, String> {
+    let Choice { sampling, uniform, mask, .. } = *choice;
+    let sharpness = f64::from(sampling.sharpness());
+    let moment = |power| logits.iter().map(|&logit| f64::from(logit).powi(power)).sum::<f64>() / logits.len() as f64;
+    let spread = (moment(2) - moment(1).powi(2)).sqrt() * sharpness;
+    // What rounding may do to a single logit, where `tolerance` is for their mean.
+    let slack = 4.0 * tolerance * spread;
+    let require = |holds: bool, fault: &str| if holds { Ok(()) } else { Err(format!("{fault}, with {sampling:?}")) };
+
+    let allowed = |id: &u32| (*id as usize) < logits.len() && mask.is_none_or(|mask| allows(mask, *id as usize));
+    require(draw.kept.iter().flatten().chain([&draw.id]).all(allowed), "it chose an id that is not allowed")?;
+    let logits = mask.map_or_else(|| logits.to_vec(), |mask| exclude(logits, mask));
+    let peak = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+    let exponent = |id: u32| f64::from(logits[id as usize] - peak) * sharpness;
+    if sampling.temperature == 0.0 {
+        return require(exponent(draw.id) >= -slack, "its greedy choice is not the likeliest").map(|()| None);
+    }
+    let mass = |ids: &[u32]| ids.iter().map(|&id| exponent(id).exp()).sum::<f64>();
+    let own = crate::Logits { values: &logits, stride: 0 }.draw(logits.len(), &[*choice]).remove(0);
+    let all: Vec<u32> = (0..logits.len() as u32).collect();
+    let own = own.ok_or("the reference's logits are not finite")?;
+    let [ids, expected] = [draw, &own].map(|draw| draw.kept.as_deref().unwrap_or(&all));
+    // Two ids that are all but equal may fall on either side of the cut.
+    let edge = expected.iter().map(|&id| exponent(id).exp()).fold(f64::INFINITY, f64::min);
+    let kept_alike = (mass(ids) - mass(expected)).abs() <= edge * slack.exp() + slack * mass(expected);
+    require(kept_alike && draw.kept.is_some() == own.kept.is_some(), "it kept other ids")?;
+    let place = ids.iter().position(|&id| id == draw.id).ok_or("it drew an id that it did not keep")?;
+    let [before, through] = [place, place + 1].map(|end| mass(&ids[..end]) / mass(ids));
+    require((before - slack / 4.0..=through + slack / 4.0).contains(&uniform), "it drew with the wrong frequencies")?;
+    Ok(Some((f64::from(draw.log_prob) - (exponent(draw.id) - mass(ids).ln())) / spread))
+}

@@ -1,0 +1,139 @@
+//! Troupe's CUDA kernels: on the GPU if `TEST_DEVICE` is `cuda`, and otherwise on an emulated A100 and T4.
+
+mod costs;
+mod draws;
+mod sampling;
+mod training;
+
+use serde_json::json;
+use troupe_cuda::{CudaBackend, CudaOptions, Program};
+use troupe_engine::{Engine, Vocabulary};
+use troupe_model::{Checkpoint, LoraLayout, Precision};
+use troupe_torch::{Hardware, Loading, Transformer};
+
+use crate::support::{Model, device};
+
+/// A GPU, and a precision to compute in.
+pub struct Rig {
+    hardware: Hardware,
+    pub precision: Precision,
+}
+
+impl Rig {
+    pub fn all() -> Vec<Self> {
+        let indices = if device().is_cuda() {
+            [0, 0]
+        } else {
+            troupe_emulator::install();
+            [troupe_emulator::A100, troupe_emulator::T4]
+        };
+        let [usual, other] = indices.map(|index| Hardware::cuda(index).unwrap());
+        let mut rigs = vec![
+            Self { precision: usual.precision, hardware: usual },
+            Self { precision: Precision::F16, hardware: other },
+        ];
+        rigs.dedup_by_key(|rig| rig.precision);
+        rigs
+    }
+
+    /// The first of them, unless it is real.
+    fn emulated() -> Option<Self> {
+        if device().is_cuda() {
+            eprintln!("skipped: it needs the emulator");
+        }
+        (!device().is_cuda()).then(|| Self::all().remove(0))
+    }
+
+    pub fn name(&self) -> String {
+        format!("{} in {}", self.hardware.name, self.precision.name())
+    }
+
+    /// Twenty times its rounding step.
+    pub fn tolerance(&self) -> f32 {
+        if self.precision == Precision::Bf16 { 20.0 / 256.0 } else { 20.0 / 2048.0 }
+    }
+
+    /// For the root mean square of a sampler's error in log-probabilities: the same as for libtorch's sampler.
+    pub fn sampling_bound(&self) -> f32 {
+        if self.precision == Precision::Bf16 { 0.07 } else { 0.01 }
+    }
+
+    /// NF4 stays as it is.
+    pub fn load(&self, checkpoint: &Checkpoint) -> (Transformer, Program) {
+        let loading = Loading { device: self.hardware.device, precision: self.precision, dequantize: false };
+        (Transformer::load_as(checkpoint, loading).unwrap(), self.program(checkpoint))
+    }
+
+    pub fn program(&self, checkpoint: &Checkpoint) -> Program {
+        Program::new(self.hardware.gpu.as_ref().unwrap(), checkpoint.architecture(), self.precision).unwrap()
+    }
+
+    pub fn tuned(&self, checkpoint: &Checkpoint) -> Transformer {
+        let (model, program) = self.load(checkpoint);
+        model.tuned(&program).unwrap()
+    }
+
+    pub fn backend(&self, checkpoint: &Checkpoint, layout: &LoraLayout, blocks: usize) -> CudaBackend {
+        let (model, program) = self.load(checkpoint);
+        model.cuda_backend(&program, layout.clone(), options(checkpoint, blocks)).unwrap()
+    }
+
+    pub fn engine(&self, checkpoint: &Checkpoint, layout: &LoraLayout, blocks: usize, vocab: usize) -> Engine {
+        Engine::start(self.backend(checkpoint, layout, blocks), Vocabulary { size: vocab, stop_ids: Vec::new() })
+            .unwrap()
+    }
+}
+
+pub fn options(checkpoint: &Checkpoint, blocks: usize) -> CudaOptions {
+    let kv_cache_bytes =
+        blocks * troupe_engine::BLOCK_TOKENS * CudaBackend::kv_bytes_per_token(checkpoint.architecture());
+    CudaOptions { kv_cache_bytes, sequences: troupe_cuda::MAX_SEQUENCES, versions: 1, threads: 2 }
+}
+
+/// The usual test model with these settings, and widths that the kernels take.
+pub fn model(mut settings: serde_json::Value) -> Model {
+    settings.as_object_mut().unwrap().entry("intermediate_size").or_insert(json!(104));
+    Model::configured(settings, |_| ())
+}
+
+/// One with all that a layer can have but biases, and rows of whole NF4 blocks.
+fn gemma() -> Model {
+    model(json!({
+        "model_type": "gemma3_text", "sliding_window": 45, "sliding_window_pattern": 2, "hidden_size": 64,
+        "intermediate_size": 320, "head_dim": 32, "query_pre_attn_scalar": 32,
+    }))
+}
+
+fn in_nf4(model: &Model) -> Checkpoint {
+    Checkpoint::open(model.folder.path()).unwrap().in_nf4()
+}
+
+#[test]
+fn the_start_up_checks_notice_any_kernel_that_does_nothing() {
+    let (Some(rig), model) = (Rig::emulated(), gemma()) else { return };
+    let (transformer, program) = rig.load(&in_nf4(&model));
+    let file =
+        troupe_model::Store::open(model.folder.path().join("store")).unwrap().quantized(&model.checkpoint).unwrap();
+    let remote = || {
+        let cpu = troupe_engine::CpuOptions { threads: 1, kv_cache_bytes: 0, isa: troupe_engine::Isa::best() };
+        let sent = (troupe_model::int8::Model::open(&file.path).unwrap(), model.layout.clone());
+        CudaBackend::from_int8(&program, sent, cpu, |_| options(&model.checkpoint, 4)).is_ok()
+    };
+    let passes = || {
+        let sampling = transformer.check_sampling(&program, &model.layout).is_ok();
+        [sampling, remote(), transformer.check_training(&program, &model.layout, true).is_ok()]
+    };
+    assert_eq!(passes(), [true; 3]);
+    let sampler = ["store_heads", "copy_slots", "attend", "merge", "adapt_down", "adapt_up", "draw"];
+    for kernel in Program::kernel_names() {
+        troupe_emulator::disable(kernel);
+        let expected = match kernel {
+            "embed" | "angles" | "add_norm" | "gate" | "pack_adapter" => [false; 3],
+            "multiply_nf4" => [false, true, true],
+            "expand_int8" => [true, false, true],
+            _ if sampler.contains(&kernel) => [false, false, true],
+            _ => [true, true, false],
+        };
+        assert_eq!(passes(), expected, "{kernel}");
+    }
+}

@@ -1,0 +1,11 @@
+#!/usr/bin/env bash
+# Compiles the GPU's kernels with NVRTC, and runs them on the emulator: test-kernels.sh PYTHON
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+libraries=$("$1" -c 'import sysconfig; print(sysconfig.get_path("platlib"))')/nvidia/cu13/lib
+# The whole workspace is named so that features, and so the builds, are those of `make test`.
+tests() { cargo test --release --locked --workspace "$@"; }
+
+LD_LIBRARY_PATH=$libraries tests --test compile -- --ignored
+tests --test maths --test binaries -- gpu every_engine importance_ratio
