@@ -11,8 +11,8 @@ PASS_TARGET = 0.70
 
 
 def build(name: str) -> Path:
-    command = ["cargo", "bench", "--locked", "--workspace", "--no-run", "--bench", name]
-    command += ["--message-format=json-render-diagnostics", "--manifest-path", str(REPOSITORY / "Cargo.toml")]
+    command = [str(REPOSITORY / "scripts/cargo.sh"), "bench", "--locked", "--workspace", "--no-run", "--bench", name]
+    command += ["--message-format=json-render-diagnostics"]
     for message in json_lines(command, execute(command)):
         if message.get("executable") and message["target"]["name"] == name and "bench" in message["target"]["kind"]:
             return Path(message["executable"])

@@ -3,6 +3,7 @@
 #     docker build --file deploy/Dockerfile --target actor .
 #     docker build --file deploy/Dockerfile --target learner --build-arg LIBTORCH_KIND=cuda .
 #
+# LIBTORCH_KIND=cuda12 takes libtorch's CUDA 12.6 build, for drivers before 580 and for V100s. It is untested.
 # With `--build-context dist=FOLDER`, nothing is compiled: the files come from a folder that scripts/dist.sh made.
 
 # BASE needs libstdc++, and a glibc no older than BUILDER's.
@@ -51,7 +52,7 @@ RUN learner --version
 ENTRYPOINT ["learner"]
 CMD ["--help"]
 
-# Build it with LIBTORCH_KIND=cuda, which gives the actor its `torch` feature.
+# Build it with a CUDA libtorch, which brings cuBLAS and NVRTC, and gives the actor its `torch` feature.
 FROM libtorch AS gpu-actor
 COPY --from=dist /licenses/ /opt/troupe/licenses/
 COPY --from=dist /bin/actor /opt/troupe/bin/

@@ -3,7 +3,7 @@
 #     docker compose --file deploy/compose.yaml --file deploy/compose.cuda.yaml up
 services:
   learner:
-    image: ${REGISTRY:-localhost}/troupe-learner:${TAG:-0.1.0}-cuda
+    image: ${REGISTRY:-localhost}/troupe-learner:${TAG:-0.1.0}-${GPU_BUILD:-cuda}
     environment:
       TROUPE_DEVICE: cuda
     deploy:

@@ -6,7 +6,7 @@ IMAGES ?= learner actor env-server python
 
 .PHONY: images push dist test-images test-dist
 
-# IMAGES may also name learner-cuda and actor-cuda. ARGS go to the engine's `build`.
+# IMAGES may also name learner-cuda and actor-cuda, or learner-cuda12 and actor-cuda12. ARGS go to the engine's `build`.
 images:
 	scripts/images.sh build $(or $(REGISTRY),localhost) $(TAG) $(IMAGES) -- $(ARGS)
 
@@ -16,7 +16,7 @@ push:
 	scripts/images.sh push $(REGISTRY) $(TAG) $(IMAGES)
 
 dist: libtorch
-	scripts/dist.sh dist/troupe-$(VERSION)$$(test ! -e "$${LIBTORCH:-.libtorch}/lib/libtorch_cuda.so" || echo -cuda).tar.gz
+	scripts/dist.sh dist/troupe-$(VERSION)$$(bash -c '. scripts/libtorch-version.sh; build_suffix "$${LIBTORCH:-.libtorch}"').tar.gz
 
 # Builds the images without a registry, and trains as the Compose file says. It needs root on Debian.
 test-images: build

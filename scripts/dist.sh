@@ -13,7 +13,7 @@ build() {
     local libtorch features=()
     libtorch=$(scripts/libtorch.sh)
     [ ! -e "$libtorch/lib/libtorch_cuda.so" ] || features=(--features troupe-actor/torch)
-    cargo build --release --locked --workspace --bin learner --bin actor --bin env-server "${features[@]}"
+    scripts/cargo.sh build --release --locked --workspace --bin learner --bin actor --bin env-server "${features[@]}"
     binaries=${CARGO_TARGET_DIR:-target}/release
 }
 
@@ -63,10 +63,19 @@ libraries=$(patchelf --print-rpath "$tree/bin/learner")
 copy_libtorch "$(dirname "$libraries")"
 python3 scripts/licenses.py "$tree/licenses" "$(dirname "$libraries")"
 
+# Troupe's kernels open cuBLAS and NVRTC by name.
+# shellcheck disable=SC2016
+nvidia=$(cd "$tree" && find lib \( -name 'libcublas.so*' -o -name 'libnvrtc*.so*' \) -printf ':$ORIGIN/../%h\n' | sort -u | tr -d '\n')
+
 for binary in "$tree"/bin/*; do
     # The path on this machine goes: elsewhere, anyone might own that folder.
-    # shellcheck disable=SC2016
-    [ -z "$(patchelf --print-rpath "$binary")" ] || patchelf --set-rpath '$ORIGIN/../lib/torch/lib' "$binary"
+    if [[ -n $nvidia && $binary != */env-server ]]; then
+        # Unlike a RUNPATH, an RPATH also serves NVRTC when it opens its builtins.
+        patchelf --remove-rpath "$binary"
+        patchelf --force-rpath --set-rpath "\$ORIGIN/../lib/torch/lib$nvidia" "$binary"
+    elif [ -n "$(patchelf --print-rpath "$binary")" ]; then
+        patchelf --set-rpath "\$ORIGIN/../lib/torch/lib" "$binary"
+    fi
     check_libraries "$binary"
 done
 chmod -R a+rX,go-w "$tree"

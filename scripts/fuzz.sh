@@ -39,7 +39,7 @@ build)
     cd "$root"
     # With --workspace, the dependencies keep the features that `make build` gave them.
     RUSTC_WORKSPACE_WRAPPER=$root/fuzz/instrument.sh \
-        cargo build --release --locked --workspace --bin fuzz --features troupe-fuzz/link "$@"
+        scripts/cargo.sh build --release --locked --workspace --bin fuzz --features troupe-fuzz/link "$@"
     ;;
 list) env -u FUZZ_TARGET "$binary" ;;
 run)

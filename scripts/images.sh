@@ -24,9 +24,10 @@ find_engine() {
 describe() {
     case $1 in
     learner | actor | env-server | python) target=$1 kind=cpu name=$registry/troupe-$1:$tag ;;
-    learner-cuda) target=learner kind=cuda name=$registry/troupe-learner:$tag-cuda ;;
-    actor-cuda) target=gpu-actor kind=cuda name=$registry/troupe-actor:$tag-cuda ;;
-    *) fail "there is no image \`$1\`; choose from learner, actor, env-server, python, learner-cuda and actor-cuda." ;;
+    learner-cuda | learner-cuda12) target=learner kind=${1#*-} name=$registry/troupe-learner:$tag-${1#*-} ;;
+    actor-cuda | actor-cuda12) target=gpu-actor kind=${1#*-} name=$registry/troupe-actor:$tag-${1#*-} ;;
+    *) fail "there is no image \`$1\`; choose from learner, actor, env-server, python, learner-cuda," \
+        "actor-cuda, learner-cuda12 and actor-cuda12." ;;
     esac
 }
 

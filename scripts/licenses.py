@@ -1,4 +1,4 @@
-"""Gather the licences of all that the binaries hold or load: licenses.py FOLDER LIBTORCH"""
+"""Gather the licences of all that the binaries hold or load: licenses.py FOLDER [LIBTORCH]"""
 
 import json
 import re
@@ -20,7 +20,8 @@ def notices(folder: Path, patterns: list[str]) -> list[Path]:
 
 def linked_crates() -> list[dict[str, Any]]:
     """Other people's crates in the binaries. Those that only build or test them are left out."""
-    command = ["cargo", "metadata", "--locked", "--format-version=1", "--filter-platform=x86_64-unknown-linux-gnu"]
+    cargo = str(Path(__file__).with_name("cargo.sh"))
+    command = [cargo, "metadata", "--locked", "--format-version=1", "--filter-platform=x86_64-unknown-linux-gnu"]
     metadata = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
     packages = {package["id"]: package for package in metadata["packages"]}
     needs = {
@@ -67,11 +68,12 @@ def copy_libtorch_licenses(libtorch: Path, folder: Path) -> None:
 
 
 def main() -> None:
-    folder, libtorch = map(Path, sys.argv[1:])
+    folder = Path(sys.argv[1])
     folder.mkdir()
     shutil.copyfile(Path(__file__).parent.parent / "LICENSE", folder / "troupe.txt")
     (folder / "crates.txt").write_text(crate_licenses(), "utf-8")
-    copy_libtorch_licenses(libtorch, folder / "libtorch")
+    if len(sys.argv) > 2:
+        copy_libtorch_licenses(Path(sys.argv[2]), folder / "libtorch")
 
 
 if __name__ == "__main__":

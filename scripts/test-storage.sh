@@ -14,4 +14,4 @@ if [[ ! -x $WEED ]]; then
     exit 1
 fi
 
-WEED=$(realpath "$WEED") cargo test --release --locked --workspace --test binaries -- --ignored resume::bucket
+WEED=$(realpath "$WEED") scripts/cargo.sh test --release --locked --workspace --test binaries -- --ignored resume::bucket

@@ -2,10 +2,11 @@
 
 use std::{env, fs, path::Path};
 
+/// What the workspace's tch binds. scripts/cargo.sh names another when it puts another tch in its place.
 const VERSION: &str = "2.13.0";
 
 fn main() {
-    for name in ["LIBTORCH", "LIBTORCH_INCLUDE", "LIBTORCH_USE_PYTORCH"] {
+    for name in ["LIBTORCH", "LIBTORCH_INCLUDE", "LIBTORCH_USE_PYTORCH", "PINNED_LIBTORCH"] {
         println!("cargo::rerun-if-env-changed={name}");
     }
     // torch-sys checks the version of a Python installation by itself.
@@ -13,11 +14,15 @@ fn main() {
         return;
     }
     let root = env::var("LIBTORCH_INCLUDE").or_else(|_| env::var("LIBTORCH")).unwrap_or_else(|_| "/usr".into());
+    let version = env::var("PINNED_LIBTORCH").unwrap_or_else(|_| VERSION.into());
     let remedy = "In a checkout of Troupe, `make libtorch` fetches it and prints the folder to set LIBTORCH to.";
     match installed_version(Path::new(&root)) {
-        Some(found) if found == VERSION => {}
-        Some(found) => println!("cargo::error={root} holds libtorch {found}, and Troupe needs {VERSION}. {remedy}"),
-        None => println!("cargo::error=The learner needs libtorch {VERSION}, and {root} holds none. {remedy}"),
+        Some(found) if found == version => {}
+        Some(found) if found == "2.11.0" => {
+            println!("cargo::error={root} holds libtorch {found}. Build for it with `make`, or with scripts/cargo.sh.");
+        }
+        Some(found) => println!("cargo::error={root} holds libtorch {found}, and Troupe needs {version}. {remedy}"),
+        None => println!("cargo::error=The learner needs libtorch {version}, and {root} holds none. {remedy}"),
     }
 }
 
