@@ -38,8 +38,10 @@ secrets:
 image:
   # The REGISTRY of `make push`.
   registry: localhost
-  # By default, the chart's appVersion. Pods with a GPU add "-cuda".
+  # By default, the chart's appVersion.
   tag: ""
+  # What pods with a GPU add to the tag: cuda, or cuda12 for drivers before 580 and for V100s, which is untested.
+  gpuBuild: cuda
   pullPolicy: IfNotPresent
   # Names of Secrets.
   pullSecrets: []
@@ -74,10 +76,11 @@ learner:
 
 actor:
   replicas: 2
-  # 1 samples with libtorch, on a GPU of each actor's own.
+  # 1 samples with Troupe's CUDA kernels, on a GPU of each actor's own.
   gpus: 0
-  episodes: 64
-  kvCacheMib: 2048
+  # Episodes at once, and MiB for keys and values. By default 64 and 2048 on a CPU, and on a GPU what it holds.
+  episodes: null
+  kvCacheMib: null
   resources:
     # It keeps the int8 model on the node's disk.
     requests: {cpu: 2, memory: 6Gi, ephemeral-storage: 4Gi}

@@ -47,6 +47,8 @@ def test_the_chart_lints_and_has_the_workspaces_version():
         ("actor.replicas=-1", "replicas"),
         ("actor.resources.requests.memory=4GB", "4GB"),
         ("learner.gpus=2", "gpus"),
+        ("actor.episodes=0", "episodes"),
+        ("image.gpuBuild=cuda11", "gpuBuild"),
         ("runName=../other", "runName"),
         ("tls.mode=secret", "tls.existingSecret"),
         ("tls.existingSecret=mine", "tls.mode=secret"),
@@ -72,6 +74,23 @@ def test_the_run_file_and_settings_arrive_as_they_were_written(tmp_path):
     assert objects["ConfigMap", "run-config"]["data"] == {"run.toml": text}
     flags = ["--set=a.b=1000000", '--set=a.c=["x<y"]', "--set=a.d=costs $$$$(CORES)", "--set=e=false"]
     assert containers(objects)["learner"]["args"][-4:] == containers(objects)["env-server"]["args"][-4:] == flags
+
+
+def test_an_actor_sizes_itself_unless_it_is_told():
+    def sizes(*flags):
+        args = containers(render(*flags))["actor"]["args"]
+        return [flag for flag in args if flag.startswith(("--episodes", "--kv-cache-mib"))]
+
+    a100, gpu_actors = (f"--values={CHART / 'presets' / preset}.yaml" for preset in ("a100", "gpu-actors"))
+    assert sizes() == sizes(a100, gpu_actors) == []
+    assert sizes(a100) == ["--kv-cache-mib=4096"]
+    assert sizes(gpu_actors, "--set=actor.episodes=7,actor.kvCacheMib=9") == ["--episodes=7", "--kv-cache-mib=9"]
+
+
+@pytest.mark.parametrize(("flags", "tag"), [([], "1-cuda"), (["--set=image.gpuBuild=cuda12"], "1-cuda12")])
+def test_only_pods_with_a_gpu_take_a_cuda_image(flags, tag):
+    found = containers(render("--set-string=image.tag=1", "--set=actor.gpus=1", *flags))
+    assert [found[title]["image"].split(":")[1] for title in ("learner", "actor", "env-server")] == [tag, tag, "1"]
 
 
 def test_only_a_change_to_the_learner_replaces_its_job():

@@ -2,7 +2,8 @@
 actor:
   replicas: 1
   gpus: 1
-  episodes: 256
-  kvCacheMib: 6144
+  # As much as the GPU holds, whatever the other preset gave its CPU actors.
+  episodes: null
+  kvCacheMib: null
   resources:
     requests: {cpu: 3, memory: 10Gi}

@@ -76,6 +76,7 @@ labels:
 {{/* Takes the root, an image's name, and the values that may have `image` and `gpus`. */}}
 {{- define "troupe.image" -}}
 {{- $root := first . }}{{ $values := last . }}{{ $image := $root.Values.image -}}
-{{- $tag := printf "%s%s" ($image.tag | default $root.Chart.AppVersion) (empty $values.gpus | ternary "" "-cuda") -}}
+{{- $build := empty $values.gpus | ternary "" (printf "-%s" ($image.gpuBuild | default "cuda")) -}}
+{{- $tag := printf "%s%s" ($image.tag | default $root.Chart.AppVersion) $build -}}
 {{ $values.image | default (printf "%s/troupe-%s:%s" (trimSuffix "/" $image.registry) (index . 1) $tag) | quote }}
 {{- end }}

@@ -9,8 +9,12 @@
           args:
             - --learner={{ include "troupe.scheme" . }}://{{ include "troupe.learnerHost" . }}:50051
             - --threads=$(CORES)
-            - --episodes={{ int $values.episodes }}
-            - --kv-cache-mib={{ int $values.kvCacheMib }}
+            {{- with $values.episodes }}
+            - --episodes={{ int . }}
+            {{- end }}
+            {{- with $values.kvCacheMib }}
+            - --kv-cache-mib={{ int . }}
+            {{- end }}
             {{- if $values.gpus }}
             - --device=cuda
             {{- end }}
