@@ -3,6 +3,8 @@
 CONFIG ?= examples/support-ops/cpu.toml
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
+# Cargo, with the tch for the libtorch in use. LIBTORCH_VERSION=2.11 chooses the second pinned build.
+CARGO := scripts/cargo.sh
 CARGO_FLAGS := --release --locked --workspace
 BIN := $(or $(CARGO_TARGET_DIR),target)/release
 VENV := .venv/bin
@@ -15,8 +17,8 @@ override LIBTORCH := $(abspath $(LIBTORCH))
 export LIBTORCH
 endif
 
-.PHONY: train test build libtorch lint test-live test-python test-openenv test-storage test-torch-actor test-gpu bench
-.PHONY: test-terminal reference test-cluster
+.PHONY: train test build libtorch lint test-live test-python test-openenv test-storage test-torch-actor bench
+.PHONY: test-terminal reference test-cluster test-kernels test-all
 .NOTPARALLEL:
 
 # Trains the example, or CONFIG. ARGS go to the learner.
@@ -24,10 +26,10 @@ train: build
 	$(BIN)/learner --config $(CONFIG) $(ARGS)
 
 test: build
-	cargo test $(CARGO_FLAGS)
+	$(CARGO) test $(CARGO_FLAGS)
 
 build: libtorch
-	cargo build $(CARGO_FLAGS)
+	$(CARGO) build $(CARGO_FLAGS)
 
 # Checks LIBTORCH if it is set, and otherwise fetches libtorch, with CUDA if there is a GPU. Prints its folder.
 libtorch:
@@ -35,7 +37,7 @@ libtorch:
 
 lint: libtorch .venv/lint.done .venv/python.done
 	cargo fmt --all --check
-	cargo clippy $(CARGO_FLAGS) --all-targets --features troupe-actor/torch,troupe-fuzz/libfuzzer -- -D warnings
+	$(CARGO) clippy $(CARGO_FLAGS) --all-targets --features troupe-actor/torch,troupe-fuzz/libfuzzer -- -D warnings
 	$(VENV)/ruff check
 	$(VENV)/ruff format --check
 	$(VENV)/mypy
@@ -54,7 +56,7 @@ test-terminal: build .venv/terminal.done
 
 # Writes the schema and the docs' tables of settings again, from the code.
 reference: libtorch
-	UPDATE_REFERENCE=1 cargo test $(CARGO_FLAGS) --test binaries reference::
+	UPDATE_REFERENCE=1 $(CARGO) test $(CARGO_FLAGS) --test binaries reference::
 
 # Trains through the bridge, on servers made with each release of OpenEnv.
 test-openenv: build
@@ -87,18 +89,16 @@ test-cluster: $(if $(filter kubeconfig,$(CLUSTER)),,build) .venv/cluster.done
 
 # Leaves an actor that needs libtorch in place of the usual one, until the next `make build`.
 test-torch-actor: build
-	cargo build $(CARGO_FLAGS) --features troupe-actor/torch --bin actor
-	cargo test $(CARGO_FLAGS) --test binaries -- --ignored torch_actor
+	$(CARGO) build $(CARGO_FLAGS) --features troupe-actor/torch --bin actor
+	$(CARGO) test $(CARGO_FLAGS) --test binaries -- --ignored torch_actor
 
-# The parity tests on CUDA, and the benchmark against TRL.
-test-gpu: export TEST_DEVICE := cuda
-test-gpu: build .venv/peers.done
-	$(BIN)/learner --config examples/helpdesk/run.toml --out "$$(mktemp -d)" --set device=cuda --set train.steps=3
-	cargo test $(CARGO_FLAGS) --test maths
-	cargo test $(CARGO_FLAGS) --test binaries on_device
-	$(MAKE) test-torch-actor
-	$(VENV)/python benches/against_trl.py --learner $(BIN)/learner --device cuda \
-		$(if $(WORKLOADS),--workloads $(WORKLOADS),--run-file examples/helpdesk/run.toml) $(ARGS)
+# Compiles the CUDA kernels for each GPU, which needs none.
+test-kernels: build .venv/kernels.done
+	scripts/test-kernels.sh $(VENV)/python
+
+# What CI runs, and every suite that is too slow for it.
+test-all:
+	scripts/test-all.sh
 
 # WORKLOADS is a folder with routing.toml and gsm8k.toml; see docs/performance.md.
 # ARGS go to benches/speed.py, as in ARGS="--only llama pass --rounds 3".
@@ -118,3 +118,4 @@ test-tools: $(patsubst %,.venv/%.done,peers python loggers terminal telemetry re
 	touch $@
 
 include deploy/images.mk
+include kit/kit.mk

@@ -25,6 +25,7 @@ REPOSITORY = Path(__file__).resolve().parents[1]
 @dataclass(frozen=True)
 class Finished:
     stdout: str
+    stderr: str
     peak_rss_mib: float
     cpu_seconds: float
     launched: float
@@ -38,16 +39,24 @@ class LearnerRun:
     ledger: list[Record]
     peak_rss_mib: float
     launched: float
+    log: str
 
     def step_seconds(self) -> list[float]:
         clock = [0.0, *(line["wall_seconds"] for line in self.metrics)]
         return [end - start for start, end in pairwise(clock)]
 
 
-def fail(message: str) -> NoReturn:
+class Failure(SystemExit):
     """Exits with 2, since 1 means that a target was missed."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(2)
+        self.message = message
+
+
+def fail(message: str) -> NoReturn:
     print(f"error: {message}", file=sys.stderr)
-    sys.exit(2)
+    raise Failure(message)
 
 
 def positive(text: str) -> int:
@@ -63,9 +72,15 @@ def untuned_environment() -> dict[str, str]:
 
 
 def execute(
-    command: Sequence[str | Path], tuning: Mapping[str, str] | None = None, watch: Watch | None = None
+    command: Sequence[str | Path],
+    tuning: Mapping[str, str] | None = None,
+    watch: Watch | None = None,
+    echo: bool = False,
 ) -> Finished:
-    """Runs a command to its end. Its peak memory is the kernel's figure for it alone, or `watch`'s if that is more."""
+    """Runs a command to its end. Its peak memory is the kernel's figure for it alone, or `watch`'s if that is more.
+
+    With `echo`, all that it said is then repeated on standard error, even if the wait is interrupted.
+    """
     shown = " ".join(map(str, command))
     print(*(f"{name}={value}" for name, value in (tuning or {}).items()), shown, file=sys.stderr)
     environment = untuned_environment() | dict(tuning or {})
@@ -75,15 +90,20 @@ def execute(
             process = subprocess.Popen(command, stdout=stdout, stderr=stderr, env=environment)
         except OSError as error:
             fail(f"cannot run {command[0]}: {error.strerror}")
-        watched_mib = watch(process.pid) if watch else 0
-        _, status, usage = os.wait4(process.pid, 0)
+        try:
+            watched_mib = watch(process.pid) if watch else 0
+            _, status, usage = os.wait4(process.pid, 0)
+        finally:
+            stdout.seek(0)
+            stderr.seek(0)
+            printed, said = stdout.read(), stderr.read()
+            if echo:
+                print(said, printed, sep="", file=sys.stderr)
         process.returncode = os.waitstatus_to_exitcode(status)
-        stdout.seek(0)
-        stderr.seek(0)
         if process.returncode != 0:
-            fail(f"`{shown}` exited with {process.returncode}:\n{stderr.read()[-4000:]}")
+            fail(f"`{shown}` exited with {process.returncode}:\n{(said or printed)[-4000:]}")
         peak_mib = max(usage.ru_maxrss / 1024, watched_mib)
-        return Finished(stdout.read(), peak_mib, usage.ru_utime + usage.ru_stime, launched)
+        return Finished(printed, said, peak_mib, usage.ru_utime + usage.ru_stime, launched)
 
 
 def json_lines(command: Sequence[str | Path], finished: Finished) -> list[Record]:
@@ -123,16 +143,17 @@ def run_learner(
     settings: Mapping[str, object],
     tuning: Mapping[str, str] | None = None,
     watch: Watch | None = None,
+    echo: bool = False,
 ) -> LearnerRun:
     """Trains in a fresh run directory, with the allocator as a user would have it."""
     with tempfile.TemporaryDirectory() as out:
         finished = execute(
-            [learner.absolute(), "--config", run_file, "--out", out, *overrides(settings)], tuning, watch
+            [learner.absolute(), "--config", run_file, "--out", out, *overrides(settings)], tuning, watch, echo
         )
         metrics, evals, ledger = (read_records(Path(out, f"{name}.jsonl")) for name in ("metrics", "eval", "ledger"))
     if not metrics:
         fail(f"the run of {run_file} wrote no metrics")
-    return LearnerRun(metrics, evals, ledger, finished.peak_rss_mib, finished.launched)
+    return LearnerRun(metrics, evals, ledger, finished.peak_rss_mib, finished.launched, finished.stderr)
 
 
 def read_records(path: Path) -> list[Record]:

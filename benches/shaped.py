@@ -3,7 +3,7 @@
 python benches/shaped.py smollm2-135m qwen2.5-1.5b
 
 Prints each one's bfloat16 checkpoint folder, its Q8_0 GGUF file, and a GGUF file of a few of its layers. They are
-written once, into Troupe's cache. Needs requirements/bench.txt, and 5.2 GB of disk for both.
+written once, into Troupe's cache. Needs requirements/bench.txt, and 5.2 GB of disk for those two.
 """
 
 import argparse
@@ -34,6 +34,10 @@ class Shape:
     heads: int
     kv_heads: int
     vocabulary: int
+    tied: bool = True
+
+    def parameters(self) -> int:
+        return sum(math.prod(size) for _, _, size in self.tensors())
 
     def matrices(self) -> list[tuple[str, str, tuple[int, int]]]:
         """Those of one layer: transformers' name, llama.cpp's, and the outputs and inputs."""
@@ -49,7 +53,7 @@ class Shape:
         ]
 
     def tensors(self) -> list[tuple[str, str, tuple[int, ...]]]:
-        """The same for every tensor of the model. The embeddings are tied, so there is no output matrix."""
+        """The same for every tensor of the model. Tied embeddings serve as the output matrix too."""
         layer: list[tuple[str, str, tuple[int, ...]]] = [
             *((f"{ours}.weight", f"{theirs}.weight", size) for ours, theirs, size in self.matrices()),
             ("input_layernorm.weight", "attn_norm.weight", (self.hidden,)),
@@ -65,12 +69,15 @@ class Shape:
                 for index in range(self.layers)
                 for ours, theirs, size in layer
             ),
+            *([] if self.tied else [("lm_head.weight", "output.weight", (self.vocabulary, self.hidden))]),
         ]
 
 
 SHAPES = {
     "smollm2-135m": Shape("llama", 30, 576, 1536, 9, 3, 49_152),
     "qwen2.5-1.5b": Shape("qwen2", 28, 1536, 8960, 12, 2, 151_936),
+    "qwen2.5-7b": Shape("qwen2", 28, 3584, 18_944, 28, 4, 152_064, tied=False),
+    "tiny": Shape("qwen2", 2, 128, 256, 2, 1, 512, tied=False),
 }
 
 
@@ -105,7 +112,7 @@ def write_checkpoint(shape: Shape, folder: Path) -> None:
         "max_position_embeddings": POSITIONS,
         "rms_norm_eps": 1e-6,
         "rope_parameters": {"rope_theta": 10_000.0, "rope_type": "default"},
-        "tie_word_embeddings": True,
+        "tie_word_embeddings": shape.tied,
     }
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}

@@ -2,7 +2,7 @@
 
 Needs requirements/peers.txt. TRL gets its fastest CPU settings:
 float32 (bfloat16 is emulated without AVX-512) and no activation checkpointing.
-On a GPU it computes in 16 bits, as Troupe does, and generates with transformers.
+On a GPU it computes in 16 bits, as Troupe does, and generates with transformers, or with vLLM colocated.
 
     python benches/trl_peer.py examples/helpdesk/run.toml --steps 3 --eval-every 0
 """
@@ -17,7 +17,7 @@ import tempfile
 import time
 import tomllib
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -124,14 +124,28 @@ def summary(trainer: GRPOTrainer, clock: Clock) -> Table:
     }
 
 
-def trl_config(run: Table, steps: int, seed: int, output_dir: str, on_gpu: bool) -> GRPOConfig:
+def checkpointing(on: bool) -> Table:
+    """transformers 5.23 renamed this setting."""
+    renamed = any(setting.name == "activation_checkpointing" for setting in fields(GRPOConfig))
+    return {"activation_checkpointing" if renamed else "gradient_checkpointing": on}
+
+
+def colocated_vllm(run: Table, memory_share: float) -> Table:
+    return {
+        "use_vllm": True,
+        "vllm_mode": "colocate",
+        "vllm_gpu_memory_utilization": memory_share,
+        "vllm_max_model_length": run["sampling"].get("max_context"),
+    }
+
+
+def trl_config(run: Table, steps: int, seed: int, output_dir: str, on_gpu: bool, **more: Any) -> GRPOConfig:
     bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
     return GRPOConfig(
         output_dir=output_dir,
         use_cpu=not on_gpu,
         bf16=bf16,
         fp16=on_gpu and not bf16,
-        activation_checkpointing=False,
         model_init_kwargs={"dtype": "bfloat16" if bf16 else "float16" if on_gpu else "float32"},
         num_generations=run["train"]["group_size"],
         per_device_train_batch_size=run["train"]["group_size"],
@@ -146,6 +160,7 @@ def trl_config(run: Table, steps: int, seed: int, output_dir: str, on_gpu: bool)
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
+        **(checkpointing(False) | more),
     )
 
 
@@ -155,6 +170,8 @@ def main() -> None:
     for override in ("--steps", "--eval-every", "--seed"):
         parser.add_argument(override, type=int, help="default: the workload's")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--vllm", type=float, metavar="SHARE", help="generate with vLLM, in this share of the GPU")
+    parser.add_argument("--checkpointing", action="store_true", help="of activations, for a GPU that is too small")
     parser.add_argument("--stop-at-reward", type=float, default=math.inf, help="stop at the first such held-out score")
     parser.add_argument("--stop-after-seconds", type=float, default=math.inf, help="of training, without evaluation")
     parser.add_argument(
@@ -178,6 +195,7 @@ def main() -> None:
     eval_every = run["eval"]["every"] if args.eval_every is None else args.eval_every
     clock = Clock(evaluate, eval_every, args.eval_base == "before", args.stop_at_reward, args.stop_after_seconds)
     seed = run["seed"] if args.seed is None else args.seed
+    more = checkpointing(args.checkpointing) | (colocated_vllm(run, args.vllm) if args.vllm else {})
     with tempfile.TemporaryDirectory() as output_dir:
         trainer = GRPOTrainer(
             model=run["model"]["name"],
@@ -185,7 +203,7 @@ def main() -> None:
             train_dataset=Dataset.from_list(load_rows(folder / env["options"]["train"], env)),
             peft_config=lora_config(run),
             callbacks=[clock],
-            args=trl_config(run, args.steps or run["train"]["steps"], seed, output_dir, args.device == "cuda"),
+            args=trl_config(run, args.steps or run["train"]["steps"], seed, output_dir, args.device == "cuda", **more),
         )
         trainer.train()
     if eval_every and args.eval_base == "after":
