@@ -109,7 +109,7 @@ def execute(
 def json_lines(command: Sequence[str | Path], finished: Finished) -> list[Record]:
     """The objects that a command printed, among whatever else it did."""
     try:
-        records = [json.loads(line) for line in finished.stdout.splitlines() if line.startswith("{")]
+        records = [json.loads(line) for line in finished.stdout.splitlines() if line.startswith('{"')]
     except json.JSONDecodeError as error:
         fail(f"{command[0]} printed a line that is not JSON: {error.doc[:200]}")
     return records or fail(f"`{' '.join(map(str, command))}` printed no results")
