@@ -26,13 +26,14 @@ class Gpu:
         return "bfloat16" if self.capability >= (8, 0) else "float16"
 
     def __str__(self) -> str:
-        return f"{self.name}, {self.memory / 2**30:.0f} GiB, compute capability {'.'.join(map(str, self.capability))}"
+        memory = f", {self.memory / 2**30:.0f} GiB" if self.memory else ""
+        return f"{self.name}{memory}, compute capability {self.capability[0]}.{self.capability[1]}"
 
 
 def first_gpu(emulator: Path | None) -> Gpu:
     """From the driver, since nvidia-smi heeds neither CUDA_VISIBLE_DEVICES nor the size of a MIG slice."""
     try:
-        driver = ctypes.CDLL(str((emulator or Path()) / "libcuda.so.1"))
+        driver = ctypes.CDLL(str(emulator / "libcuda.so") if emulator else "libcuda.so.1")
     except OSError as error:
         fail(f"there is no NVIDIA driver: {error}")
 
@@ -45,7 +46,8 @@ def first_gpu(emulator: Path | None) -> Gpu:
     call("cuInit", 0)
     call("cuDeviceGet", ctypes.byref(device), 0)
     call("cuDeviceGetName", name, len(name), device)
-    call("cuDeviceTotalMem_v2", ctypes.byref(memory), device)
+    if not emulator:
+        call("cuDeviceTotalMem_v2", ctypes.byref(memory), device)
     call("cuDeviceGetAttribute", ctypes.byref(major), CAPABILITY_MAJOR, device)
     call("cuDeviceGetAttribute", ctypes.byref(minor), CAPABILITY_MINOR, device)
     return Gpu(name.value.decode(), memory.value, (major.value, minor.value))

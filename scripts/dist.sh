@@ -58,7 +58,7 @@ tar --create --exclude __pycache__ --exclude runs --exclude '.*' README.md LICEN
     tar --extract --no-same-owner --directory "$tree"
 
 # The very libtorch that the learner was linked to.
-libraries=$(patchelf --print-rpath "$tree/bin/learner")
+libraries=$(patchelf --print-rpath "$tree/bin/learner" | cut -d: -f1)
 [ -e "$libraries/libtorch_cpu.so" ] || fail "$binaries/learner looks for libtorch in \`$libraries\`, which holds none."
 copy_libtorch "$(dirname "$libraries")"
 python3 scripts/licenses.py "$tree/licenses" "$(dirname "$libraries")"

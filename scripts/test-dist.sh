@@ -11,7 +11,7 @@ fail() {
 
 apt_install patchelf
 bin=${BIN:-target/release}
-original=$(patchelf --print-rpath "$bin/learner")
+original=$(patchelf --print-rpath "$bin/learner" | cut -d: -f1)
 scratch=$(realpath "$(mktemp -d)")
 trap 'rm -rf "$scratch"' EXIT
 
