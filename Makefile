@@ -25,8 +25,9 @@ endif
 train: build
 	$(BIN)/learner --config $(CONFIG) $(ARGS)
 
+# All in Rust but the CUDA kernels, which are `make test-kernels`.
 test: build
-	$(CARGO) test $(CARGO_FLAGS)
+	$(CARGO) test $(CARGO_FLAGS) -- --skip gpu::
 
 build: libtorch
 	$(CARGO) build $(CARGO_FLAGS)
@@ -92,7 +93,7 @@ test-torch-actor: build
 	$(CARGO) build $(CARGO_FLAGS) --features troupe-actor/torch --bin actor
 	$(CARGO) test $(CARGO_FLAGS) --test binaries -- --ignored torch_actor
 
-# Compiles the CUDA kernels for each GPU, which needs none.
+# Compiles the CUDA kernels for each GPU, and runs them on an emulator. It needs no GPU.
 test-kernels: build .venv/kernels.done
 	scripts/test-kernels.sh $(VENV)/python
 

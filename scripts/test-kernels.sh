@@ -5,7 +5,7 @@ cd "$(dirname "$0")/.."
 
 libraries=$("$1" -c 'import sysconfig; print(sysconfig.get_path("platlib"))')/nvidia/cu13/lib
 # The whole workspace is named so that features, and so the builds, are those of `make test`.
-tests() { cargo test --release --locked --workspace "$@"; }
+tests() { scripts/cargo.sh test --release --locked --workspace "$@"; }
 
 LD_LIBRARY_PATH=$libraries tests --test compile -- --ignored
-tests --test maths --test binaries -- gpu every_engine importance_ratio
+tests --test maths --test binaries -- gpu::

@@ -1,15 +1,16 @@
 //! The base model on the learner's device, which a local actor may sample from too.
 
 use std::{
+    panic::resume_unwind,
     sync::{Mutex, PoisonError},
     thread,
     time::Instant,
 };
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use tracing::{debug, info, warn};
 use troupe_actor::Sampler;
-use troupe_cuda::{CudaOptions, Program};
+use troupe_cuda::{CudaOptions, Gpu, Program};
 use troupe_engine::{Engine, Vocabulary};
 use troupe_service::{InputError, Settings, settings};
 use troupe_torch::{Hardware, Loading, TorchBackend, Transformer, memory};
@@ -111,11 +112,8 @@ impl Compute {
         let (model, program) = thread::scope(|scope| {
             let compiling = gpu.map(|gpu| scope.spawn(move || Program::new(gpu, architecture, loading.precision)));
             let model = memory::within(|| Transformer::load_as(&base.checkpoint, loading));
-            let finished = |outcome: thread::Result<troupe_cuda::Result<_>>| match outcome {
-                Ok(program) => program.map_err(|error| error.to_string()),
-                Err(_) => Err("a CUDA library lacks a function that they need".into()),
-            };
-            (model, compiling.map(|thread| finished(thread.join())))
+            let compiled = compiling.map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)));
+            (model, compiled.map(|program| program.map_err(|error| error.to_string())))
         });
         let advice =
             |error| InputError(format!("{error} while loading {}; `--dry-run --gpu NAME` says what fits", base.name));
@@ -130,6 +128,13 @@ impl Compute {
         let sampling = program.as_ref().filter(|_| samples).and_then(|program| {
             checked(("sampling", "actor.backend"), program, |program| model.check_sampling(program, layout))
         });
+        if let Some(Err(error)) = gpu.map(Gpu::check_health) {
+            bail!(InputError(format!(
+                "checking Troupe's CUDA kernels left the GPU unusable to this process: {error}. \
+                 Set train.backend and actor.backend to \"torch\""
+            )));
+        }
+        self.hardware.leave_free(usize::MAX);
         Ok(Loaded { model, training, sampling })
     }
 }

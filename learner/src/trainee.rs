@@ -9,7 +9,7 @@ use tracing::info;
 use troupe_model::peft;
 use troupe_proto::Episode;
 use troupe_service::InputError;
-use troupe_torch::{memory, to_vec};
+use troupe_torch::{Hardware, memory, to_vec};
 
 use crate::{
     base_model::BaseModel,
@@ -19,6 +19,9 @@ use crate::{
     start::Start,
     tabular::{self, Tabular},
 };
+
+/// For the graphs and the cuBLAS kernels that a sampler on the same GPU has yet to load.
+const SAMPLER_HEADROOM: usize = 512 << 20;
 
 pub(crate) trait Trainee {
     /// The parameters, as actors receive them.
@@ -59,7 +62,7 @@ pub(crate) fn new(setup: &Setup) -> anyhow::Result<Box<dyn Trainee + '_>> {
     let trainer = Trainer::new(model, adapter(), settings, base.vocab()).with_reference(reference).with_limits(limits);
     // Read now, so that a week's run does not depend on the model's folder still being there.
     let companions = export::companions(base, settings, &setup.description.name)?;
-    Ok(Box::new(Lora { trainer, base, companions }))
+    Ok(Box::new(Lora { trainer, base, hardware, companions }))
 }
 
 /// The weights of the untrained policy, and those stored in `folder` if there is one, with no model in memory.
@@ -90,6 +93,7 @@ pub(crate) fn stored_weights(
 struct Lora<'a> {
     trainer: Trainer,
     base: &'a BaseModel,
+    hardware: &'a Hardware,
     companions: Vec<(&'static str, Vec<u8>)>,
 }
 
@@ -99,7 +103,7 @@ impl Trainee for Lora<'_> {
     }
 
     fn step(&mut self, step: u64, groups: &[&[Episode]]) -> anyhow::Result<StepReport> {
-        self.trainer.try_step(step, groups)
+        self.trainer.try_step(step, groups).inspect(|_| self.hardware.leave_free(SAMPLER_HEADROOM))
     }
 
     fn stop_on(&mut self, stop: CancellationToken) {

@@ -58,7 +58,8 @@ async fn an_agent_with_constrained_replies_trains_in_nf4_with_dropout_and_resume
         folder.read("run.toml").split("[env]").next().unwrap().to_owned() + "[env]\nname = 'compiler-opt'\n",
     );
     let settings = "--set model.quantization=nf4 --set lora.dropout=0.05 --set sampling.max_turns=2 --set sampling.max_new_tokens=40 \
-        --set objective.beta=0.02 --set objective.passes=2 --set train.max_staleness=1 --set train.lr_schedule=constant";
+        --set objective.beta=0.02 --set objective.passes=2 --set train.max_staleness=1 --set train.lr_schedule=constant \
+        --set train.learning_rate=1e-5";
     for steps in [2, 3] {
         let args =
             format!("--config run.toml {SHORT} --out run --set device={{device}} {settings} --set train.steps={steps}");
@@ -108,6 +109,17 @@ async fn work_whose_kernels_fail_their_check_takes_the_plain_path() {
         );
         assert_trained(&folder, 0.005);
     }
+}
+
+#[tokio::test]
+async fn a_graph_that_cannot_be_recorded_costs_speed_and_a_ruined_context_names_the_way_round() {
+    let folder = Folder::with_dataset();
+    let args = format!("--config run.toml {SHORT} --out run --set device=cuda");
+    let train = |fault| Process::spawn(emulated(&folder, "learner", &args).env("EMULATED_FAULT", fault));
+    assert_says(&train("context").exits_with(2).await, r#"Set train.backend and actor.backend to "torch""#);
+    let said = train("recording").exits_with(0).await;
+    assert!(said.contains(SAMPLING) && said.contains("launched one by one"), "{said}");
+    assert_trained(&folder, 0.002);
 }
 
 #[tokio::test]

@@ -130,7 +130,8 @@ std::unique_ptr<at::ObserverContext> observe(const at::RecordFunction &call) {
     const std::string name = std::string(call.name()).substr(sizeof "aten::" - 1);
     const auto inputs = call.inputs();
     Counts &counts = *own_counts();
-    if (name == "to" && std::ranges::any_of(inputs, &c10::IValue::isDevice)) {
+    // A change of type names the device too, after the type.
+    if (name == "to" && (inputs[1].isDevice() || inputs[1].isNone())) {
         const bool blocks = !inputs[inputs.size() - 3].toBool();
         counts.waits += blocks, (blocks ? counts.bytes_received : counts.bytes_sent) += inputs[0].toTensor().nbytes();
     } else {

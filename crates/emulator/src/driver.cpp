@@ -26,6 +26,7 @@ constexpr int PROCESSORS = 4;
 using Ranges = std::map<char *, size_t>;
 Ranges allocated, pinned;
 size_t used, runs;
+bool ruined;
 thread_local std::string fault = getenv("EMULATED_FAULT") ?: "";
 thread_local bool capturing;
 
@@ -113,6 +114,8 @@ int cuDeviceGetName(char *name, int length, int device) { return snprintf(name, 
 int cuDevicePrimaryCtxRetain(const Context **context, int device) { return *context = &GPUS[device], SUCCESS; }
 int cuCtxSetCurrent(const Context *context) { return current = context, SUCCESS; }
 
+int cuCtxSynchronize() { ENTER; return ruined ? ILLEGAL_ADDRESS : SUCCESS; }
+
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
     *value = attribute == 16 ? PROCESSORS : attribute == 75 ? GPUS[device].major : attribute == 76 ? GPUS[device].minor : -1;
     return *value < 0 ? INVALID_VALUE : SUCCESS;
@@ -195,6 +198,7 @@ int cuStreamEndCapture(Stream *stream, Graph **graph) {
     const Graph made = {stream->tails, stream->capture->nodes};
     for (auto &[member, tails] : std::exchange(captured, {})) member->tails = tails, member->capture = nullptr;
     capturing = false;
+    if (fault == "recording") return *graph = nullptr, CAPTURE_INVALIDATED;
     if (visit(made.tails, ++runs, false) != made.nodes) return *graph = nullptr, CAPTURE_UNJOINED;
     return *graph = new Graph(made), SUCCESS;
 }
@@ -237,6 +241,7 @@ int cuLaunchKernel(Function *function, unsigned x, unsigned y, unsigned z, unsig
     if (!fits || !modelled || int(words.size()) != function->arguments) return INVALID_VALUE;
     counts.launches += !is_capturing(stream);
     if (function->name == fault) return SUCCESS;
+    if ((ruined = fault == "context")) return ILLEGAL_ADDRESS;
     return submit(stream, [=, run = function->run] { run(x, y, threads, words.data()); });
 }
 

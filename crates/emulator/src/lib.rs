@@ -30,7 +30,6 @@ macro_rules! files {
 
 const FILES: [(&str, &str); 7] =
     files!("queue.h", "driver.cpp", "cublas.cpp", "nvrtc.cpp", "threads.h", "attention.cpp", "build.sh");
-const LIBRARIES: [&str; 3] = ["libcuda.so", "libcublas.so", "libnvrtc.so"];
 
 /// The folder of the libraries, in the user's cache. The first call builds them.
 pub fn folder() -> &'static Path {
@@ -60,10 +59,9 @@ pub fn install() {
 }
 
 fn driver() -> &'static Library {
-    static LOADED: OnceLock<[Library; 3]> = OnceLock::new();
-    // SAFETY: they are ours, and their initializers have no preconditions.
-    let load = |name| unsafe { Library::new(folder().join(name)) }.expect("the emulator loads");
-    &LOADED.get_or_init(|| LIBRARIES.map(load))[0]
+    static LOADED: OnceLock<Library> = OnceLock::new();
+    // SAFETY: it is ours, and its initializers have no preconditions.
+    LOADED.get_or_init(|| unsafe { Library::new(folder().join("libcuda.so")) }.expect("the emulator loads"))
 }
 
 /// What a thread asked of the GPU.
@@ -98,6 +96,7 @@ pub fn count(work: impl FnOnce()) -> Counts {
 }
 
 /// Makes the launches of `kernel` by this thread do nothing. `EMULATED_FAULT` does the same for a whole process.
+/// In place of a kernel, `recording` makes graphs fail to record, and `context` any kernel ruin the context.
 pub fn disable(kernel: &str) {
     let kernel = CString::new(kernel).expect("it is a name");
     // SAFETY: `driver.cpp` defines it so, and copies the name.

@@ -16,6 +16,7 @@
 #define __shared__ static
 #define __launch_bounds__(...)
 #define __expf expf
+#define fmaxf emulated_fmaxf
 
 using std::max, std::min;
 struct alignas(8) uint2 { unsigned x, y; };
@@ -24,6 +25,7 @@ struct alignas(8) float2 { float x, y; };
 struct alignas(16) float4 { float x, y, z, w; };
 static uint2 threadIdx, blockIdx, blockDim, gridDim;
 
+static float fmaxf(float x, float y) { return x > y || y != y ? x : y; }
 static float rsqrtf(float x) { return 1 / sqrtf(x); }
 static float __fdividef(float x, float y) { return x / y; }
 static float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
@@ -143,17 +145,24 @@ static float widen(uint16_t bits) {
 // column g, at terms 2t and 2t + 1 of its half of the sum.
 struct Half { unsigned words[3]; };
 [[gnu::noinline]] static void emulated_mma(float (&c)[4], Half first, Half second) {
+    using Row = float __attribute__((vector_size(32)));
+    struct Matrices { float a[16][16]; Row b[16], c[16]; };
     const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-    const auto &lines = fibers::exchange<float[24][16]>([&](auto &lines) {
-        for (int i = 0; i < 12; i++)
-            lines[i / 4 * 8 + g][i / 2 % 2 * 8 + 2 * t + i % 2] = widen((i / 2 % 2 ? second : first).words[i / 4] >> i % 2 * 16);
-    });
-    for (int i = 0; i < 4; i++) {
-        using Line = float __attribute__((vector_size(64), aligned(4)));
-        const Line terms = *(Line *)lines[g + i / 2 * 8] * *(Line *)lines[16 + 2 * t + i % 2];
-        float sum = 0;
+    const Matrices &all = fibers::exchange<Matrices>([&](Matrices &m) {
+#pragma GCC unroll 4
+        for (int i = 0; i < 4; i++) {
+            const int k = i / 2 * 8 + 2 * t + i % 2, shift = i % 2 * 16;
+            const unsigned *words = (i / 2 ? second : first).words;
+            m.a[g][k] = widen(words[0] >> shift), m.a[g + 8][k] = widen(words[1] >> shift), m.b[k][g] = widen(words[2] >> shift);
+        }
+        if (fibers::warp_barriers[threadIdx.x / 32].arrived < 31) return;
+        for (int row = 0; row < 16; row++) {
+            Row sum = {};
 #pragma GCC unroll 16
-        for (int k = 0; k < 16; k++) sum += terms[k];
-        c[i] += sum;
-    }
+            for (int k = 0; k < 16; k++) sum += m.a[row][k] * m.b[k];
+            m.c[row] = sum;
+        }
+    });
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; i++) c[i] += all.c[g + i / 2 * 8][2 * t + i % 2];
 }

@@ -193,10 +193,13 @@ impl Model {
         &self.architecture
     }
 
-    /// The model of [`Architecture::abridged`].
+    /// The model of [`Architecture::abridged`], without biases. Qwen2.5's make keys so large that a GPU's bfloat16 and
+    /// the CPU engine's float16 would attend differently, though both are right.
     #[must_use]
     pub fn abridged(self) -> Self {
-        Self { architecture: self.architecture.abridged(), ..self }
+        let mut architecture = self.architecture.abridged();
+        architecture.variant.biases = false;
+        Self { architecture, ..self }
     }
 
     /// One of [`Architecture::matrices`].

@@ -53,6 +53,15 @@ impl Hardware {
         })
     }
 
+    /// Gives back what libtorch keeps of a GPU for reuse, if less than `bytes` are free without it.
+    /// It would else keep all that it has ever had, and the sampler's memory comes from the driver.
+    pub fn leave_free(&self, bytes: usize) {
+        let is_short = |gpu: &Gpu| gpu.memory().is_ok_and(|(free, _)| free < bytes);
+        if self.device.is_cuda() && self.gpu.as_ref().is_some_and(is_short) {
+            crate::unbound::empty_cache();
+        }
+    }
+
     /// Why libtorch sees no GPU.
     pub fn why_no_cuda() -> &'static str {
         let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();

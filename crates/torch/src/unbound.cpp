@@ -1,6 +1,7 @@
 // The calls of libtorch that tch does not bind. It needs the wheel's headers, and no CUDA toolkit.
 
 #include <ATen/Context.h>
+#include <ATen/DeviceAccelerator.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/_efficient_attention_backward.h>
 #include <ATen/ops/_efficient_attention_forward.h>
@@ -42,6 +43,10 @@ template <class Work> char *guarded(Tensor **out, Work work) {
 extern "C" {
 
 void troupe_avoid_cudnn() { at::globalContext().setSDPUseCuDNN(false); }
+
+char *troupe_empty_cache(Tensor **out) {
+    return guarded(out, [] { return at::accelerator::emptyCache(), std::vector<Tensor>{}; });
+}
 
 char *troupe_pin(Tensor **out, const Tensor *const *in) {
     return guarded(out, [&] { return std::vector{in[0]->pin_memory()}; });

@@ -39,6 +39,7 @@ type Outputs<const N: usize> = [*mut C_tensor; N];
 // Each reads and writes as many tensors as these types say.
 unsafe extern "C" {
     safe fn troupe_avoid_cudnn();
+    safe fn troupe_empty_cache(out: &mut Outputs<0>) -> *mut c_char;
     safe fn troupe_pin(out: &mut Outputs<1>, inputs: &[Handle; 1]) -> *mut c_char;
     safe fn troupe_attend(out: &mut Outputs<4>, inputs: &[Handle; 3], chains: &Chains) -> *mut c_char;
     safe fn troupe_attend_backward(out: &mut Outputs<3>, inputs: &[Handle; 8], chains: &Chains) -> *mut c_char;
@@ -47,6 +48,11 @@ unsafe extern "C" {
 /// Keeps libtorch's attention from cuDNN, which plans anew for every length.
 pub(crate) fn avoid_cudnn() {
     troupe_avoid_cudnn();
+}
+
+/// Gives back to the driver what libtorch holds of a GPU and does not use.
+pub(crate) fn empty_cache() {
+    let [] = receive(|out| troupe_empty_cache(out));
 }
 
 /// A copy in page-locked memory.

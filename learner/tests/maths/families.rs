@@ -1,11 +1,10 @@
-//! Each family of models against transformers, PEFT and bitsandbytes, in the learner and on every engine.
+//! Each family of models against transformers, PEFT and bitsandbytes, in the learner and on both engines.
 //! `FAMILIES_DIR` names other files than the committed ones, which is how `make test-live` uses the installed packages.
 
 use std::{env, fs, path::PathBuf};
 
 use half::bf16;
 use tch::Tensor;
-use troupe_cuda::CudaBackend;
 use troupe_engine::{CpuBackend, CpuOptions, Engine, Isa, Request, Sampling, Vocabulary};
 use troupe_model::{
     Checkpoint, Config, LoraLayout, Precision, Store, TensorFile, Weight, WeightSource, int8, merge::Merge, peft,
@@ -14,28 +13,25 @@ use troupe_torch::{
     Adapter, Backward, Distribution, Loading, PrefixTree, Support, Target, TorchBackend, Transformer, to_vec,
 };
 
-use crate::{
-    gpu::{self, Rig},
-    support::{assert_close, device, fixtures, relative_error},
-};
+use crate::support::{assert_close, device, fixtures, relative_error};
 
-const NAMES: [&str; 6] = ["llama3", "qwen2", "qwen3", "gemma3", "gemma3-multimodal", "qwen2-bnb-4bit"];
-const TOKENS: usize = 330;
+pub const NAMES: [&str; 6] = ["llama3", "qwen2", "qwen3", "gemma3", "gemma3-multimodal", "qwen2-bnb-4bit"];
+pub const TOKENS: usize = 330;
 const STRIDE: usize = 15;
-const VOCAB: usize = 300;
+pub const VOCAB: usize = 300;
 const PLAIN: Distribution = Distribution { temperature: 1.0, vocab: VOCAB };
 
-struct Family {
-    name: &'static str,
-    checkpoint: Checkpoint,
-    layout: LoraLayout,
+pub struct Family {
+    pub name: &'static str,
+    pub checkpoint: Checkpoint,
+    pub layout: LoraLayout,
     adapter: Vec<f32>,
     ids: Vec<u32>,
     expected: TensorFile,
 }
 
 impl Family {
-    fn read(name: &'static str) -> Self {
+    pub fn read(name: &'static str) -> Self {
         let folder = env::var_os("FAMILIES_DIR").map_or_else(|| fixtures().join("families"), PathBuf::from).join(name);
         let checkpoint = Checkpoint::open(&folder).unwrap();
         let (layout, adapter) = peft::read(&folder.join("adapter"), checkpoint.architecture()).unwrap();
@@ -52,7 +48,7 @@ impl Family {
         Adapter::new(self.layout.clone(), &self.adapter, device())
     }
 
-    fn expected(&self, name: &str, shape: &[usize]) -> Vec<f32> {
+    pub fn expected(&self, name: &str, shape: &[usize]) -> Vec<f32> {
         self.expected.read(name, shape).unwrap().to_f32()
     }
 
@@ -60,12 +56,12 @@ impl Family {
         self.expected("logits", &[TOKENS / STRIDE, VOCAB])
     }
 
-    fn expected_gradient(&self) -> Vec<f32> {
+    pub fn expected_gradient(&self) -> Vec<f32> {
         self.layout.matrices().flat_map(|(name, shape, _)| self.expected(&format!("grad/{name}"), &shape)).collect()
     }
 
     /// The log-probabilities and the gradient of the recorded loss, with the sequence among branches that add nothing.
-    fn differentiate(&self, model: &Transformer, backward: Backward) -> (Vec<f32>, Vec<f32>) {
+    pub fn differentiate(&self, model: &Transformer, backward: Backward) -> (Vec<f32>, Vec<f32>) {
         let branch = |start: usize| [&self.ids[..start], &vec![start as u32 % 2 * 299; 400]].concat();
         let tree = PrefixTree::new(&[&self.ids, &branch(30), &branch(101), &branch(300)]);
         assert!(tree.tokens() > 1024, "the feed-forward takes it in slices");
@@ -97,18 +93,6 @@ impl Family {
             let options = CpuOptions { threads: 1, kv_cache_bytes: 1 << 22, isa };
             let backend = CpuBackend::new(quantized(), self.layout.clone(), options).unwrap();
             engines.push((isa.name().to_owned(), Engine::start(backend, vocabulary()), 0.07));
-        }
-        for rig in Rig::all() {
-            let cpu = CpuOptions { threads: 1, kv_cache_bytes: 0, isa: Isa::best() };
-            let (program, options) = (rig.program(&self.checkpoint), gpu::options(&self.checkpoint, 200));
-            let remote =
-                CudaBackend::from_int8(&program, (quantized(), self.layout.clone()), cpu, |_| options).unwrap();
-            engines.push((format!("{} from int8", rig.name()), Engine::start(remote, vocabulary()), 0.07));
-            engines.push((
-                rig.name(),
-                Ok(rig.engine(&self.checkpoint, &self.layout, 200, VOCAB)),
-                rig.sampling_bound(),
-            ));
         }
         engines
             .into_iter()
@@ -167,22 +151,6 @@ fn sixteen_bits_give_the_gradient_to_their_own_precision() {
 }
 
 #[test]
-fn the_gpu_s_kernels_give_peft_s_gradient_and_pass_their_checks() {
-    for (family, rig) in NAMES.into_iter().flat_map(|name| Rig::all().into_iter().map(|rig| (Family::read(name), rig)))
-    {
-        let name = format!("{} on {}", family.name, rig.name());
-        let (log_probs, gradient) = family.differentiate(&rig.tuned(&family.checkpoint), Backward::default());
-        assert_close(&name, &log_probs, &family.expected("log_probs", &[TOKENS - 1]), rig.tolerance());
-        assert_close(&name, &gradient, &family.expected_gradient(), rig.tolerance());
-        let (model, program) = rig.load(&family.checkpoint);
-        let checks =
-            [model.check_sampling(&program, &family.layout), model.check_training(&program, &family.layout, false)];
-        assert!(checks.iter().all(Result::is_ok), "{name}: {checks:?}");
-        eprintln!("{name}: {checks:?}");
-    }
-}
-
-#[test]
 fn dropout_draws_the_same_masks_when_a_block_is_run_again() {
     let family = Family::read("gemma3");
     let model = family.model(Precision::F32, false);
@@ -192,10 +160,15 @@ fn dropout_draws_the_same_masks_when_a_block_is_run_again() {
 }
 
 #[tokio::test]
-async fn every_engine_samples_with_transformers_probabilities() {
+async fn both_engines_sample_with_transformers_probabilities() {
+    assert_sampling(Family::engines).await;
+}
+
+/// `engines` gives each with its name, and how far from transformers its log-probabilities may be.
+pub async fn assert_sampling(engines: impl Fn(&Family) -> Vec<(String, Engine, f32)>) {
     for family in NAMES.map(Family::read) {
         let (logits, model) = (family.expected_logits(), family.model(Precision::F32, false));
-        for (name, engine, bound) in family.engines() {
+        for (name, engine, bound) in engines(&family) {
             let policy =
                 engine.load(family.adapter.iter().copied().map(bf16::from_f32).collect::<Vec<_>>()).await.unwrap();
             let generate = |tokens: usize, max_new_tokens, seed| {

@@ -1,6 +1,7 @@
 //! The learner's arithmetic: against transformers, PEFT and TRL, against the engine, and against itself.
 #![cfg(test)]
 
+mod comparison;
 mod families;
 mod gpu;
 mod kernels;

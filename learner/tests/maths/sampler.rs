@@ -7,7 +7,7 @@ use troupe_model::{Store, int8};
 use troupe_proto::Episode;
 use troupe_torch::{TorchBackend, Transformer, to_vec};
 
-use crate::{gpu, support::*};
+use crate::support::*;
 
 pub const PLAIN: Sampling = Sampling { temperature: 1.0, top_k: 0, top_p: 1.0 };
 
@@ -64,14 +64,13 @@ pub fn disagreement(trainer: &troupe_learner::grpo::Trainer, episode: &Episode) 
 
 #[tokio::test]
 async fn the_importance_ratio_is_one_under_every_sampling_setting() {
-    let (usual, even) = (Model::new(), gpu::model(serde_json::json!({})));
-    let on_cpu = Isa::available().into_iter().map(|isa| (isa.name().into(), engine(&usual, isa, 2, 1 << 20), &usual));
-    let on_gpu = gpu::Rig::all()
-        .into_iter()
-        .map(|rig| (rig.name(), rig.engine(&even.checkpoint, &even.layout, 30, VOCAB), &even));
-    for (name, engine, model) in
-        on_cpu.chain([("libtorch".into(), torch_engine(&usual, 1 << 20), &usual)]).chain(on_gpu)
-    {
+    let model = Model::new();
+    let on_cpu = Isa::available().into_iter().map(|isa| (isa.name().into(), engine(&model, isa, 2, 1 << 20)));
+    assert_ratios(&model, on_cpu.chain([("libtorch".into(), torch_engine(&model, 1 << 20))])).await;
+}
+
+pub async fn assert_ratios(model: &Model, engines: impl Iterator<Item = (String, Engine)>) {
+    for (name, engine) in engines {
         let policy = load(&engine, &model.adapter(1)).await;
         for (temperature, top_k, top_p) in [(1.0, 0, 1.0), (0.6, 0, 1.0), (1.0, 2, 1.0), (1.3, 0, 0.7), (0.7, 20, 0.8)]
         {

@@ -3,19 +3,26 @@
 //! The host never reads an [`Address`], so a wrong one can fail the GPU's work, but not corrupt this process's memory.
 #![allow(unsafe_code)]
 
-/// Calls a function of cudarc's `sys`, and names it if it fails. The arguments' types say what each pointer must be.
+/// Calls a function of the driver, cuBLAS or NVRTC, and names it if it fails.
 macro_rules! call {
+    (driver::$function:ident($($argument:expr),* $(,)?)) => {
+        call!($function, cudarc::driver::sys::$function, $($argument),*)
+    };
     ($library:ident::$function:ident($($argument:expr),* $(,)?)) => {
+        super::toolkit::$library::functions().and_then(|library| call!($function, library.$function, $($argument),*))
+    };
+    ($name:ident, $function:expr, $($argument:expr),*) => {
         // SAFETY: every caller passes handles that it owns, and pointers to values that outlive the call.
-        unsafe { cudarc::$library::sys::$function($($argument),*) }
+        unsafe { ($function)($($argument),*) }
             .result()
-            .map_err(|error| crate::CudaError(format!("{} failed with {:?}", stringify!($function), error.0)))
+            .map_err(|error| crate::CudaError(format!("{} failed with {:?}", stringify!($name), error.0)))
     };
 }
 
 mod module;
 mod staging;
 mod stream;
+mod toolkit;
 
 use std::{ffi::CStr, ptr::null_mut};
 
@@ -88,6 +95,12 @@ impl Gpu {
         let (mut free, mut total) = (0, 0);
         self.bind()?;
         call!(driver::cuMemGetInfo_v2(&mut free, &mut total)).map(|()| (free, total))
+    }
+
+    /// Fails if a kernel's fault has ruined the context, for libtorch too. Otherwise it waits for all the GPU's work.
+    pub fn check_health(&self) -> Result<()> {
+        self.bind()?;
+        call!(driver::cuCtxSynchronize())
     }
 
     /// Memory that holds anything at first.

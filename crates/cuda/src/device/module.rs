@@ -6,7 +6,7 @@ use std::{
     ptr::{null, null_mut},
 };
 
-use cudarc::{cublas, driver::sys, nvrtc};
+use cudarc::driver::sys;
 
 use super::Gpu;
 use crate::{CudaError, Result};
@@ -14,8 +14,6 @@ use crate::{CudaError, Result};
 /// Machine code for one compute capability, and the compiler's log. It needs NVRTC, and no GPU.
 /// Drivers compile PTX only from their own release or earlier, but load any machine code of their major version.
 pub(crate) fn compile(source: &str, capability: i32) -> Result<(Vec<u8>, String)> {
-    // SAFETY: it only loads the library, whose initializers have no preconditions.
-    require(unsafe { nvrtc::sys::is_culib_present() }, "NVRTC")?;
     let (source, architecture) = (text(source)?, text(&format!("--gpu-architecture=sm_{capability}"))?);
     let options = [architecture.as_c_str(), c"--std=c++17", c"--ptxas-options=-v"].map(CStr::as_ptr);
     let (mut program, mut size) = (null_mut(), 0);
@@ -46,8 +44,6 @@ pub(crate) struct Module {
 impl Module {
     /// Loads `code` from [`compile`], and finds its kernels of these `names`.
     pub fn load(gpu: &Gpu, code: &[u8], names: impl Iterator<Item = &'static str>) -> Result<Self> {
-        // SAFETY: it only loads the library, whose initializers have no preconditions.
-        require(unsafe { cublas::sys::is_culib_present() }, "cuBLAS")?;
         let mut handle = null_mut();
         gpu.bind()?;
         call!(driver::cuModuleLoadData(&mut handle, code.as_ptr().cast()))?;
@@ -73,10 +69,4 @@ impl Drop for Module {
 
 fn text(text: &str) -> Result<CString> {
     CString::new(text).map_err(|error| CudaError(error.to_string()))
-}
-
-/// cudarc panics at the first call into a library that is missing.
-fn require(present: bool, library: &str) -> Result<()> {
-    let remedy = "install the CUDA toolkit, or add the folder of NVIDIA's libraries from PyTorch to LD_LIBRARY_PATH";
-    if present { Ok(()) } else { Err(CudaError(format!("{library} was not found; {remedy}"))) }
 }

@@ -16,11 +16,14 @@ adapt_down(h16 *out, const h16 *in, const Tile *tiles, i64 offset, i64 inputs, r
         a[i] = tile.adapter + offset + (blockIdx.y * 16 + g + 8 * i) * inputs;
     }
     float c[2][4] = {};
-#pragma unroll 4
-    for (int step = 32 * warp; step < (int)inputs; step += 32 * warps) {
-        const auto part = [&](const h16 *row) { return step + 8 * t < inputs ? *(const uint4 *)(row + step + 8 * t) : uint4{}; };
-        const uint4 upper = part(x[0]), lower = part(x[1]);
-        EACH(j, 2) mma32(c[j], upper, lower, part(a[j]));
+    for (int first = 128 * warp; first < (int)inputs; first += 128 * warps) {
+        // Few warps run, so each has 16 loads on their way at once.
+        uint4 rows[4][4];
+        EACH(step, 4) EACH(i, 4) {
+            const int k = first + 32 * step + 8 * t;
+            rows[step][i] = k < inputs ? *(const uint4 *)((i < 2 ? x : a)[i % 2] + k) : uint4{};
+        }
+        EACH(step, 4) EACH(j, 2) mma32(c[j], rows[step][0], rows[step][1], rows[step][2 + j]);
     }
     EACH(j, 2) EACH(i, 4) sums[warp][(g + i / 2 * 8) * 16 + j * 8 + 2 * t + i % 2] = c[j][i];
     __syncthreads();

@@ -14,14 +14,18 @@ __device__ inline i64 part_place(int parts, int part, int head, int heads) {
     return ((i64)(parts / 256 + part) * heads + head) * PART;
 }
 
+// The sums of a wider head would not fit a warp's registers, so two warps take a slice each.
+constexpr int SLICES = HEAD > 128 ? 2 : 1, SLICE = HEAD / SLICES;
+
 // The grid's rows are key-value heads. The first word of the plan counts the tasks, so a graph can run any number.
-extern "C" __global__ void __launch_bounds__(128)
+extern "C" __global__ void __launch_bounds__(128, 2)
 attend(h16 *out, float *partial, const uint4 *queries, const h16 *keys, const h16 *values, const int *plan,
        const Task *tasks, const int *positions, const int *parts, i64 group_size, i64 width, i64 window_size, real scale) {
     const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     const int group = group_size, window = window_size, kv_head = blockIdx.y, heads = gridDim.y * group;
-    for (int number = blockIdx.x * 4 + threadIdx.x / 32; number < plan[0]; number += gridDim.x * 4) {
-        const Task task = tasks[number];
+    for (int number = blockIdx.x * 4 + threadIdx.x / 32; number < plan[0] * SLICES; number += gridDim.x * 4) {
+        const Task task = tasks[number / SLICES];
+        const int slice = number % SLICES * SLICE;
         const auto token_of = [&](int row) { return row / group; };
         const auto head_of = [&](int row) { return kv_head * group + row % group; };
         int position[2], query[2];
@@ -34,7 +38,7 @@ attend(h16 *out, float *partial, const uint4 *queries, const h16 *keys, const h1
         const int latest = max_over<32>(max(position[0], position[1]));
         const int earliest = max(0, (int)-max_over<32>(-min(position[0], position[1])) + 1 - window);
 
-        float o[HEAD / 8][4] = {}, peak[2] = {LOWEST, LOWEST}, total[2] = {};
+        float o[SLICE / 8][4] = {}, peak[2] = {LOWEST, LOWEST}, total[2] = {};
         for (int block = max(task.first_block, earliest / BLOCK); block < min(task.end_block, latest / BLOCK + 1); block++) {
             const i64 start = ((i64)plan[task.table + block] * gridDim.y + kv_head) * BLOCK * HEAD;
             const int first_key = block * BLOCK + 8 * t;
@@ -61,8 +65,8 @@ attend(h16 *out, float *partial, const uint4 *queries, const h16 *keys, const h1
             // Later slots hold anything, and a weight of 0 would not cancel a NaN.
             u32 written[4];
             EACH(j, 4) written[j] = first_key + 2 * j > latest ? 0 : first_key + 2 * j == latest ? 0xffff : ~0u;
-            EACH(d, HEAD / 8) {
-                const uint4 v = ((const uint4 *)(values + start + (d * 8 + g) * BLOCK))[t];
+            EACH(d, SLICE / 8) {
+                const uint4 v = ((const uint4 *)(values + start + (slice + d * 8 + g) * BLOCK))[t];
                 EACH(i, 4) o[d][i] *= decay[i / 2];
                 mma32(o[d], p[0], p[1], {v.x & written[0], v.y & written[1], v.z & written[2], v.w & written[3]});
             }
@@ -72,13 +76,14 @@ attend(h16 *out, float *partial, const uint4 *queries, const h16 *keys, const h1
         EACH(half, 2) if (g + 8 * half < task.rows) {
             const int row = task.first_row + g + 8 * half;
             if (task.part < 0) {
-                u32 *to = (u32 *)(out + ((i64)token_of(row) * heads + head_of(row)) * width) + t;
+                u32 *to = (u32 *)(out + ((i64)token_of(row) * heads + head_of(row)) * width + slice) + t;
                 const float share = __fdividef(1.0f, total[half]);
-                EACH(d, HEAD / 8) if (d * 8 + 2 * t < width) to[4 * d] = pack(o[d][2 * half] * share, o[d][2 * half + 1] * share);
+                EACH(d, SLICE / 8) if (slice + d * 8 + 2 * t < width)
+                    to[4 * d] = pack(o[d][2 * half] * share, o[d][2 * half + 1] * share);
             } else {
                 float2 *to = (float2 *)(partial + part_place(parts[token_of(row)], task.part, head_of(row), heads));
-                EACH(d, HEAD / 8) to[4 * d + t] = {o[d][2 * half], o[d][2 * half + 1]};
-                if (t == 0) to[HEAD / 2] = {peak[half], total[half]};
+                EACH(d, SLICE / 8) to[slice / 2 + 4 * d + t] = {o[d][2 * half], o[d][2 * half + 1]};
+                if (t == 0 && slice == 0) to[HEAD / 2] = {peak[half], total[half]};
             }
         }
     }

@@ -39,7 +39,12 @@ multiply_nf4(h16 *out, const h16 *in, const uint2 *codes, const float *scales, i
             next_codes[r] = codes[4 * at + t], next_scales[r] = scales[at];
         }
     };
-    fetch(share);
+    uint4 next_inputs[2];
+    const auto fetch_inputs = [&](int block, int j) {
+        const h16 *row = in + (first_token + min(8 * j + g, count - 1)) * inputs + 64 * min(block, blocks - 1);
+        EACH(i, 2) next_inputs[i] = ((const uint4 *)row)[2 * t + i];
+    };
+    fetch(share), fetch_inputs(share, 0);
     for (int block = share; block < blocks; block += 4) {
         uint4 w[4][2];
         float scale[4];
@@ -53,8 +58,9 @@ multiply_nf4(h16 *out, const h16 *in, const uint2 *codes, const float *scales, i
         }
         fetch(block + 4);
         EACH(j, 8) if (8 * j < count) {
-            const uint4 *x = (const uint4 *)(in + (first_token + min(8 * j + g, count - 1)) * inputs + 64 * block) + 2 * t;
-            const uint4 both[2] = {x[0], x[1]};
+            const uint4 both[2] = {next_inputs[0], next_inputs[1]};
+            const bool last = 8 * j + 8 >= count;
+            fetch_inputs(last ? block + 4 : block, last ? 0 : j + 1);
             EACH(m, 2) {
                 float part[4] = {};
                 EACH(i, 2) mma32(part, w[2 * m][i], w[2 * m + 1][i], both[i]);

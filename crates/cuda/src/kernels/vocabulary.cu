@@ -1,6 +1,37 @@
 // What is done to float32 logits. A thread block has one row, and at least two warps.
 
-__device__ inline bool allows(const u32 *mask, int id) { return !mask || mask[id / 32] >> id % 32 & 1; }
+// A row's logits under a mask. It is stored in whole eights.
+struct Row {
+    const float *logits;
+    const u32 *mask;
+    int vocab;
+
+    __device__ float operator[](int id) const {
+        const float logit = logits[id];
+        return !mask || mask[id / 32] >> id % 32 & 1 ? logit : 2 * LOWEST;
+    }
+
+    __device__ Eight eight(int first) const {
+        Eight x = first < vocab ? load(logits + first) : Eight{};
+        const u32 bits = mask && first < vocab ? mask[first / 32] >> first % 32 : 255;
+        EACH(i, 8) x.at[i] = bits >> i & 1 && first + i < vocab ? x.at[i] : 2 * LOWEST;
+        return x;
+    }
+
+    // Shows `each` this thread's ids and their logits. One block reads the row, so each thread loads 64 bytes at once.
+    template <class Each> __device__ void scan(Each each) const {
+        for (int first = 8 * threadIdx.x; first < vocab; first += 16 * blockDim.x) {
+            const Eight both[2] = {eight(first), eight(first + 8 * blockDim.x)};
+            EACH(i, 16) each(first + i / 8 * 8 * blockDim.x + i % 8, both[i / 8].at[i % 8]);
+        }
+    }
+
+    __device__ float own_peak() const {
+        float peak = LOWEST;
+        scan([&](int, float logit) { peak = fmaxf(peak, logit); });
+        return peak;
+    }
+};
 
 // `limit` is 0 for the whole distribution, -1 for its likeliest id, and otherwise the most ids to keep. `top_p` is a
 // share of those if there is a `top_k`. `mask` counts words from the first choice, and is 0 if there is none.
@@ -10,12 +41,11 @@ constexpr int CANDIDATES = 1024;
 
 // Sorts the `limit` highest of the keys that `key` gives into `best`, and zeros after them. Keys are distinct or 0.
 // The limit-th highest of any sample is a floor for the answer, so each round gathers only what the last one leaves.
-template <class Key> __device__ inline void select_highest(u64 *best, int limit, int count, Key key) {
+template <class Key> __device__ inline void select_highest(u64 *best, int limit, Row row, Key key) {
     __shared__ u64 found[CANDIDATES];
     __shared__ int gathered;
     u64 highest = 0;
-#pragma unroll 4
-    for (int id = threadIdx.x; id < count; id += blockDim.x) highest = max(highest, key(id));
+    row.scan([&](int id, float logit) { highest = max(highest, key(id, logit)); });
     found[threadIdx.x] = highest;
     for (int rank = threadIdx.x; rank < limit; rank += blockDim.x) best[rank] = 0;
     __syncthreads();
@@ -31,10 +61,10 @@ template <class Key> __device__ inline void select_highest(u64 *best, int limit,
         const u64 floor = max(best[limit - 1], 1ull);
         if (threadIdx.x == 0) gathered = 0;
         __syncthreads();
-#pragma unroll 4
-        for (int id = threadIdx.x; id < count; id += blockDim.x)
-            if (const u64 own = key(id); own >= floor)
+        row.scan([&](int id, float logit) {
+            if (const u64 own = key(id, logit); own >= floor)
                 if (const int at = atomicAdd(&gathered, 1); at < CANDIDATES) found[at] = own;
+        });
         __syncthreads();
         complete = gathered <= CANDIDATES, size = min(gathered, CANDIDATES);
     }
@@ -47,20 +77,12 @@ draw(int *answers, i64 answer_words, const float *logits, i64 stride, i64 vocab_
     __shared__ float parts[32];
     __shared__ u64 best[MAX_KEPT];
     const Choice choice = choices[blockIdx.x];
-    const float *row = logits + choice.row * stride;
-    const u32 *mask = choice.mask ? (const u32 *)choices + choice.mask : nullptr;
     const int vocab = vocab_size, warp = threadIdx.x / 32, warps = blockDim.x / 32;
+    const Row row = {logits + choice.row * stride, choice.mask ? (const u32 *)choices + choice.mask : nullptr, vocab};
     int *answer = answers + blockIdx.x * answer_words;
 
-    const auto logit = [&](int id) {
-        const float value = row[id];
-        return allows(mask, id) ? value : 2 * LOWEST;
-    };
-    float peak = LOWEST;
-#pragma unroll 8
-    for (int id = threadIdx.x; id < vocab; id += blockDim.x) peak = fmaxf(peak, logit(id));
-    peak = block_max(peak);
-    const auto exponent = [&](int id) { return (logit(id) - peak) * choice.sharpness; };
+    const float peak = block_max(row.own_peak());
+    const auto exponent = [&](int id) { return (row[id] - peak) * choice.sharpness; };
     const auto finish = [&](int id, float log_prob, int kept) {
         if (threadIdx.x == 0) answer[0] = id, answer[1] = __float_as_uint(fminf(log_prob, 0)), answer[2] = kept;
     };
@@ -96,14 +118,13 @@ draw(int *answers, i64 answer_words, const float *logits, i64 stride, i64 vocab_
     }
     if (choice.limit < 0) {
         int first = vocab;
-#pragma unroll 8
-        for (int id = threadIdx.x; id < vocab; id += blockDim.x) first = min(first, logit(id) == peak ? id : vocab);
+        row.scan([&](int id, float logit) { first = min(first, logit == peak ? id : vocab); });
         return finish(-block_max(-first), 0, 0);
     }
 
     // Likelier ids have higher keys, and so have the lower of equals.
-    select_highest(best, choice.limit, vocab, [&](int id) {
-        const u32 bits = __float_as_uint(__expf(exponent(id)));
+    select_highest(best, choice.limit, row, [&](int id, float logit) {
+        const u32 bits = __float_as_uint(__expf((logit - peak) * choice.sharpness));
         return bits ? (u64)bits << 32 | ~(u32)id : 0;
     });
     for (int rank = threadIdx.x; rank < choice.limit; rank += blockDim.x) answer[3 + rank] = ~(u32)best[rank];
@@ -138,17 +159,8 @@ weigh_logits(h16 *weights, float2 *totals, const float *logits, i64 stride, i64 
     const float *row = logits + blockIdx.x * stride;
     weights += blockIdx.x * stride;
     // A list's ids are left out here, and visited one by one.
-    const auto eight = [&](int first) {
-        Eight x = load(row + first);
-        const u32 bits = support.count || first >= vocab ? 0 : words ? words[first / 32] >> first % 32 : 255;
-        EACH(i, 8) x.at[i] = bits >> i & 1 && first + i < vocab ? x.at[i] : 2 * LOWEST;
-        return x;
-    };
-    float peak = LOWEST, total = 0;
-    for (int first = 8 * threadIdx.x; first < stride; first += 8 * blockDim.x) {
-        const Eight x = eight(first);
-        EACH(i, 8) peak = fmaxf(peak, x.at[i]);
-    }
+    const Row swept = {row, words, support.count ? 0 : (int)vocab};
+    float peak = swept.own_peak(), total = 0;
     for (int i = threadIdx.x; i < support.count; i += blockDim.x) peak = fmaxf(peak, row[words[i]]);
     peak = block_max(peak);
     const auto weigh = [&](float logit) {
@@ -156,7 +168,7 @@ weigh_logits(h16 *weights, float2 *totals, const float *logits, i64 stride, i64 
         return total += weight, HEAVIEST * weight;
     };
     for (int first = 8 * threadIdx.x; first < stride; first += 8 * blockDim.x) {
-        Eight x = eight(first);
+        Eight x = swept.eight(first);
         EACH(i, 8) x.at[i] = weigh(x.at[i]);
         store(weights + first, x);
     }

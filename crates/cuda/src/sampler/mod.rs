@@ -12,6 +12,7 @@ mod tasks;
 use std::collections::HashMap;
 
 use half::bf16;
+use tracing::{debug, warn};
 use troupe_engine::{
     AdapterId, BLOCK_TOKENS, Backend, Batch, COMPARED_BLOCKS, Choice, CpuBackend, CpuOptions, Draw, EngineError,
     Reference, check_adapter, compare,
@@ -36,8 +37,8 @@ pub const MAX_SEQUENCES: usize = 512;
 const PASS_TOKENS: usize = 2048;
 /// For the graphs, of which a run makes a few dozen, and for what a pass sends.
 const GRAPH_BYTES: usize = 128 << 20;
-/// How far the kernels may be from a reference, for [`compare`]. Rounding to 16 bits or to int8 stays under a third of it.
-const TOLERANCE: f64 = 0.06;
+/// Recording fails if another thread waits for the whole GPU meanwhile. After this many in a row, it is given up.
+const RECORDING_ATTEMPTS: usize = 5;
 
 /// How many episodes to play at once on a GPU whose KV cache holds `tokens`. Those of a group share their prompt, and
 /// if they outgrow the cache the youngest waits, so a short episode's worth for each is enough.
@@ -65,6 +66,7 @@ pub struct CudaBackend {
     /// The adapter's products run here, beside the frozen ones.
     side: Kernels,
     graphs: HashMap<Sizes, Graph>,
+    failed_recordings: usize,
     staging: Staging,
     scratch: Scratch,
     adapters: HashMap<AdapterId, Buffer>,
@@ -92,6 +94,7 @@ impl CudaBackend {
             main: program.on_own_stream(architecture)?,
             side: program.on_own_stream(architecture)?,
             graphs: HashMap::new(),
+            failed_recordings: 0,
             staging: Staging::new(gpu)?,
             scratch: Scratch::new(gpu, architecture, (&layout, &packing), options)?,
             adapters: HashMap::new(),
@@ -121,29 +124,30 @@ impl CudaBackend {
     ) -> Result<Self> {
         let (weights, owner) = upload(program, &model)?;
         let model = model.abridged();
-        let (abridged, kv_cache_bytes) =
-            (layout.within(model.architecture()), Self::checked_bytes(model.architecture()));
-        let mut reference = CpuBackend::new(model, abridged, CpuOptions { kv_cache_bytes, ..cpu })
+        let (checked, kv_cache_bytes) =
+            (weights.abridged(model.architecture().clone()), Self::checked_bytes(model.architecture()));
+        let abridged = layout.within(model.architecture());
+        let mut reference = CpuBackend::new(model, abridged.clone(), CpuOptions { kv_cache_bytes, ..cpu })
             .map_err(|error| CudaError(error.to_string()))?;
-        Self::check(program, &weights, &layout, &mut reference)?;
+        let gap = Self::check(program, checked, &abridged, &mut reference)
+            .map_err(|error| CudaError(format!("they failed their check against the CPU engine: {error}")))?;
+        debug!("the kernels passed their check with {gap:.4}");
         let options = options(program.gpu().memory()?.0);
         Self::new(program, (weights, Box::new(owner)), layout, options)
     }
 
-    /// Holds the kernels against `reference`, which runs [`Architecture::abridged`] of `weights` with a cache of
-    /// [`Self::checked_bytes`]. Gives how far apart they are.
+    /// Holds the kernels against `reference`, which runs the same `weights` with a cache of [`Self::checked_bytes`].
+    /// Gives how far apart they are.
     pub fn check(
         program: &Program,
-        weights: &Weights,
+        weights: Weights,
         layout: &LoraLayout,
         reference: &mut impl Reference,
     ) -> Result<f64> {
-        let weights = weights.abridged();
-        let (layout, kv_cache_bytes) =
-            (layout.within(&weights.architecture), Self::checked_bytes(&weights.architecture));
+        let kv_cache_bytes = Self::checked_bytes(&weights.architecture);
         let options = CudaOptions { kv_cache_bytes, sequences: 24, versions: 0, threads: 1 };
         let mut tested = Self::new(program, (weights, Box::new(())), layout.clone(), options)?;
-        compare((&mut tested, reference), &layout, TOLERANCE).map_err(CudaError)
+        compare((&mut tested, reference), layout).map_err(CudaError)
     }
 
     /// A cache with which any backend can take part in [`Self::check`].
@@ -205,11 +209,11 @@ impl Backend for CudaBackend {
         check_adapter(&self.layout, values)?;
         let stream = &self.main.stream;
         let packed = self.spare.pop().map_or_else(|| stream.gpu().allocate(2 * self.packing.numbers), Ok)?;
-        self.staging.write(stream, self.scratch.flat_adapter, values)?;
-        stream.zero(&packed)?;
-        self.packing.pack(&self.main, [packed.address, 0, self.scratch.flat_adapter, self.scratch.pieces])?;
         self.spare.extend(self.adapters.insert(id, packed));
-        Ok(())
+        let (packed, Scratch { flat_adapter, pieces, .. }) = (&self.adapters[&id], &self.scratch);
+        self.staging.write(stream, *flat_adapter, values)?;
+        stream.zero(packed)?;
+        Ok(self.packing.pack(&self.main, [packed.address, 0, *flat_adapter, *pieces])?)
     }
 
     fn unload_adapter(&mut self, id: AdapterId) {
@@ -226,15 +230,23 @@ impl Backend for CudaBackend {
             adapter,
         )?;
         let inputs = self.send(|scratch| &mut scratch.plan, &plan.words)?;
-        let Self { main, side, weights, packing, scratch, graphs, .. } = self;
+        let Self { main, side, weights, packing, scratch, graphs, failed_recordings, .. } = self;
         if let Some(graph) = graphs.get(&plan.sizes) {
             return Ok(main.stream.replay(graph)?);
         }
         let pass = Pass { main, side, weights, packing, scratch, sizes: plan.sizes, inputs: plan.sizes.inputs(inputs) };
         pass.run()?;
-        if plan.recurs {
+        if plan.recurs && *failed_recordings < RECORDING_ATTEMPTS {
             // The host records while the GPU runs this first one.
-            graphs.insert(plan.sizes, main.stream.record(|| pass.run())?);
+            match main.stream.record(|| pass.run()) {
+                Ok(graph) => (_, *failed_recordings) = (graphs.insert(plan.sizes, graph), 0),
+                Err(error) => {
+                    *failed_recordings += 1;
+                    warn!(
+                        "cannot record a decode step, so its kernels are launched one by one, which is slower: {error}"
+                    );
+                }
+            }
         }
         Ok(())
     }

@@ -102,7 +102,7 @@ impl Pass<'_> {
         let (stream, tiles, Scratch { low_rank, projected: [_, term], .. }) =
             (&self.side.stream, self.inputs.tiles, self.scratch);
         let words = [*low_rank, input, tiles, a as u64, inputs as u64, real(self.packing.scale)];
-        stream.launch("adapt_down", Grid(self.sizes.tiles, ranks / 16, 32 * (inputs / 96).clamp(1, 16)), &words)?;
+        stream.launch("adapt_down", Grid(self.sizes.tiles, ranks / 16, 32 * inputs.div_ceil(128).min(16)), &words)?;
         let threads = outputs.next_multiple_of(32).min(THREADS);
         let words = [*term, *low_rank, tiles, b as u64, ranks as u64, outputs as u64];
         stream.launch("adapt_up", Grid(self.sizes.tiles, outputs.div_ceil(threads), threads), &words)

@@ -3,7 +3,7 @@
 use troupe_engine::{AdapterId, Batch, EngineError, Span};
 use troupe_model::Architecture;
 
-use super::tasks::{Schedule, TASK_WORDS};
+use super::tasks::{Schedule, TASK_WORDS, decodes};
 use crate::Address;
 
 /// The tokens of a `Tile` in `adapter.cu`.
@@ -14,7 +14,7 @@ const HEADER_WORDS: usize = 4;
 /// A graph has spare tiles for a multiple of this many versions, so that their number seldom makes a new one.
 const VERSIONS: usize = 8;
 /// Attention's thread blocks for each processor, in a graph. Each takes tasks until none is left.
-const RESIDENT: usize = 3;
+const RESIDENT: usize = 2;
 
 /// The size of the graph that takes `tokens`. Products cost about the same up to there.
 pub(super) fn bucket(tokens: usize) -> usize {
@@ -85,7 +85,7 @@ impl Plan {
     ) -> Result<Self, EngineError> {
         // Neighbours then share an adapter, and those that decode share the most blocks.
         let mut order: Vec<_> = batch.spans.iter().enumerate().collect();
-        order.sort_by_key(|(_, span)| (span.adapter, span.tokens.len() > 1, span.blocks));
+        order.sort_by_key(|(_, span)| (span.adapter, !decodes(span), span.blocks));
         let spans: Vec<&Span> = order.iter().map(|&(_, span)| span).collect();
 
         let (mut rows, mut tokens) = (vec![None; spans.len()], 0);

@@ -15,6 +15,12 @@ const TOKEN_PARTS: usize = 32;
 /// What the tensor cores take at once.
 const TASK_ROWS: usize = 16;
 
+/// Whether a span is scheduled as decoding: a drawn token, with those that a grammar forces or a short observation.
+/// A longer one's own rows fill the GPU, and parts for each of them would cost more than they save.
+pub(super) fn decodes(span: &Span) -> bool {
+    span.tokens.len() <= 32
+}
+
 /// A `Task` of `attention.cu`.
 #[derive(Clone, Debug)]
 pub(super) struct Task {
@@ -55,9 +61,9 @@ pub(super) struct Schedule {
 impl Schedule {
     /// `spans` are in the order of their tokens, and sorted by their blocks. `warps` is how many tasks fill the GPU.
     pub fn new(spans: &[&Span], group: usize, warps: usize) -> Self {
-        let decodes = |span: &Span| span.tokens.len() == 1;
-        let (decoding, blocks) = (spans.iter().filter(|span| decodes(span)))
-            .fold((0, 0), |(count, blocks), span| (count + 1, blocks + span.blocks.len()));
+        let (decoding, blocks) = (spans.iter().filter(|span| decodes(span))).fold((0, 0), |(count, blocks), span| {
+            (count + span.tokens.len(), blocks + span.tokens.len() * span.blocks.len())
+        });
         let stride = (blocks * group).div_ceil(TASK_ROWS * warps).max(2);
         let allowance = (MAX_PARTS / usize::max(decoding, 1)).clamp(1, TOKEN_PARTS);
         let mut schedule = Self { group, stride, allowance, ..Self::default() };
@@ -65,7 +71,6 @@ impl Schedule {
             if decodes(run[0]) {
                 schedule.decode(run, 0, 0);
             } else {
-                // Its own rows fill the tensor cores, and parts for each of them would cost more than they save.
                 schedule.add(run[0].tokens.len(), run[0].blocks, 0..run[0].blocks.len(), None);
                 schedule.parts.extend(run[0].tokens.iter().map(|_| 0));
             }
@@ -85,15 +90,22 @@ impl Schedule {
         let is_whole = spans.len() == 1 && used + count == 1;
         for index in 0..count {
             let [from, to] = [index, index + 1].map(|cut| depth + (end - depth) * cut / count);
-            self.add(spans.len(), first, from..to, (!is_whole).then_some(used + index));
+            self.add(
+                spans.iter().map(|span| span.tokens.len()).sum(),
+                first,
+                from..to,
+                (!is_whole).then_some(used + index),
+            );
         }
         for run in spans.chunk_by(|a, b| a.blocks.len() > end && a.blocks.get(end) == b.blocks.get(end)) {
             if run[0].blocks.len() > end {
                 self.decode(run, end, used + count);
             } else {
                 let parts = if is_whole { 0 } else { used + count };
-                self.parts.push((self.parts_used * 256 + parts) as i32);
-                self.parts_used += parts;
+                for _ in run[0].tokens {
+                    self.parts.push((self.parts_used * 256 + parts) as i32);
+                    self.parts_used += parts;
+                }
             }
         }
     }
@@ -118,8 +130,6 @@ mod tests {
     use super::*;
 
     fn schedule(tables: &[(usize, Vec<BlockId>)], group: usize, warps: usize) -> Schedule {
-        let span = |(tokens, blocks): &'_ (usize, Vec<_>)| (*tokens, blocks.clone());
-        let tables: Vec<_> = tables.iter().map(span).collect();
         let spans = tables.iter().map(|(tokens, blocks)| Span {
             tokens: &[0; 40][..*tokens],
             start: 0,
@@ -144,7 +154,7 @@ mod tests {
                 (1..=steps.len()).map(|end| { let next = names.len(); *names.entry(steps[..end].to_vec()).or_insert(next) }).collect()
             };
             let mut tables: Vec<(usize, Vec<BlockId>)> = paths.iter().map(|(tokens, path)| (*tokens, table(path))).collect();
-            tables.sort_by_key(|(tokens, blocks)| (*tokens > 1, blocks.clone()));
+            tables.sort_by_key(|(tokens, blocks)| (*tokens > 32, blocks.clone()));
             let found = schedule(&tables, group, warps);
             let expected: Vec<_> = tables.iter().flat_map(|(tokens, blocks)| vec![blocks; *tokens]).collect();
             let mut seen = vec![(Vec::<BlockId>::new(), Vec::new()); expected.len() * group];

@@ -114,12 +114,12 @@ pub struct Weights {
 }
 
 impl Weights {
-    /// The model of [`Architecture::abridged`].
-    pub(crate) fn abridged(&self) -> Self {
-        let architecture = self.architecture.abridged();
+    /// As a model of `architecture`, which may have fewer layers, other windows and no biases.
+    pub(crate) fn abridged(&self, architecture: Architecture) -> Self {
         let mut layers = self.layers[..architecture.layers].to_vec();
         for (index, Layer { mixer: (_, Mixer::Attention(attention)), .. }) in layers.iter_mut().enumerate() {
             attention.window = architecture.window(index).map(|window| window.size);
+            attention.bias *= Address::from(architecture.variant.biases);
         }
         Self { architecture, layers, ..*self }
     }

@@ -21,13 +21,10 @@ impl Transformer {
     pub fn check_sampling(&self, program: &Program, layout: &LoraLayout) -> Result<f64, String> {
         surviving(|| {
             let model = self.abridged();
-            let (abridged, bytes) =
-                (layout.within(&model.architecture), CudaBackend::checked_bytes(&model.architecture));
-            let mut reference = TorchBackend::new(model, abridged, bytes).map_err(|error| error.to_string())?;
-            let checked = self
-                .loaded_weights(program)
-                .and_then(|weights| CudaBackend::check(program, &weights, layout, &mut reference));
-            checked.map_err(|error| error.to_string())
+            let (layout, bytes) = (layout.within(&model.architecture), CudaBackend::checked_bytes(&model.architecture));
+            let weights = model.loaded_weights(program).map_err(|error| error.to_string())?;
+            let mut reference = TorchBackend::new(model, layout.clone(), bytes).map_err(|error| error.to_string())?;
+            CudaBackend::check(program, weights, &layout, &mut reference).map_err(|error| error.to_string())
         })
     }
 

@@ -15,7 +15,8 @@ const HIDDEN: usize = 16;
 fn rows(vocab: usize) -> Vec<Vec<f32>> {
     let eighths = |values: Vec<f32>| values.into_iter().map(|value| (8.0 * value).round() / 8.0).collect();
     let rising = (0..vocab).map(|id| 9.0 * id as f32 / vocab as f32).collect();
-    let strided = noise(3, vocab, 1.0).into_iter().enumerate().map(|(id, x)| x + if id % 32 < 6 { 5.0 } else { 0.0 });
+    let strided =
+        noise(3, vocab, 1.0).into_iter().enumerate().map(|(id, x)| x + if id / 8 % 1024 < 200 { 5.0 } else { 0.0 });
     [noise(1, vocab, 15.0), vec![0.0; vocab], rising, noise(2, vocab, 0.2), strided.collect()].map(eighths).into()
 }
 

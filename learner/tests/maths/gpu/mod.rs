@@ -2,13 +2,14 @@
 
 mod costs;
 mod draws;
+mod families;
 mod sampling;
 mod training;
 
 use serde_json::json;
 use troupe_cuda::{CudaBackend, CudaOptions, Program};
-use troupe_engine::{Engine, Vocabulary};
-use troupe_model::{Checkpoint, LoraLayout, Precision};
+use troupe_engine::{CpuOptions, Engine, Isa, Vocabulary};
+use troupe_model::{Checkpoint, LoraLayout, Precision, Store, int8};
 use troupe_torch::{Hardware, Loading, Transformer};
 
 use crate::support::{Model, device};
@@ -25,6 +26,8 @@ impl Rig {
             [0, 0]
         } else {
             troupe_emulator::install();
+            // Its attention is many small operators, between which a second thread would only spin.
+            tch::set_num_threads(1);
             [troupe_emulator::A100, troupe_emulator::T4]
         };
         let [usual, other] = indices.map(|index| Hardware::cuda(index).unwrap());
@@ -78,20 +81,35 @@ impl Rig {
         model.cuda_backend(&program, layout.clone(), options(checkpoint, blocks)).unwrap()
     }
 
+    /// As an actor with a GPU of its own starts it.
+    pub fn remote(
+        &self,
+        program: &Program,
+        checkpoint: &Checkpoint,
+        layout: &LoraLayout,
+    ) -> troupe_cuda::Result<CudaBackend> {
+        let store = tempfile::tempdir().unwrap();
+        let file = Store::open(store.path().into()).unwrap().quantized(checkpoint).unwrap();
+        let cpu = CpuOptions { threads: 1, kv_cache_bytes: 0, isa: Isa::best() };
+        CudaBackend::from_int8(program, (int8::Model::open(&file.path).unwrap(), layout.clone()), cpu, |_| {
+            options(checkpoint, 200)
+        })
+    }
+
     pub fn engine(&self, checkpoint: &Checkpoint, layout: &LoraLayout, blocks: usize, vocab: usize) -> Engine {
         Engine::start(self.backend(checkpoint, layout, blocks), Vocabulary { size: vocab, stop_ids: Vec::new() })
             .unwrap()
     }
 }
 
-pub fn options(checkpoint: &Checkpoint, blocks: usize) -> CudaOptions {
+fn options(checkpoint: &Checkpoint, blocks: usize) -> CudaOptions {
     let kv_cache_bytes =
         blocks * troupe_engine::BLOCK_TOKENS * CudaBackend::kv_bytes_per_token(checkpoint.architecture());
     CudaOptions { kv_cache_bytes, sequences: troupe_cuda::MAX_SEQUENCES, versions: 1, threads: 2 }
 }
 
 /// The usual test model with these settings, and widths that the kernels take.
-pub fn model(mut settings: serde_json::Value) -> Model {
+fn model(mut settings: serde_json::Value) -> Model {
     settings.as_object_mut().unwrap().entry("intermediate_size").or_insert(json!(104));
     Model::configured(settings, |_| ())
 }
@@ -108,17 +126,35 @@ fn in_nf4(model: &Model) -> Checkpoint {
     Checkpoint::open(model.folder.path()).unwrap().in_nf4()
 }
 
+/// Qwen2.5's first layer has key biases in the hundreds, where bfloat16's steps are whole numbers.
+#[test]
+fn rounding_that_any_16_bit_path_would_suffer_does_not_fail_a_check() {
+    let settings = json!({"model_type": "qwen2", "intermediate_size": 104, "head_dim": 64, "rope_theta": 1e6});
+    let model = Model::configured(settings, |tensors| {
+        for (name, size) in [("k_proj", 300.0), ("q_proj", 30.0)] {
+            let (_, biases) = tensors.get_mut(&format!("model.layers.0.self_attn.{name}.bias")).unwrap();
+            let slowest = biases.iter_mut().enumerate().filter(|(index, _)| index % 32 >= 28);
+            slowest.for_each(|(index, bias)| *bias = size * (index as f32).sin());
+        }
+    });
+    for rig in Rig::all() {
+        let (transformer, program) = rig.load(&model.checkpoint);
+        let remote = rig.remote(&program, &model.checkpoint, &model.layout).map(|_| 0.0).map_err(|error| error.0);
+        let checks = [
+            transformer.check_sampling(&program, &model.layout),
+            transformer.check_training(&program, &model.layout, false),
+            remote,
+        ];
+        eprintln!("{checks:?}");
+        assert!(checks.iter().all(Result::is_ok), "{}: {checks:?}", rig.name());
+    }
+}
+
 #[test]
 fn the_start_up_checks_notice_any_kernel_that_does_nothing() {
     let (Some(rig), model) = (Rig::emulated(), gemma()) else { return };
     let (transformer, program) = rig.load(&in_nf4(&model));
-    let file =
-        troupe_model::Store::open(model.folder.path().join("store")).unwrap().quantized(&model.checkpoint).unwrap();
-    let remote = || {
-        let cpu = troupe_engine::CpuOptions { threads: 1, kv_cache_bytes: 0, isa: troupe_engine::Isa::best() };
-        let sent = (troupe_model::int8::Model::open(&file.path).unwrap(), model.layout.clone());
-        CudaBackend::from_int8(&program, sent, cpu, |_| options(&model.checkpoint, 4)).is_ok()
-    };
+    let remote = || rig.remote(&program, &model.checkpoint, &model.layout).is_ok();
     let passes = || {
         let sampling = transformer.check_sampling(&program, &model.layout).is_ok();
         [sampling, remote(), transformer.check_training(&program, &model.layout, true).is_ok()]

@@ -7,7 +7,7 @@ use troupe_learner::grpo::Trainer;
 
 use super::{Rig, gemma, in_nf4, model};
 use crate::{
-    sampler::{PLAIN, disagreement, load, play_for},
+    sampler::{PLAIN, assert_ratios, disagreement, load, play_for},
     support::*,
 };
 
@@ -32,6 +32,13 @@ async fn versions(engine: &Engine, model: &Model, count: u64) -> (Vec<Policy>, V
         policies.push(load(engine, &model.adapter(seed)).await);
     }
     (policies, (0..count).map(|seed| model.trainer(&model.adapter(seed), |_| ())).collect())
+}
+
+#[tokio::test]
+async fn the_importance_ratio_is_one_under_every_sampling_setting() {
+    let model = model(json!({}));
+    let start = |rig: Rig| (rig.name(), rig.engine(&model.checkpoint, &model.layout, 30, VOCAB));
+    assert_ratios(&model, Rig::all().into_iter().map(start)).await;
 }
 
 #[tokio::test]

@@ -91,7 +91,8 @@ fn the_loss_scale_saves_gradients_that_would_underflow_or_overflow() {
     for (reward, is_lowered) in [(1e-6, false), (1e4, true)] {
         let adapter = Adapter::new(model.layout.clone(), &model.adapter(1), device());
         let tuned = Trainer::new(rig.tuned(&model.checkpoint), adapter, &settings, VOCAB);
-        let episode = |index: u64| on_policy(&exact, episode(&tokens(1, 9), &tokens(2 + index, 5), reward * index as f64));
+        let episode =
+            |index: u64| on_policy(&exact, episode(&tokens(1, 9), &tokens(2 + index, 5), reward * index as f64));
         let groups = [(0..2).map(episode).collect()];
         assert_close("float16", &gradient(&tuned, &groups), &gradient(&exact, &groups), rig.tolerance());
         assert_eq!(tuned.state().loss_scale.unwrap().factor < 65_536.0, is_lowered);

@@ -1,0 +1,40 @@
+//! Each family of models on the GPU's kernels, against transformers, PEFT and bitsandbytes.
+
+use troupe_engine::{Engine, Vocabulary};
+use troupe_torch::Backward;
+
+use super::Rig;
+use crate::{
+    families::{Family, NAMES, TOKENS, VOCAB, assert_sampling},
+    support::assert_close,
+};
+
+#[tokio::test]
+async fn the_sampler_has_transformers_probabilities_on_the_learner_s_weights_and_on_those_sent() {
+    assert_sampling(|Family { name, checkpoint, layout, .. }| {
+        let engines = |rig: Rig| {
+            let remote = rig.remote(&rig.program(checkpoint), checkpoint, layout).unwrap();
+            let remote = Engine::start(remote, Vocabulary { size: VOCAB, stop_ids: Vec::new() }).unwrap();
+            let (name, embedded) = (format!("{name} on {}", rig.name()), rig.engine(checkpoint, layout, 200, VOCAB));
+            [(format!("{name}, from int8"), remote, 0.07), (name, embedded, rig.sampling_bound())]
+        };
+        Rig::all().into_iter().flat_map(engines).collect()
+    })
+    .await;
+}
+
+#[test]
+fn the_pass_gives_peft_s_gradient_and_both_checks_pass() {
+    for (family, rig) in NAMES.into_iter().flat_map(|name| Rig::all().into_iter().map(|rig| (Family::read(name), rig)))
+    {
+        let name = format!("{} on {}", family.name, rig.name());
+        let (log_probs, gradient) = family.differentiate(&rig.tuned(&family.checkpoint), Backward::default());
+        assert_close(&name, &log_probs, &family.expected("log_probs", &[TOKENS - 1]), rig.tolerance());
+        assert_close(&name, &gradient, &family.expected_gradient(), rig.tolerance());
+        let (model, program) = rig.load(&family.checkpoint);
+        let checks =
+            [model.check_sampling(&program, &family.layout), model.check_training(&program, &family.layout, false)];
+        assert!(checks.iter().all(Result::is_ok), "{name}: {checks:?}");
+        eprintln!("{name}: {checks:?}");
+    }
+}
