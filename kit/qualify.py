@@ -9,6 +9,7 @@ import argparse
 import hashlib
 import json
 import os
+import re
 import signal
 import sys
 import tempfile
@@ -64,7 +65,7 @@ def gist(message: str) -> str:
     """The one line that best says what went wrong."""
     lines = [line.strip() for line in message.splitlines() if line.strip()]
     telling = [line for line in lines[1:] if "error" in line.lower() or "FAILED" in line]
-    return (telling[-1] if telling else lines[0])[-200:]
+    return (telling[-1] if telling else re.sub("^`.*`", "it", lines[0]).rstrip(":"))[-200:]
 
 
 def attempt(part: Part, kit: Kit, log: Path, result: Path) -> None:
