@@ -17,7 +17,8 @@ const PLAIN: &str = "takes the plain path";
 
 fn emulated(folder: &Folder, name: &str, args: &str) -> Command {
     let mut command = folder.command(name, args);
-    command.env("LD_LIBRARY_PATH", troupe_emulator::folder());
+    let inherited = env::var("LD_LIBRARY_PATH").map(|path| format!(":{path}")).unwrap_or_default();
+    command.env("LD_LIBRARY_PATH", format!("{}{inherited}", troupe_emulator::folder().display()));
     command
 }
 
@@ -26,7 +27,7 @@ fn on_device(folder: &Folder, name: &str, index: usize, args: &str) -> Process {
     if env::var("TEST_DEVICE").as_deref() != Ok("cuda") {
         return Process::spawn(&mut emulated(folder, name, &args.replace("{device}", &format!("cuda:{index}"))));
     }
-    let inherited = env::vars().filter(|(name, _)| name == "LD_LIBRARY_PATH" || name.contains("CUD"));
+    let inherited = env::vars().filter(|(name, _)| name.contains("CUD"));
     Process::spawn(folder.command(name, &args.replace("{device}", "cuda")).envs(inherited))
 }
 

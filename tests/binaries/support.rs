@@ -141,6 +141,8 @@ impl Folder {
         let mut command = Command::new(binary(name));
         command.args(args.split_whitespace()).current_dir(self.0.path()).env_clear();
         command.env("XDG_CACHE_HOME", self.path(&format!("{name}-cache"))).env("HF_HUB_OFFLINE", "1");
+        // The GPU kit's learner finds libtorch no other way.
+        command.envs(env::vars_os().filter(|(name, _)| name == "LD_LIBRARY_PATH"));
         command
     }
 
