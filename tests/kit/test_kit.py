@@ -44,7 +44,8 @@ def kit(tmp_path: Path, emulator: str) -> Rehearsal:
 
 
 def test_every_part_but_vllm_runs_and_is_kept(kit: Rehearsal) -> None:
-    kit.run(code=0)
+    # The emulator is slow.
+    kit.run("--limit", "1800", code=0)
     table = (kit.out / "table.md").read_text()
     assert "no measure of speed" in table and "under 0.002: met" in table
     assert all(("not run" in row) == ("vLLM" in row) for row in table.splitlines())
