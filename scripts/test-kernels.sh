@@ -7,5 +7,10 @@ libraries=$("$1" -c 'import sysconfig; print(sysconfig.get_path("platlib"))')/nv
 # The whole workspace is named so that features, and so the builds, are those of `make test`.
 tests() { scripts/cargo.sh test --release --locked --workspace "$@"; }
 
-LD_LIBRARY_PATH=$libraries tests --test compile -- --ignored
-tests --test maths --test binaries -- gpu::
+tests --test compile --test maths --test binaries --no-run
+# The emulator runs one kernel at a time in a process, so these are two lanes.
+tests --test maths -- gpu:: &
+status=0
+{ LD_LIBRARY_PATH=$libraries tests --test compile -- --ignored && tests --test binaries -- gpu::; } || status=$?
+wait $!
+exit $status

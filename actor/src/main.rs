@@ -30,10 +30,10 @@ struct Args {
     /// Threads for the engine [default: every core that the process may use]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
-    /// Episodes to play at once [default: 64, or what a GPU holds]
+    /// Episodes to play at once [default: 64, or on the CUDA kernels what the GPU holds]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     episodes: Option<u32>,
-    /// The most memory for keys and values [default: 2048, or what a GPU holds]
+    /// The most memory for keys and values [default: 2048, or on the CUDA kernels what the GPU holds]
     #[arg(long, value_name = "MIB", value_parser = value_parser!(u32).range(1..))]
     kv_cache_mib: Option<u32>,
     /// The instruction set: portable, avx2, avx-vnni, avx512, avx512-vnni or neon-dotprod [default: the fastest that this CPU has]

@@ -59,7 +59,7 @@ impl Compute {
         let (Loaded { model, training, .. }, plan) = self.load(base)?;
         let limits = plan.limits();
         let Some(program) = training else { return Ok((model, limits)) };
-        info!("training with Troupe's CUDA kernels, in micro-batches of up to {} tokens", limits.tokens);
+        info!("training with Troupe's CUDA kernels");
         Ok((model.tuned(&program)?, limits))
     }
 
@@ -100,6 +100,7 @@ impl Compute {
         let Loaded { model, training, sampling } = slot.insert(loaded);
         let plan = plan(base, &self.settings, &self.hardware, self.guest);
         let plan = plan.taking(model.is_quantized(), training.is_some(), sampling.is_some());
+        plan.summary().iter().filter(|_| is_new).for_each(|summary| info!("{summary}"));
         plan.warnings().iter().filter(|_| is_new).for_each(|warning| warn!("{warning}"));
         Ok((Loaded { model: model.share(), training: training.clone(), sampling: sampling.clone() }, plan))
     }
@@ -159,7 +160,7 @@ fn checked(
     });
     let complain = |reason: &String| {
         warn!(
-            "{work} takes the plain path, which is several times slower, and not Troupe's CUDA kernels: {reason}. \
+            "{work} takes the plain path, and not Troupe's CUDA kernels: {reason}. \
              To take it without trying them, set {setting} = \"torch\""
         );
     };

@@ -43,6 +43,12 @@ impl Options {
     pub(crate) fn local_actors(&self) -> usize {
         self.local_actors.map_or(usize::from(self.bind.is_none()), usize::from)
     }
+
+    /// `settings` with their staleness. Where learner and actor share the device, overlapping them gains nothing.
+    pub(crate) fn with_staleness(&self, mut settings: Settings, guest: Guest) -> Settings {
+        settings.train.max_staleness.get_or_insert(if self.bind.is_some() || guest == Guest::Nobody { 4 } else { 0 });
+        settings
+    }
 }
 
 /// Whose replies are scored.
@@ -89,6 +95,7 @@ impl Setup {
         let (description, hosted) = runtime.block_on(environment::describe(run, &credentials))?;
         let curriculum = Curriculum::new(run, &description)?;
         let listener = runtime.block_on(door.listen(options.bind.as_deref().unwrap_or(LOOPBACK), options.insecure))?;
+        let mut settings = options.with_staleness(run.settings.clone(), guest);
         let subject = match run.settings.model.kind {
             ModelKind::Tabular if description.choices.is_empty() => {
                 bail!(run.error(
@@ -100,12 +107,11 @@ impl Setup {
             ModelKind::Tabular => Subject::Tabular,
             ModelKind::Language => {
                 let base = BaseModel::open(run, serves_remote || !guest.shares_weights())?;
-                let compute = Compute::new(&base, &run.settings, &hardware, guest);
+                let compute = Compute::new(&base, &settings, &hardware, guest);
                 Subject::Language(Box::new(base), Box::new(compute))
             }
         };
 
-        let mut settings = run.settings.clone();
         settings.device = hardware.gpu.as_ref().map_or(settings::Device::Cpu, |gpu| settings::Device::Cuda(gpu.index));
         // What a GPU holds is left open, since it depends on what else is on that GPU when the run starts.
         if hardware.gpu.is_none() {
@@ -114,8 +120,6 @@ impl Setup {
             settings.actor.kv_cache_mib.get_or_insert(settings::CPU_KV_CACHE_MIB);
         }
         settings.threads.get_or_insert_with(troupe_service::process::cores);
-        // Where learner and actor share the device, overlapping them gains nothing.
-        settings.train.max_staleness.get_or_insert(if serves_remote || guest == Guest::Nobody { 4 } else { 0 });
         // A greedy tabular policy would repeat one reply for ever.
         let tabular = settings.model.kind == ModelKind::Tabular;
         settings.eval.temperature.get_or_insert(if tabular { settings.sampling.temperature } else { 0.0 });

@@ -11,8 +11,8 @@ use crate::{
 pub const COMPARED_BLOCKS: usize = 5;
 /// On SmolLM2 and on each family's test model, bfloat16 against libtorch or against int8 stays under half of it.
 const TOLERANCE: f64 = 0.06;
-/// It ends inside its second block, so that the first is shared and the second copied.
-const PROMPT: usize = 37;
+/// It ends inside its third block, so that two are shared and one copied, and passes a product's tile of 64 tokens.
+const PROMPT: usize = 69;
 /// The second pass of one size is the first to replay a graph.
 const DECODED: usize = 3;
 /// Temperatures are multiples of the logits' spread. A peaked distribution would give a log-probability near 0 whatever
@@ -40,12 +40,12 @@ pub fn compare(
     let mask = vec![0x4924_9249; vocab.div_ceil(32)];
     let span = |tokens, start, blocks: &'static [usize], adapter| Span { tokens, start, blocks, adapter, logits: true };
     let prefill = Batch {
-        spans: vec![span(&text[..5], 0, &[2], 1), span(&text[..PROMPT], 0, &[3, 0], 0)],
-        copies: &[BlockCopy { from: 0, to: 4, tokens: PROMPT - crate::BLOCK_TOKENS }],
+        spans: vec![span(&text[..5], 0, &[2], 1), span(&text[..PROMPT], 0, &[3, 1, 0], 0)],
+        copies: &[BlockCopy { from: 0, to: 4, tokens: PROMPT % crate::BLOCK_TOKENS }],
     };
     let decode = |step: usize| {
         let token = |index: usize| &text[PROMPT + 3 * step + index..][..1];
-        let twins = [span(token(0), PROMPT + step, &[3, 4], 0), span(token(1), PROMPT + step, &[3, 0], 0)];
+        let twins = [span(token(0), PROMPT + step, &[3, 1, 4], 0), span(token(1), PROMPT + step, &[3, 1, 0], 0)];
         Batch { spans: [span(token(2), 5 + step, &[2], 1)].into_iter().chain(twins).collect(), copies: &[] }
     };
 

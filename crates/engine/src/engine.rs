@@ -53,7 +53,7 @@ impl Drop for Loaded {
     }
 }
 
-/// Generates replies for any number of callers, batched together. Its thread ends with the last clone.
+/// Generates replies for any number of callers, batched together. Dropping the last clone waits for its thread to end.
 #[derive(Clone, Debug)]
 pub struct Engine {
     // Every caller awaits its answer, so callers bound this queue.
@@ -61,6 +61,18 @@ pub struct Engine {
     adapter_parameters: usize,
     tokens: usize,
     meter: Arc<Meter>,
+    // After `commands`, so that the thread has been told to end by the time that the last clone waits for it.
+    _thread: Arc<Joined>,
+}
+
+/// Otherwise a process could exit, and unload CUDA, while the backend is still being dropped.
+#[derive(Debug)]
+struct Joined(Option<thread::JoinHandle<()>>);
+
+impl Drop for Joined {
+    fn drop(&mut self) {
+        drop(self.0.take().map(thread::JoinHandle::join));
+    }
 }
 
 impl Engine {
@@ -73,12 +85,12 @@ impl Engine {
         let tokens = backend.blocks() * BLOCK_TOKENS;
         let meter = Arc::<Meter>::default();
         let metered = Arc::clone(&meter);
-        thread::Builder::new().name("engine".into()).spawn(move || {
+        let thread = thread::Builder::new().name("engine".into()).spawn(move || {
             if let Err(error) = run(scheduler, backend, inbox, &metered) {
                 tracing::error!("the engine failed: {error}");
             }
         })?;
-        Ok(Self { commands, adapter_parameters, tokens, meter })
+        Ok(Self { commands, adapter_parameters, tokens, meter, _thread: Arc::new(Joined(Some(thread))) })
     }
 
     /// See [`Backend::adapter_parameters`].

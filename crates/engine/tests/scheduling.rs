@@ -264,6 +264,62 @@ impl Constraint for Form {
     }
 }
 
+/// Writes down what it is asked, as a backend and as a constraint.
+#[derive(Clone, Default)]
+struct Witness(Arc<Mutex<String>>);
+
+impl Backend for Witness {
+    fn blocks(&self) -> usize {
+        9
+    }
+
+    fn vocab(&self) -> usize {
+        VOCAB
+    }
+
+    fn load_adapter(&mut self, _: AdapterId, _: &[bf16]) -> Result<(), EngineError> {
+        Ok(())
+    }
+
+    fn unload_adapter(&mut self, _: AdapterId) {}
+
+    fn forward(&mut self, _: &Batch) -> Result<(), EngineError> {
+        *self.0.lock().unwrap() += "forward ";
+        Ok(())
+    }
+
+    fn draw(&mut self, vocab: usize, choices: &[Choice]) -> Result<Vec<Option<Draw>>, EngineError> {
+        *self.0.lock().unwrap() += "draw ";
+        Ok(Logits { values: &[0.0; VOCAB], stride: 0 }.draw(vocab, choices))
+    }
+}
+
+impl Constraint for Witness {
+    fn forced(&mut self) -> Result<Vec<u32>, String> {
+        Ok(Vec::new())
+    }
+
+    fn allowed(&mut self) -> Result<Vec<u32>, String> {
+        *self.0.lock().unwrap() += "mask ";
+        Ok(vec![0b100])
+    }
+
+    fn consume(&mut self, _: u32) -> Result<(), String> {
+        Ok(())
+    }
+}
+
+#[tokio::test]
+async fn masks_are_built_after_a_pass_is_started_and_before_it_is_waited_for() {
+    let witness = Witness::default();
+    let engine = Engine::start(witness.clone(), Vocabulary { size: VOCAB, stop_ids: Vec::new() }).unwrap();
+    let request = request(&engine.load([bf16::ZERO]).await.unwrap(), &[1], 2);
+    assert_eq!(engine.generate_within(request, Some(Box::new(witness.clone()))).await.unwrap().ids, [2, 2]);
+    assert_eq!(*witness.0.lock().unwrap(), "forward mask draw ".repeat(2));
+    drop(engine);
+    assert_eq!(Arc::strong_count(&witness.0), 1, "the backend is gone once the engine is");
+}
+
 #[tokio::test]
 async fn forced_tokens_cost_no_pass_and_are_context_for_the_next_choice() {
     let rig = Rig::new(10);

@@ -166,10 +166,10 @@ table! {
         /// Replacements for each slot, under `refill`. The last group is kept even if it is uniform.
         max_refills: u32 = 4,
         /// Distinct tokens in one forward pass. It sets peak memory and never changes the gradient. A longer sequence
-        /// runs alone, and on a CPU a long shared prompt [stretches it](gpus.md#memory).
+        /// runs alone, and a long shared prompt may [stretch it](gpus.md#memory).
         /// Default: 1024, or what a GPU holds.
         micro_batch_tokens: Option<usize> = None,
-        /// Compute activations again in place of keeping them. `auto` does so [when it must](gpus.md#memory).
+        /// Compute activations again in place of keeping them. `auto` does so [when memory is short](gpus.md#memory).
         activation_checkpointing: Switch = Switch::Auto,
         /// On a GPU, `auto` trains with [Troupe's CUDA kernels](gpus.md#the-learner) if they pass their check, and
         /// `torch` with libtorch alone.

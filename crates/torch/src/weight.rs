@@ -1,5 +1,7 @@
 //! Frozen weights on the device.
 
+use std::iter::repeat_n;
+
 use tch::{Device, Kind, Tensor};
 use troupe_model::{Precision, TensorData, Weight, nf4};
 
@@ -36,9 +38,12 @@ impl Frozen {
         let dense = |data: &TensorData| Self::Dense(upload(data, &shape, device).to_kind(computed));
         match weight {
             Weight::Dense(data) => dense(&data),
-            Weight::Nf4(matrix) if matrix.block == nf4::BLOCK && columns.is_multiple_of(nf4::BLOCK) => {
+            Weight::Nf4(matrix) if matrix.block.is_multiple_of(nf4::BLOCK) && columns.is_multiple_of(nf4::BLOCK) => {
                 let by_row = |values: Tensor| values.view([rows as i64, -1]).to(device);
-                let (codes, scales) = (Tensor::from_slice(&matrix.codes), Tensor::from_slice(&matrix.scales.to_f32()));
+                let repeated =
+                    matrix.scales.to_f32().into_iter().flat_map(|scale| repeat_n(scale, matrix.block / nf4::BLOCK));
+                let scales: Vec<_> = repeated.take(matrix.count / nf4::BLOCK).collect();
+                let (codes, scales) = (Tensor::from_slice(&matrix.codes), Tensor::from_slice(&scales));
                 Self::Nf4 { codes: by_row(codes), scales: by_row(scales), computed }
             }
             // The kernels need rows of whole blocks, which every published model has.
@@ -100,6 +105,24 @@ impl Frozen {
             &Self::Nf4 { ref codes, ref scales, computed } => {
                 Self::Nf4 { codes: each(codes), scales: each(scales), computed }
             }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nf4_keeps_its_values_in_blocks_of_any_size_and_stays_packed_in_whole_ones() {
+        for (block, packed) in [(32, false), (64, true), (256, true)] {
+            let (count, scales) = (3 * 128, (1..=384usize.div_ceil(block)).map(|scale| scale as f32).collect());
+            let matrix = nf4::Matrix { count, codes: (0..192).collect(), block, scales: nf4::Scales::Plain(scales) };
+            let frozen = Frozen::new(Weight::Nf4(Box::new(matrix.clone())), [3, 128], Kind::Float, Device::Cpu);
+            assert_eq!(
+                (matches!(frozen, Frozen::Nf4 { .. }), crate::to_vec(&frozen.dense())),
+                (packed, matrix.to_f32())
+            );
         }
     }
 }

@@ -11,6 +11,8 @@ const CPU_ALLOWANCE: usize = 2 << 30;
 pub struct Limits {
     /// Its distinct tokens.
     pub tokens: usize,
+    /// What a long shared prompt may stretch that to on a GPU.
+    pub most: usize,
     /// The bytes that a GPU has free for its activations.
     pub room: Option<usize>,
 }

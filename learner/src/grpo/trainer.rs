@@ -101,7 +101,7 @@ pub struct Trainer {
     adapter: Adapter,
     optimizer: AdamW,
     settings: Settings,
-    micro_batch_tokens: usize,
+    limits: Limits,
 }
 
 impl Trainer {
@@ -110,8 +110,9 @@ impl Trainer {
         let distribution = Distribution { temperature: settings.sampling.temperature, vocab };
         let frozen =
             Differentiator::new(model, distribution, Checkpointing::new(settings.train.activation_checkpointing, None));
-        let micro_batch_tokens = settings.train.micro_batch_tokens.unwrap_or(CPU_MICRO_BATCH_TOKENS);
-        Self { frozen, optimizer: AdamW::new(adapter.flat()), adapter, settings: settings.clone(), micro_batch_tokens }
+        let tokens = settings.train.micro_batch_tokens.unwrap_or(CPU_MICRO_BATCH_TOKENS);
+        let limits = Limits { tokens, most: tokens, room: None };
+        Self { frozen, optimizer: AdamW::new(adapter.flat()), adapter, settings: settings.clone(), limits }
     }
 
     /// Measures the KL term against the model with `reference`, if there is one, rather than against the base model.
@@ -123,9 +124,9 @@ impl Trainer {
 
     /// Takes these in place of a CPU's.
     #[must_use]
-    pub fn with_limits(self, Limits { tokens, room }: Limits) -> Self {
-        self.frozen.checkpointing.set(Checkpointing::new(self.settings.train.activation_checkpointing, room));
-        Self { micro_batch_tokens: tokens, ..self }
+    pub fn with_limits(self, limits: Limits) -> Self {
+        self.frozen.checkpointing.set(Checkpointing::new(self.settings.train.activation_checkpointing, limits.room));
+        Self { limits, ..self }
     }
 
     /// Makes a step fail before its next micro-batch once `stop` is cancelled.
@@ -249,9 +250,9 @@ impl Trainer {
         });
         let positions = self.frozen.model.architecture().max_positions;
         let context = sampling.max_context.map_or(positions, |tokens| tokens as usize);
-        // One episode alone may need the whole context. But libtorch's attention copies a prompt's keys for every branch.
-        let most = if self.frozen.model.trains_on_kernels(lora.dropout) { context } else { 0 };
-        let batches = pack(samples.collect(), self.micro_batch_tokens, most);
+        // One episode alone may need the whole context. But autograd copies a prompt's keys for every branch.
+        let most = if self.frozen.model.trains_on_kernels(lora.dropout) { context } else { self.limits.most };
+        let batches = pack(samples.collect(), self.limits.tokens, most);
         Prepared { batches, advantages, uniform, skips_uniform }
     }
 
@@ -262,7 +263,7 @@ impl Trainer {
             adapter: &self.adapter,
             old,
             updates: self.optimizer.updates,
-            budget: self.micro_batch_tokens,
+            budget: self.limits.tokens,
         };
         self.frozen.gradient(&prepared.batches, inputs)
     }

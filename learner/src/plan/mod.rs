@@ -1,8 +1,10 @@
 //! What a run will take of a device's memory, from `config.json` alone.
 
 mod report;
+#[cfg(test)]
+mod tests;
 
-use troupe_cuda::{CudaBackend, MAX_SEQUENCES, Program};
+use troupe_cuda::{CudaBackend, MAX_SEQUENCES, Program, usual_episodes};
 use troupe_engine::BLOCK_TOKENS;
 use troupe_model::{Config, LoraLayout, Precision, int8};
 use troupe_service::{
@@ -14,8 +16,9 @@ use troupe_torch::memory::{Footprint, kv_bytes_per_token};
 pub use self::report::{Gpu, print};
 use crate::grpo::{Checkpointing, Limits};
 
-/// The length of episode that is planned for if `sampling.max_context` is not set.
+/// The length of episode that is planned for if `sampling.max_context` is not set, or else a prompt and a longer reply.
 const USUAL_EPISODE: usize = 4096;
+const USUAL_PROMPT: usize = 1024;
 /// The CUDA context and its libraries' work spaces, or on a CPU libtorch's own code.
 const GPU_RUNTIME: usize = 700 << 20;
 const CPU_RUNTIME: usize = 300 << 20;
@@ -120,22 +123,44 @@ impl<'a> Plan<'a> {
 
     /// How large the learner's micro-batches may be.
     pub fn limits(&self) -> Limits {
-        Limits { tokens: self.footprint.budget, room: self.room() }
+        let (tokens, stretches) =
+            (self.footprint.budget, self.footprint.tuned && self.settings.train.micro_batch_tokens.is_none());
+        let checkpointing = self.settings.train.activation_checkpointing != Switch::Off;
+        Limits { tokens, most: if stretches { self.largest(checkpointing) } else { tokens }, room: self.room() }
     }
 
-    /// The guest's bytes for keys and values. On a GPU that is a third of what is free, if a micro-batch still fits.
+    /// The guest's bytes for keys and values. On a GPU that is a third of what is free. It gives way to a size that
+    /// the user has set, if that then fits, but not to an episode that is only assumed.
     pub fn kv_cache(&self) -> usize {
-        let chosen = self.settings.actor.kv_cache_mib;
-        let Some(free) = self.free().filter(|_| chosen.is_none()) else {
-            return (chosen.unwrap_or(settings::CPU_KV_CACHE_MIB) as usize) << 20;
+        let Settings { actor, train, sampling, .. } = self.settings;
+        let Some(free) = self.free().filter(|_| actor.kv_cache_mib.is_none()) else {
+            return (actor.kv_cache_mib.unwrap_or(settings::CPU_KV_CACHE_MIB) as usize) << 20;
         };
-        let tokens = self.episode().max(self.settings.train.micro_batch_tokens.unwrap_or(0));
-        let checkpointing = self.settings.train.activation_checkpointing != Switch::Off;
-        let least_budget = self.settings.train.micro_batch_tokens.unwrap_or(STEP);
-        let needed = Footprint { budget: least_budget, ..self.footprint }.activations(tokens, checkpointing);
-        // The engine keeps two blocks spare.
-        let episode = (self.episode() + 3 * BLOCK_TOKENS) * self.kv_bytes_per_token();
-        (free / 3).min(free.saturating_sub(needed)).clamp(episode, MAX_SEQUENCES * episode)
+        let budget = train.micro_batch_tokens.unwrap_or(STEP);
+        let tokens = budget.max(sampling.max_context.unwrap_or(0) as usize);
+        let needed =
+            Footprint { budget, ..self.footprint }.activations(tokens, train.activation_checkpointing != Switch::Off);
+        let least = self.least_kv_cache();
+        let left = free.checked_sub(needed).filter(|&left| left >= least).unwrap_or(free);
+        left.min(free / 3).clamp(least, MAX_SEQUENCES * least)
+    }
+
+    /// One episode's, and the blocks that the engine keeps spare.
+    fn least_kv_cache(&self) -> usize {
+        (self.episode() + 3 * BLOCK_TOKENS) * self.kv_bytes_per_token()
+    }
+
+    /// How a GPU is used, for people.
+    pub fn summary(&self) -> Option<String> {
+        self.memory?;
+        let tokens = self.footprint.budget;
+        let kept = if self.checkpointing().applies(&self.footprint, tokens) { ", checkpointed" } else { "" };
+        let episodes = self.settings.actor.episodes.map_or(usual_episodes(self.kv_tokens()), |count| count as usize);
+        let playing = format!(", and {episodes} episodes play at once");
+        Some(format!(
+            "micro-batches are of up to {tokens} tokens{kept}{}",
+            if self.guest.shares_weights() { &playing } else { "" }
+        ))
     }
 
     /// The most that the guest decodes at once.
@@ -144,31 +169,31 @@ impl<'a> Plan<'a> {
         self.settings.actor.episodes.map_or(usual, |episodes| episodes as usize)
     }
 
-    /// The adapters that the guest holds at once.
+    /// The adapters that the guest keeps room for. Any more are allocated as they come.
     pub fn versions(&self) -> usize {
-        self.settings.train.max_staleness.unwrap_or(0).min(MAX_SEQUENCES as u64) as usize + 2
+        self.settings.train.max_staleness.unwrap_or(0).min(8) as usize + 2
     }
 
     /// The largest micro-batch that a GPU runs whole, or else checkpointed.
     fn usual_budget(&self) -> usize {
-        let Some(room) = self.room() else { return settings::CPU_MICRO_BATCH_TOKENS };
-        let largest = |checkpointing| {
-            let fits = |&tokens: &usize| {
-                Footprint { budget: tokens, ..self.footprint }.activations(tokens, checkpointing) <= room
-            };
-            (STEP..=MOST_TOKENS[usize::from(self.footprint.tuned)])
-                .step_by(STEP)
-                .take_while(fits)
-                .last()
-                .unwrap_or(STEP)
-        };
-        let whole = largest(false);
-        let rule = self.checkpointing();
-        if rule.switch == Switch::Off || whole >= BUSY_TOKENS && !rule.applies(&self.footprint, 1) {
-            whole
-        } else {
-            largest(true)
+        let (whole, rule) = (self.largest(false), self.checkpointing());
+        match self.memory {
+            None => settings::CPU_MICRO_BATCH_TOKENS,
+            _ if rule.switch == Switch::Off || whole >= BUSY_TOKENS && !rule.applies(&self.footprint, 1) => whole,
+            _ => self.largest(true),
         }
+    }
+
+    /// The largest that fits a GPU, and leaves an episode no less room. On the plain path it decides that one's masks.
+    fn largest(&self, checkpointing: bool) -> usize {
+        let room = self.room().unwrap_or(0);
+        let takes =
+            |budget, tokens, checkpointing| Footprint { budget, ..self.footprint }.activations(tokens, checkpointing);
+        let [episode, least] = [self.episode(), takes(STEP, self.episode(), true)];
+        let fits = |&budget: &usize| {
+            takes(budget, budget, checkpointing) <= room && takes(budget, episode, true) <= room.max(least)
+        };
+        (STEP..=MOST_TOKENS[usize::from(self.footprint.tuned)]).step_by(STEP).take_while(fits).last().unwrap_or(STEP)
     }
 
     /// What a GPU has for the KV cache and the activations.
@@ -192,7 +217,9 @@ impl<'a> Plan<'a> {
     }
 
     fn episode(&self) -> usize {
-        let usual = USUAL_EPISODE.min(self.footprint.architecture.max_positions);
+        let usual = USUAL_EPISODE
+            .max(USUAL_PROMPT + self.settings.sampling.max_new_tokens as usize)
+            .min(self.footprint.architecture.max_positions);
         self.settings.sampling.max_context.map_or(usual, |tokens| tokens as usize)
     }
 
@@ -204,7 +231,8 @@ impl<'a> Plan<'a> {
     fn parts(&self, tokens: usize) -> Vec<(&'static str, usize)> {
         let mut parts = self.fixed_parts();
         let kv_cache = (self.guest != Guest::Nobody).then(|| ("KV cache", self.kv_cache()));
-        let activations = ("Activations", self.checkpointing().peak(&self.footprint, tokens));
+        let peak = |tokens| self.checkpointing().peak(&self.footprint, tokens);
+        let activations = ("Activations", peak(tokens).max(peak(tokens.min(self.footprint.budget))));
         parts.splice(2..2, [activations].into_iter().chain(kv_cache));
         parts
     }

@@ -61,7 +61,8 @@ pub fn print(run: &RunFile, options: &Options, gpu: Gpu) -> anyhow::Result<()> {
     let gpu = gpu.specification();
     let guest = Guest::of(&run.settings, gpu.is_some(), options.local_actors());
     let capacity = gpu.as_ref().map(|gpu| Capacity { memory: gpu.mebibytes << 20, capability: gpu.capability });
-    let plan = Plan::new(&run.settings, (&config, &start.layout), capacity, guest);
+    let settings = options.with_staleness(run.settings.clone(), guest);
+    let plan = Plan::new(&settings, (&config, &start.layout), capacity, guest);
 
     let weights = match (plan.footprint.quantized, config.nf4 || run.settings.model.quantization != Quantization::None)
     {
@@ -84,6 +85,7 @@ fn describe_memory(plan: &Plan, text: &mut String) -> std::fmt::Result {
     let (tokens, episode) = (plan.tokens(), plan.episode());
     for (name, bytes) in plan.parts(tokens).into_iter().chain([("Total", plan.total(tokens))]) {
         let remark = match (name, plan.memory) {
+            ("Activations", Some(_)) => String::new(),
             ("Activations", _) if plan.checkpointing().applies(&plan.footprint, tokens) => {
                 format!("  {tokens} tokens, checkpointed")
             }
@@ -95,26 +97,28 @@ fn describe_memory(plan: &Plan, text: &mut String) -> std::fmt::Result {
         writeln!(text, "  {name:<22}{:>7.2} GiB{remark}", gibibytes(bytes))?;
     }
     writeln!(text)?;
+    plan.summary().iter().try_for_each(|summary| writeln!(text, "As set, {summary}."))?;
     if plan.settings.sampling.max_context.is_none() {
         writeln!(text, "sampling.max_context is not set, so this assumes episodes of up to {episode} tokens.")?;
     }
     plan.warnings().iter().try_for_each(|warning| writeln!(text, "{warning}"))?;
+    let lower_cache = if plan.kv_cache() > plan.least_kv_cache() { ", or lower actor.kv_cache_mib" } else { "" };
     match (plan.fits(tokens), plan.budget()) {
         (None, _) => Ok(()),
         (Some(true), budget) => writeln!(
             text,
-            "It fits. train.micro_batch_tokens can be up to {}, or one episode up to {} tokens.",
+            "It fits. train.micro_batch_tokens can be up to {} with checkpointing, or one episode up to {} tokens.",
             budget.unwrap_or(0).max(plan.footprint.budget),
             plan.longest().unwrap_or(0).max(tokens).min(plan.footprint.architecture.max_positions)
         ),
         (Some(false), Some(budget)) => writeln!(
             text,
-            "It does not fit. Set train.micro_batch_tokens and sampling.max_context to {budget} or less, or lower actor.kv_cache_mib."
+            "It does not fit. Set train.micro_batch_tokens and sampling.max_context to {budget} or less{lower_cache}."
         ),
         (Some(false), None) if plan.footprint.quantized => {
             writeln!(
                 text,
-                "It does not fit. Lower actor.kv_cache_mib, sample elsewhere with --bind, or choose a smaller model."
+                "It does not fit. Lower lora.rank or sampling.max_context, sample elsewhere with --bind, or choose a smaller model{lower_cache}."
             )
         }
         (Some(false), None) => {
@@ -128,7 +132,7 @@ fn describe_feeding(plan: &Plan, gpu: &Specification, text: &mut String) -> std:
     let architecture = plan.footprint.architecture;
     let forward = 2.0 * architecture.matrices().map(|(_, [rows, columns])| rows * columns).sum::<usize>() as f64;
     // The backward pass skips the frozen weights' gradients, so it costs as much as a forward one.
-    let passes = if plan.checkpointing().applies(&plan.footprint, plan.tokens()) { 3.0 } else { 2.0 };
+    let passes = if plan.checkpointing().applies(&plan.footprint, plan.footprint.budget) { 3.0 } else { 2.0 };
     let rate = UTILIZATION * gpu.teraflops * 1e12 / (passes * forward);
     writeln!(
         text,

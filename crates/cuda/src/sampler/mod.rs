@@ -242,9 +242,7 @@ impl Backend for CudaBackend {
                 Ok(graph) => (_, *failed_recordings) = (graphs.insert(plan.sizes, graph), 0),
                 Err(error) => {
                     *failed_recordings += 1;
-                    warn!(
-                        "cannot record a decode step, so its kernels are launched one by one, which is slower: {error}"
-                    );
+                    warn!("cannot record a decode step, so its kernels are launched one by one: {error}");
                 }
             }
         }

@@ -1,6 +1,7 @@
 //! Cuts a pass's attention into tasks for warps.
 //!
-//! Sequences that decode on the same blocks are rows of the same tasks, so those blocks are read once for all of them.
+//! Sequences that decode on the same blocks are rows of the same tasks, and a block's tasks are neighbours that run at
+//! once. So it comes from memory once for all of them, and from the GPU's caches for every further 16 rows.
 //! Long runs of blocks are cut into parts, so that a few sequences still fill the GPU.
 
 use std::ops::Range;
@@ -177,9 +178,13 @@ mod tests {
     }
 
     #[test]
-    fn a_group_reads_its_prompt_once() {
+    fn a_group_reads_its_prompt_once_for_every_sixteen_query_heads_and_in_neighbouring_warps() {
         let episode = |index: usize| (1, (0..64).chain([100 + index]).collect());
-        let found = schedule(&(0..8).map(episode).collect::<Vec<_>>(), 2, 100);
-        assert_eq!(found.tasks.iter().map(|task| task.blocks.len()).sum::<usize>(), 64 + 8);
+        for (group, reads) in [(2, 1), (6, 3), (7, 4)] {
+            let found = schedule(&(0..8).map(episode).collect::<Vec<_>>(), group, 100);
+            assert_eq!(found.tasks.iter().map(|task| task.blocks.len()).sum::<usize>(), 64 * reads + 8);
+            assert_eq!(found.tasks.chunk_by(|a, b| a.table == b.table).next().unwrap().len(), reads);
+            assert_eq!(found.tables.len(), 64 + 8);
+        }
     }
 }

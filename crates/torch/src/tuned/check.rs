@@ -15,6 +15,8 @@ const NO_DROPOUT: f64 = 1e-12;
 /// How many times further from float32 the tuned pass may be than libtorch's own in the same 16 bits. Some models, such
 /// as Qwen2.5 with its large key biases, lose much to rounding either way.
 const MARGIN: f32 = 3.0;
+/// The most that is allowed in the last block, which runs the same kernels, so that a noisy first one excuses nothing.
+const CEILING: f32 = 0.5;
 
 impl Transformer {
     /// Whether [`Self::cuda_backend`] draws what libtorch would. Gives how far apart they are.
@@ -41,11 +43,13 @@ impl Transformer {
 
             let rounding = if self.precision() == Precision::Bf16 { 1.0 / 256.0 } else { 1.0 / 2048.0 };
             let matrices = layout.matrices().map(|(name, _, range)| (format!("the gradient of {name}"), range));
+            let last_block = layout.parameters - layout.parameters / tuned.architecture.layers;
             let mut worst = 0f64;
             for (what, range) in matrices.chain([("the log-probabilities".into(), layout.parameters..exact.len())]) {
                 let [found, usual] =
                     [&found, &usual].map(|it| relative_error(&it[range.clone()], &exact[range.clone()]));
-                let allowed = (MARGIN * usual).max(10.0 * rounding);
+                let ceiling = if range.start < last_block { f32::MAX } else { CEILING };
+                let allowed = (MARGIN * usual).max(10.0 * rounding).min(ceiling);
                 if found.is_nan() || found > allowed {
                     return Err(format!("the error in {what} is {found:.3}, and {allowed:.3} is allowed"));
                 }

@@ -35,6 +35,5 @@ fn the_pass_gives_peft_s_gradient_and_both_checks_pass() {
         let checks =
             [model.check_sampling(&program, &family.layout), model.check_training(&program, &family.layout, false)];
         assert!(checks.iter().all(Result::is_ok), "{name}: {checks:?}");
-        eprintln!("{name}: {checks:?}");
     }
 }

@@ -145,7 +145,6 @@ fn rounding_that_any_16_bit_path_would_suffer_does_not_fail_a_check() {
             transformer.check_training(&program, &model.layout, false),
             remote,
         ];
-        eprintln!("{checks:?}");
         assert!(checks.iter().all(Result::is_ok), "{}: {checks:?}", rig.name());
     }
 }
