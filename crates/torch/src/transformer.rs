@@ -103,10 +103,13 @@ impl Transformer {
         }
     }
 
-    /// The model of [`Architecture::abridged`], in the same memory.
+    /// The model of [`Architecture::abridged`], with its biases cut to ±1. Qwen2.5's make keys so large that rounding
+    /// them to bfloat16, on any path, would hide what a check is looking for.
     pub(crate) fn abridged(&self) -> Self {
         let mut model = Self { architecture: self.architecture.abridged(), ..self.share() };
         model.blocks.truncate(model.architecture.layers);
+        let biases = model.blocks.iter_mut().flat_map(|block| block.biases.iter_mut().chain([&mut block.stacked_bias]));
+        biases.flatten().for_each(|bias| *bias = bias.clamp(-1.0, 1.0));
         model
     }
 

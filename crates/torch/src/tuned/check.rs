@@ -12,10 +12,9 @@ use crate::{Adapter, Backward, Distribution, PrefixTree, Support, Target, TorchB
 const BRANCHES: [(usize, usize); 5] = [(0, 140), (20, 33), (20, 1), (131, 5), (0, 3)];
 /// Runs dropout's own route, and drops nothing.
 const NO_DROPOUT: f64 = 1e-12;
-/// How many times further from float32 the tuned pass may be than libtorch's own in the same 16 bits. Some models, such
-/// as Qwen2.5 with its large key biases, lose much to rounding either way.
+/// How many times further from float32 the tuned pass may be than libtorch's own in the same 16 bits.
 const MARGIN: f32 = 3.0;
-/// The most that is allowed in the last block, which runs the same kernels, so that a noisy first one excuses nothing.
+/// The most that is allowed however far that is, since a gradient of zeros is off by 1.
 const CEILING: f32 = 0.5;
 
 impl Transformer {
@@ -43,13 +42,11 @@ impl Transformer {
 
             let rounding = if self.precision() == Precision::Bf16 { 1.0 / 256.0 } else { 1.0 / 2048.0 };
             let matrices = layout.matrices().map(|(name, _, range)| (format!("the gradient of {name}"), range));
-            let last_block = layout.parameters - layout.parameters / tuned.architecture.layers;
             let mut worst = 0f64;
             for (what, range) in matrices.chain([("the log-probabilities".into(), layout.parameters..exact.len())]) {
                 let [found, usual] =
                     [&found, &usual].map(|it| relative_error(&it[range.clone()], &exact[range.clone()]));
-                let ceiling = if range.start < last_block { f32::MAX } else { CEILING };
-                let allowed = (MARGIN * usual).max(10.0 * rounding).min(ceiling);
+                let allowed = (MARGIN * usual).max(10.0 * rounding).min(CEILING);
                 if found.is_nan() || found > allowed {
                     return Err(format!("the error in {what} is {found:.3}, and {allowed:.3} is allowed"));
                 }
