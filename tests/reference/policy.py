@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, PreTrainedModel
@@ -17,7 +17,9 @@ def find_checkpoint(model: str) -> Path:
     """The folder that `model` names, or else its snapshot from the Hub."""
     if Path(model).is_dir():
         return Path(model)
-    return Path(snapshot_download(model, allow_patterns=["*.json", "*.safetensors", "*.jinja"]))
+    # By name, since a mirror of the Hub may not list a repository's files.
+    files = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
+    return [Path(hf_hub_download(model, name)) for name in files][0].parent
 
 
 def load_base(checkpoint: Path) -> PreTrainedModel:
