@@ -71,8 +71,8 @@ pub(crate) async fn play(
         call.conclude(answer)
     };
     ensure!(!observation.done && !observation.messages.is_empty(), "the environment opened with nothing to reply to");
-    let mut episode =
-        Episode { prompt: observation.messages.clone(), metrics: observation.metrics.clone(), ..Episode::default() };
+    let Observation { messages: prompt, metrics, task_key, expected, .. } = observation.clone();
+    let mut episode = Episode { prompt, metrics, task_key, expected, ..Episode::default() };
 
     let stop_reason = loop {
         stage.send_replace(Stage::Replying);

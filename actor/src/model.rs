@@ -41,12 +41,13 @@ impl Model {
                 anyhow::bail!(INCOMPLETE);
             };
             let store = Store::open(process::cache_dir().join("models"))?;
-            let ChatFormat { template, special_tokens, stop_ids, arguments } = chat;
+            let ChatFormat { template, special_tokens, stop_ids, arguments, raw_prompts } = chat;
             let format = Format {
                 template,
                 special_tokens,
                 stop_ids: stop_ids.clone(),
                 arguments: serde_json::from_str(&arguments)?,
+                raw_prompts,
             };
             let chat = Chat::new(&fs::read(fetch(&learner, &store, "tokenizer", &tokenizer)?.path)?, format)?;
 

@@ -80,7 +80,7 @@ fn ask(episode: &mut dyn Episode, has_tools: bool, rng: &mut Rng) -> Option<Repl
             "/random" => Baseline::Random,
             "/heuristic" => Baseline::Heuristic,
             text if has_tools => return Some(tool_call(text)),
-            text => return Some(Reply::text(text)),
+            text => return Some(Reply::written(text, false)),
         };
         match episode.baseline(policy, rng) {
             Some(reply) => return Some(reply).inspect(|reply| say!("{}", reply.text)),

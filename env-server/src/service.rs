@@ -151,7 +151,9 @@ async fn play(
             _ => return Ok(()),
         };
         observation = match request {
-            Some(Reply(reply)) => Call::Step.measure(&traceparent, notices.during(episode.step(reply))).await?,
+            Some(Reply(reply)) => {
+                Call::Step.measure(&traceparent, notices.during(episode.step(reply.parted()))).await?
+            }
             Some(Baseline(turn)) => {
                 let missing =
                     || Status::unimplemented(format!("the environment has no {} policy", turn.policy().label()));

@@ -33,7 +33,7 @@ pub(crate) struct BaseModel {
 }
 
 impl BaseModel {
-    pub fn open(run: &RunFile, for_other_actors: bool) -> anyhow::Result<Self> {
+    pub fn open(run: &RunFile, _adapter: Option<&Path>, for_other_actors: bool) -> anyhow::Result<Self> {
         let blame = |problem: &dyn Display| run.error("model.name", problem);
         let Location { folder, name, commit } = locate_in(run, Files::All)?;
         let mut checkpoint = Checkpoint::open(&folder).map_err(|error| blame(&error))?;
@@ -47,7 +47,7 @@ impl BaseModel {
             Err(error @ ChatError::Template(_)) if run.settings.model.chat_template.is_some() => {
                 bail!(run.error("model.chat_template", error));
             }
-            chat => chat.map_err(|error| blame(&error))?,
+            chat => chat.map_err(|error| blame(&error))?.with_raw_prompts(run.settings.model.raw_prompts),
         };
         let (tokens, rows) = (chat.vocab_size(), checkpoint.architecture().vocab);
         // Gemma 3's text models keep the tokenizer's image token, and have no row for it.
@@ -73,11 +73,7 @@ impl BaseModel {
     }
 
     /// Writes into `settings` what the model decides, and where its files were found.
-    pub fn resolve(&self, run: &RunFile, settings: &mut Settings) -> Result<(), InputError> {
-        let limit = u32::try_from(self.checkpoint.architecture().max_positions).unwrap_or(u32::MAX);
-        if *settings.sampling.max_context.get_or_insert(limit) > limit {
-            return Err(run.error("sampling.max_context", format!("the model's limit is {limit}")));
-        }
+    pub fn resolve(&self, run: &RunFile, settings: &mut Settings) {
         self.start.resolve(run, settings);
         let model = &mut settings.model;
         if self.checkpoint.is_nf4() {
@@ -89,7 +85,6 @@ impl BaseModel {
         if let Some(path) = template_path.filter(|path| path.exists()) {
             model.chat_template = Some(path.display().to_string());
         }
-        Ok(())
     }
 }
 

@@ -43,7 +43,7 @@ pub fn evaluate(
     if adapter.is_some() && !with_model {
         bail!(InputError::new("--adapter has no effect without --policy model"));
     }
-    let (mut setup, listener) = Setup::new(run, options, with_model)?;
+    let (mut setup, listener) = Setup::new(run, options, with_model, adapter)?;
     // Nothing trains, so the actors have every core.
     setup.settings.train.max_staleness = Some(0);
     require_held_out(run, &setup)?;
@@ -86,7 +86,7 @@ pub fn evaluate(
 
 /// Plays a few held-out tasks with the random policy, through an actor and the environment, and prints them.
 pub fn dry_run(run: &RunFile) -> anyhow::Result<()> {
-    let (mut setup, listener) = Setup::new(run, &Options::default(), false)?;
+    let (mut setup, listener) = Setup::new(run, &Options::default(), false, None)?;
     require_held_out(run, &setup)?;
     require_baseline(run, &setup, Baseline::Random)?;
     setup.settings.eval.tasks = DRY_RUN_TASKS;

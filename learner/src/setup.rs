@@ -1,6 +1,6 @@
 //! From a run file to everything that training and evaluation both need, with all input checked.
 
-use std::sync::Arc;
+use std::{path::Path, sync::Arc};
 
 use anyhow::bail;
 use tokio::{net::TcpListener, runtime::Runtime};
@@ -79,8 +79,13 @@ pub(crate) struct Setup {
 }
 
 impl Setup {
-    /// Checks the cheap things first. The model is opened only if it is to play.
-    pub fn new(run: &RunFile, options: &Options, with_model: bool) -> anyhow::Result<(Self, TcpListener)> {
+    /// Checks the cheap things first. The model is opened only if it is to play, and with `adapter` if one is to.
+    pub fn new(
+        run: &RunFile,
+        options: &Options,
+        with_model: bool,
+        adapter: Option<&Path>,
+    ) -> anyhow::Result<(Self, TcpListener)> {
         let serves_remote = options.bind.is_some();
         let local_actors = options.local_actors();
         if !serves_remote && local_actors == 0 {
@@ -106,7 +111,7 @@ impl Setup {
             _ if !with_model => Subject::Nobody,
             ModelKind::Tabular => Subject::Tabular,
             ModelKind::Language => {
-                let base = BaseModel::open(run, serves_remote || !guest.shares_weights())?;
+                let base = BaseModel::open(run, adapter, serves_remote || !guest.shares_weights())?;
                 let compute = Compute::new(&base, &settings, &hardware, guest);
                 Subject::Language(Box::new(base), Box::new(compute))
             }
@@ -125,7 +130,11 @@ impl Setup {
         settings.eval.temperature.get_or_insert(if tabular { settings.sampling.temperature } else { 0.0 });
         if let Subject::Language(base, compute) = &subject {
             settings.model.precision = compute.precision();
-            base.resolve(run, &mut settings)?;
+            base.resolve(run, &mut settings);
+            let limit = u32::try_from(base.checkpoint.architecture().max_positions).unwrap_or(u32::MAX);
+            if *settings.sampling.max_context.get_or_insert(limit) > limit {
+                bail!(run.error("sampling.max_context", format!("the model's limit is {limit}")));
+            }
             if let Some((hosted, max_context)) = hosted.as_deref().zip(settings.sampling.max_context) {
                 runtime.block_on(environment::check_prompts(run, hosted, &base.chat, max_context))?;
             }
@@ -194,12 +203,14 @@ impl Setup {
                 let layout = &base.start.layout;
                 let [model, tokenizer] = [base.int8.as_ref(), Some(&base.tokenizer)]
                     .map(|file| file.map(|file| File { hash: file.hash.clone(), size: file.size }));
-                let troupe_chat::Format { template, special_tokens, stop_ids, arguments } = base.chat.format().clone();
+                let troupe_chat::Format { template, special_tokens, stop_ids, arguments, raw_prompts } =
+                    base.chat.format().clone();
                 let chat = Some(ChatFormat {
                     template,
                     special_tokens,
                     stop_ids,
                     arguments: serde_json::Value::from(arguments).to_string(),
+                    raw_prompts,
                 });
                 Run {
                     model_name: base.name.clone(),

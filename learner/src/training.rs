@@ -34,7 +34,7 @@ pub fn train(run: &RunFile, options: &Options, live: &LiveArgs, out: Option<Path
     // Before the model, which may take minutes to fetch.
     let bucket = Bucket::connect(run)?;
     let has_bucket = bucket.is_some();
-    let (setup, listener) = Setup::new(run, options, true)?;
+    let (setup, listener) = Setup::new(run, options, true, None)?;
     let page = live.listen(&setup.credentials, options.insecure)?;
     let identity = Identity::new(&setup.settings, setup.base(), &setup.description);
     let out = out.unwrap_or_else(|| identity.default_folder(run.path(), &setup.settings));

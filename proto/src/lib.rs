@@ -5,13 +5,15 @@ mod generated {
     tonic::include_proto!("troupe.v1");
 }
 
+mod thought;
+
 pub use generated::*;
 
 /// The protocol's descriptors, for server reflection.
 pub const DESCRIPTOR: &[u8] = tonic::include_file_descriptor_set!("descriptor");
 
 /// Raised when an actor and a learner of different releases can no longer work together.
-pub const PROTOCOL: u32 = 1;
+pub const PROTOCOL: u32 = 2;
 
 /// The largest message that any service accepts.
 pub const MAX_MESSAGE_BYTES: usize = 64 << 20;

@@ -51,6 +51,12 @@ impl Chat {
         Self::assemble(tokenizer_json, format)?.checked()
     }
 
+    /// The same, but with `raw` it takes each prompt as it is.
+    pub fn with_raw_prompts(mut self, raw: bool) -> Self {
+        self.format.raw_prompts = raw;
+        self
+    }
+
     /// The template, special tokens and stop ids.
     pub fn format(&self) -> &Format {
         &self.format

@@ -44,7 +44,7 @@ pub fn format(folder: &Path, template: Option<String>, arguments: Map<String, Va
 
     let mut stop_ids = Config::read(folder, "generation_config.json")?.end_ids()?;
     stop_ids.extend(Config::read(folder, "config.json")?.end_ids()?);
-    Ok(Format { template, special_tokens, stop_ids, arguments })
+    Ok(Format { template, special_tokens, stop_ids, arguments, raw_prompts: false })
 }
 
 /// A JSON file of the checkpoint. One that does not exist reads as empty.

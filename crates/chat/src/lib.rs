@@ -66,6 +66,8 @@ pub struct Format {
     pub stop_ids: Vec<u32>,
     /// More variables for the template, such as `enable_thinking`.
     pub arguments: Map<String, Value>,
+    /// Prompts are text that is ready for the model, and get no template.
+    pub raw_prompts: bool,
 }
 
 /// Why a checkpoint cannot chat, or a conversation cannot become tokens. Retrying never helps.
@@ -95,6 +97,9 @@ pub enum ChatError {
     /// The template is malformed, or refuses the conversation.
     #[error("chat template: {0}")]
     Template(String),
+    /// A prompt has been through a template already.
+    #[error("{0}")]
+    Templated(String),
     /// A form is malformed or too complex, or a token is outside it.
     #[error("reply form: {0}")]
     Grammar(String),

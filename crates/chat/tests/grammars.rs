@@ -60,6 +60,7 @@ fn byte_fallback() -> Chat {
         "model": {"type": "BPE", "byte_fallback": true, "vocab": vocab, "merges": [["▁", "a"], ["a", "b"]]},
     });
     let format = Format {
+        raw_prompts: false,
         template: "{% for m in messages %}{{ m.content }}<end>{% endfor %}".into(),
         special_tokens: ["eos", "bos", "end"].map(|name| (format!("{name}_token"), format!("<{name}>"))).into(),
         stop_ids: vec![END_OF_TEXT, END],

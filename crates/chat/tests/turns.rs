@@ -46,7 +46,13 @@ fn tokenizers() -> [Value; 5] {
 fn format(template: &str) -> Format {
     let special_tokens = [("bos_token", "<bos>"), ("eos_token", "<eos>"), ("pad_token", "<end>")];
     let special_tokens = special_tokens.map(|(name, text)| (name.into(), text.into())).into();
-    Format { template: template.into(), special_tokens, stop_ids: vec![EOS, END], arguments: Default::default() }
+    Format {
+        raw_prompts: false,
+        template: template.into(),
+        special_tokens,
+        stop_ids: vec![EOS, END],
+        arguments: Default::default(),
+    }
 }
 
 fn chat(tokenizer: &Value, template: &str) -> Chat {

@@ -110,6 +110,8 @@ table! {
         /// Variables for the template, such as `{ enable_thinking = false }`.
         #[schemars(with = "AnyTable")]
         template_args: toml::Table = toml::Table::new(),
+        /// Take each prompt as it is, with no template: for text that has been through one already.
+        raw_prompts: bool = false,
     }
 }
 
@@ -215,6 +217,9 @@ table! {
         top_p: f64 = 1.0,
         /// The most tokens in a turn. A reply that reaches it ends the episode.
         max_new_tokens: u32 = 256,
+        /// A thought that reaches this many tokens is closed, so that the rest of the turn is left for the answer.
+        /// Default: 3/4 of `max_new_tokens`.
+        thinking_budget: Option<u32> = None,
         /// The most turns in an episode. The built-in environments also have a budget of their own,
         /// `env.options.max_turns`.
         max_turns: u32 = 64,

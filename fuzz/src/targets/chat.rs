@@ -23,8 +23,11 @@ static LLAMA: LazyLock<Chat> = LazyLock::new(|| chat(LLAMA_TEMPLATE));
 
 fn chat(template: &str) -> Chat {
     let (special_tokens, arguments) = Default::default();
-    Chat::new(TOKENIZER, Format { template: template.into(), stop_ids: vec![END], special_tokens, arguments })
-        .expect("the tiny model can chat")
+    Chat::new(
+        TOKENIZER,
+        Format { raw_prompts: false, template: template.into(), stop_ids: vec![END], special_tokens, arguments },
+    )
+    .expect("the tiny model can chat")
 }
 
 /// The ids with which a model would say `reply`.

@@ -55,6 +55,7 @@ impl Rules {
             max_observation_tokens: sampling.max_observation_tokens,
             history: if let History::Last(turns) = sampling.history { Some(turns) } else { None },
             constrained: sampling.constrained,
+            thinking_budget: sampling.thinking_budget,
         };
         match purpose {
             Split::Eval => Sampling {

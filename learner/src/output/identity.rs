@@ -40,7 +40,14 @@ const FREE: &[&str] = &[
 
 /// Left out while they have their defaults, as they are from the directories of releases that lacked them.
 /// So those runs keep their default folders, and are still told apart from ones that set these.
-const OPTIONAL: [&str; 4] = ["model.quantization", "lora.targets", "lora.dropout", INITIAL_ADAPTER];
+const OPTIONAL: [&str; 6] = [
+    "model.raw_prompts",
+    "sampling.thinking_budget",
+    "model.quantization",
+    "lora.targets",
+    "lora.dropout",
+    INITIAL_ADAPTER,
+];
 const INITIAL_ADAPTER: &str = "the adapter of lora.init";
 
 /// By the name that a user knows each part by.

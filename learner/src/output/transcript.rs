@@ -129,7 +129,7 @@ pub(crate) fn readable(round: &Round, settings: &Settings) -> String {
         for episode in &group.episodes {
             parts.extend(episode.prompt.iter().map(said));
             for turn in &episode.turns {
-                parts.push(said(&Message::new("assistant", turn.reply.clone().unwrap_or_default().text)));
+                parts.push(said(&Message::new("assistant", turn.reply.clone().unwrap_or_default().as_written())));
                 parts.extend(turn.observation.iter().map(said));
             }
             let total = reward::total(episode, &settings.env.reward_weights)
@@ -157,7 +157,8 @@ pub(super) fn write(
     let turn = |turn: &Turn, advantage: Option<f64>| {
         let reply = turn.reply.clone().unwrap_or_default();
         json!({
-            "reply": reply.text, "cut_off": reply.cut_off, "malformed": turn.malformed, "tokens": turn.log_probs.len(),
+            "reply": reply.as_written(), "answer": (!reply.whole.is_empty()).then_some(&reply.text),
+             "cut_off": reply.cut_off, "malformed": turn.malformed, "tokens": turn.log_probs.len(),
             "reward": (!turn.rewards.is_empty()).then(|| reward::of_turn(turn, &settings.env.reward_weights)),
             "rewards": turn.rewards, "advantage": advantage, "observation": messages(&turn.observation),
         })
@@ -173,7 +174,8 @@ pub(super) fn write(
                 "reward": reward::total(episode, &settings.env.reward_weights), "rewards": reward::named(episode),
                 "advantage": advantage,
                 "stop_reason": episode.stop_reason().label(), "metrics": episode.metrics,
-                "prompt": messages(&episode.prompt), "turns": turns.collect::<Value>(),
+                "prompt": messages(&episode.prompt), "expected": (!episode.expected.is_empty()).then_some(&episode.expected),
+                "turns": turns.collect::<Value>(),
             })
         })
     });

@@ -24,6 +24,7 @@ impl Model {
             tokenizer.add_tokens(TAGS.map(|tag| AddedToken::from(tag, special))).unwrap();
         }
         let format = Format {
+            raw_prompts: false,
             template: template.into(),
             special_tokens: Default::default(),
             stop_ids: vec![END_OF_TEXT, END],

@@ -1,0 +1,1 @@
+//! What leaves a run, and the adapters that enter one.

@@ -1,0 +1,1 @@
+//! Prompts and thoughts, from the run file to the transcript.

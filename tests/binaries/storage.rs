@@ -1,0 +1,1 @@
+//! What a run wrote, it can read back.
