@@ -18,8 +18,9 @@ def find_checkpoint(model: str) -> Path:
     if Path(model).is_dir():
         return Path(model)
     # By name, since a mirror of the Hub may not list a repository's files.
-    files = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
-    return [Path(hf_hub_download(model, name)) for name in files][0].parent
+    for name in ["generation_config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]:
+        hf_hub_download(model, name)
+    return Path(hf_hub_download(model, "config.json")).parent
 
 
 def load_base(checkpoint: Path) -> PreTrainedModel:
