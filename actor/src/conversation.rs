@@ -3,10 +3,11 @@
 //! Replies stay as they were sampled. With the whole history the ids only grow; when the history is cut, the next
 //! turn starts a new sequence. Either way each token is trained in the context that it was sampled in.
 
-use anyhow::{Context, ensure};
-use troupe_chat::{Chat, Form, Grammar, Message, Tool};
+use anyhow::{Context, bail};
+use troupe_chat::{Chat, ChatError, Form, Guide, Message, Tool};
 use troupe_engine::{Constraint, Engine, Kept, Policy, Request};
 use troupe_proto::{Episode, Mask, Observation, Reply, Sampling, Sequence, StopReason, ToolCall, Turn, reply_form};
+use troupe_service::InputError;
 
 pub(crate) struct Conversation<'a> {
     chat: &'a Chat,
@@ -39,7 +40,10 @@ impl<'a> Conversation<'a> {
         seed: u64,
     ) -> anyhow::Result<(Option<Turn>, Option<StopReason>)> {
         let Sampling { temperature, top_k, top_p, max_new_tokens, max_context, .. } = self.sampling;
-        let Some(context) = self.read(observation)? else { return Ok((None, Some(StopReason::ObservationLimit))) };
+        let context = match self.read(observation)? {
+            Ok(context) => context,
+            Err(limit) => return Ok((None, Some(limit))),
+        };
         let room = (max_context as usize).saturating_sub(context.len()).min(max_new_tokens as usize);
         if room == 0 {
             return Ok((None, Some(StopReason::ContextLimit)));
@@ -57,13 +61,17 @@ impl<'a> Conversation<'a> {
             // Positions repeat when the history is cut, so each turn has its own stream.
             seed: seed.wrapping_add(episode.turns.len() as u64),
         };
-        let generation = self.engine.generate_within(request, self.constraint(observation)?).await?;
+        let budget = self.sampling.thinking_budget.map_or(room * 3 / 4, |tokens| tokens as usize);
+        let guide = self.chat.guide(&context, self.form(observation), budget).map_err(refusal)?;
+        let generation = self.engine.generate_within(request, Some(Box::new(Within(guide)))).await?;
         let out_of_context = generation.cut_off && room < max_new_tokens as usize;
         if out_of_context && !episode.turns.is_empty() {
             // Where the context happened to end is no fault of this reply's, so the stump is not scored.
             return Ok((None, Some(StopReason::ContextLimit)));
         }
-        let reply = self.parse(&generation.ids, generation.cut_off)?;
+        let written = self.chat.decode(&generation.ids[..generation.ids.len() - usize::from(!generation.cut_off)])?;
+        let reply = Reply { cut_off: generation.cut_off, ..Reply::written(&written, self.chat.is_thinking(&context)?) };
+        let reply = read_calls(reply, self.chat, &self.tools);
 
         if episode.sequences.last().is_some_and(|last| context.starts_with(&last.ids)) {
             episode.sequences.pop();
@@ -83,17 +91,23 @@ impl<'a> Conversation<'a> {
         Ok((Some(turn), generation.cut_off.then_some(limit)))
     }
 
-    /// Takes in an observation, and gives the ids that the model replies to. `None` if it is too long.
-    fn read(&mut self, observation: &Observation) -> anyhow::Result<Option<Vec<u32>>> {
+    /// Takes in an observation, and gives the ids that the model replies to, or the limit that it is far past.
+    fn read(&mut self, observation: &Observation) -> anyhow::Result<Result<Vec<u32>, StopReason>> {
         let observed = chat_messages(observation);
         let Some((reply_ids, reply_text)) = self.last_reply.take() else {
             (self.tools, self.opening) = open(self.chat, observation, self.sampling.max_context)?;
             self.messages = observed;
-            return Ok(Some(self.opening.clone()));
+            return Ok(Ok(self.opening.clone()));
         };
-        let suffix = self.chat.next_turn(&self.messages, &self.tools, &reply_ids, &observed)?;
-        if (1..suffix.len()).contains(&(self.sampling.max_observation_tokens as usize)) {
-            return Ok(None);
+        let most = self.sampling.max_observation_tokens as usize;
+        if most > 0 && self.chat.surely_exceeds(&observed, most) {
+            return Ok(Err(StopReason::ObservationLimit));
+        } else if self.chat.surely_exceeds(&observed, self.sampling.max_context as usize) {
+            return Ok(Err(StopReason::ContextLimit));
+        }
+        let suffix = self.chat.next_turn(&self.messages, &self.tools, &reply_ids, &observed).map_err(refusal)?;
+        if (1..suffix.len()).contains(&most) {
+            return Ok(Err(StopReason::ObservationLimit));
         }
         self.exchanges.push([reply_ids, suffix].concat());
         self.messages.push(Message::new("assistant", reply_text));
@@ -105,52 +119,58 @@ impl<'a> Conversation<'a> {
             let latest: Vec<_> = observed.iter().map(|message| message.content.as_str()).collect();
             let system = self.messages.iter().take_while(|message| message.role == "system").cloned();
             let messages: Vec<_> = system.chain([Message::new("user", latest.join("\n\n"))]).collect();
-            return Ok(Some(self.chat.prompt(&messages, &self.tools)?));
+            return Ok(Ok(self.chat.prompt(&messages, &self.tools).map_err(refusal)?));
         }
         let recent = &self.exchanges[self.exchanges.len().saturating_sub(seen)..];
-        Ok(Some(self.opening.iter().chain(recent.iter().flatten()).copied().collect()))
+        Ok(Ok(self.opening.iter().chain(recent.iter().flatten()).copied().collect()))
     }
 
-    fn constraint(&self, observation: &Observation) -> anyhow::Result<Option<Box<dyn Constraint>>> {
-        let form =
-            match observation.form.as_ref().and_then(|form| form.form.as_ref()).filter(|_| self.sampling.constrained) {
-                None => return Ok(None),
-                Some(reply_form::Form::JsonSchema(schema)) => Form::JsonSchema(schema),
-                Some(reply_form::Form::Regex(pattern)) => Form::Regex(pattern),
-                Some(reply_form::Form::Choices(list)) => Form::Choices(&list.choices),
-                Some(reply_form::Form::ToolCall(_)) => Form::ToolCall(&self.tools),
-            };
-        Ok(Some(Box::new(Within(self.chat.grammar(form).context("the environment's reply form")?))))
+    fn form<'b>(&'b self, observation: &'b Observation) -> Option<Form<'b>> {
+        Some(match observation.form.as_ref()?.form.as_ref().filter(|_| self.sampling.constrained)? {
+            reply_form::Form::JsonSchema(schema) => Form::JsonSchema(schema),
+            reply_form::Form::Regex(pattern) => Form::Regex(pattern),
+            reply_form::Form::Choices(list) => Form::Choices(&list.choices),
+            reply_form::Form::ToolCall(_) => Form::ToolCall(&self.tools),
+        })
     }
+}
 
-    fn parse(&self, ids: &[u32], cut_off: bool) -> anyhow::Result<Reply> {
-        let mut reply = Reply { cut_off, ..Reply::text(self.chat.decode(ids)?) };
-        if !self.tools.is_empty() {
-            let to_wire = |call: troupe_chat::ToolCall| ToolCall {
-                name: call.name,
-                arguments: serde_json::Value::from(call.arguments).to_string(),
-            };
-            match self.chat.tool_calls(ids) {
-                Ok(calls) => reply.tool_calls = calls.into_iter().map(to_wire).collect(),
-                Err(problem) => reply.tool_call_error = problem,
-            }
-        }
-        Ok(reply)
+/// Another attempt would fail alike, and which episodes meet it may depend on their replies. So it stops the run.
+fn refusal(error: ChatError) -> InputError {
+    InputError::new(error)
+}
+
+/// `reply` with the calls that its answer makes, in an episode that had this `opening`.
+pub fn with_calls(reply: Reply, chat: &Chat, opening: &Observation) -> Reply {
+    read_calls(reply, chat, &Vec::from_iter(opening.tools.iter().flat_map(read_tool)))
+}
+
+fn read_calls(reply: Reply, chat: &Chat, tools: &[Tool]) -> Reply {
+    let to_wire = |call: troupe_chat::ToolCall| ToolCall {
+        name: call.name,
+        arguments: serde_json::Value::from(call.arguments).to_string(),
+    };
+    match (!tools.is_empty()).then(|| chat.tool_calls(&reply.text, tools)) {
+        None => reply,
+        Some(Ok(calls)) => Reply { tool_calls: calls.into_iter().map(to_wire).collect(), ..reply },
+        Some(Err(tool_call_error)) => Reply { tool_call_error, ..reply },
     }
 }
 
 /// The tools and the ids of an episode's first observation, or why the model cannot answer it.
 pub fn open(chat: &Chat, opening: &Observation, max_context: u32) -> anyhow::Result<(Vec<Tool>, Vec<u32>)> {
     let tools = opening.tools.iter().map(read_tool).collect::<Result<Vec<_>, _>>()?;
-    let ids = chat.prompt(&chat_messages(opening), &tools)?;
-    let start = opening.messages.last().map_or("", |message| &message.content);
-    ensure!(
-        ids.len() < max_context as usize,
-        "the prompt \"{:.40}…\" has {} tokens, and sampling.max_context is {max_context}",
-        start.escape_debug().to_string(),
-        ids.len()
-    );
-    Ok((tools, ids))
+    let messages = chat_messages(opening);
+    chat.check_untemplated(&messages).map_err(refusal)?;
+    let length = match (!chat.surely_exceeds(&messages, max_context as usize)).then(|| chat.prompt(&messages, &tools)) {
+        Some(Ok(ids)) if ids.len() < max_context as usize => return Ok((tools, ids)),
+        Some(Ok(ids)) => ids.len().to_string(),
+        Some(Err(error @ ChatError::Templated(_))) => bail!(refusal(error)),
+        Some(Err(error)) => bail!(error),
+        None => "too many".into(),
+    };
+    let start = String::from_iter(messages.last().into_iter().flat_map(|it| it.content.escape_debug()).take(40));
+    bail!("the prompt \"{start}…\" has {length} tokens, and sampling.max_context is {max_context}")
 }
 
 fn chat_messages(observation: &Observation) -> Vec<Message> {
@@ -168,9 +188,10 @@ fn to_wire(kept: Kept, masks: &mut Vec<Mask>) -> troupe_proto::Kept {
     match kept {
         Kept::Ids(ids) => troupe_proto::Kept { ids, ..Default::default() },
         Kept::Forced => troupe_proto::Kept { forced: true, ..Default::default() },
+        Kept::All => troupe_proto::Kept { all: true, ..Default::default() },
         Kept::Mask(words) => {
-            let index = masks.iter().position(|mask| mask.words == words).unwrap_or_else(|| {
-                masks.push(Mask { words });
+            let index = masks.iter().position(|mask| mask.words == *words).unwrap_or_else(|| {
+                masks.push(Mask { words: words.to_vec() });
                 masks.len() - 1
             });
             troupe_proto::Kept { mask: Some(index as u32), ..Default::default() }
@@ -178,15 +199,19 @@ fn to_wire(kept: Kept, masks: &mut Vec<Mask>) -> troupe_proto::Kept {
     }
 }
 
-struct Within(Grammar);
+struct Within(Guide);
 
 impl Constraint for Within {
     fn forced(&mut self) -> Result<Vec<u32>, String> {
-        self.0.forced().map_err(|error| error.to_string())
+        Ok(self.0.forced())
+    }
+
+    fn has_masks(&self) -> bool {
+        self.0.has_form()
     }
 
     fn allowed(&mut self) -> Result<Vec<u32>, String> {
-        self.0.allowed().map_err(|error| error.to_string())
+        Ok(self.0.allowed())
     }
 
     fn consume(&mut self, id: u32) -> Result<(), String> {

@@ -135,7 +135,11 @@ impl Play {
     fn failed(&self, status: &Status) -> anyhow::Error {
         self.seat.0.failed();
         let reason = self.seat.0.blame(status);
-        if is_loss(status) { Loss(reason).into() } else { anyhow!(reason) }
+        match status.code() {
+            _ if is_loss(status) => Loss(reason).into(),
+            Code::FailedPrecondition => troupe_service::InputError(reason).into(),
+            _ => anyhow!(reason),
+        }
     }
 
     /// The next answer. Time that the episode spends waiting for a session does not count against the time-out.

@@ -6,12 +6,15 @@ use anyhow::{Context, ensure};
 use half::bf16;
 use tokio::sync::watch;
 use troupe_proto::{
-    Baseline, BaselineTurn, Episode, Finish, Observation, Reply, Sampling, Sequence, StopReason, Task, Timing, Turn,
-    play_request::Request,
+    Baseline, BaselineTurn, Episode, Finish, Message, Observation, Reply, Sampling, Sequence, StopReason, Task, Timing,
+    Turn, play_request::Request,
 };
 use troupe_service::{seed, traces::Span};
 
 use crate::{conversation::Conversation, environments::Environments, metrics::METRICS};
+
+/// The bytes that are kept of a message that the model never read.
+const UNREAD_BYTES: usize = 64 << 10;
 
 /// Who chooses the replies.
 pub(crate) enum Player<'a> {
@@ -72,7 +75,8 @@ pub(crate) async fn play(
     };
     ensure!(!observation.done && !observation.messages.is_empty(), "the environment opened with nothing to reply to");
     let Observation { messages: prompt, metrics, task_key, expected, .. } = observation.clone();
-    let mut episode = Episode { prompt, metrics, task_key, expected, ..Episode::default() };
+    let has_tools = !observation.tools.is_empty();
+    let mut episode = Episode { prompt, metrics, task_key, expected, has_tools, ..Episode::default() };
 
     let stop_reason = loop {
         stage.send_replace(Stage::Replying);
@@ -121,6 +125,7 @@ pub(crate) async fn play(
     if !observation.done {
         book(&mut episode, &ask(Request::Finish(Finish {}), span.call("finish")).await?);
     }
+    episode.turns.last_mut().into_iter().flat_map(|turn| &mut turn.observation).for_each(abridge);
     timing.model = began.elapsed().as_secs_f64() - timing.start - timing.steps;
     episode.timing = Some(timing);
     episode.set_stop_reason(stop_reason);
@@ -130,9 +135,18 @@ pub(crate) async fn play(
 /// Credits an observation to the last turn.
 fn book(episode: &mut Episode, observation: &Observation) {
     episode.metrics.extend(observation.metrics.clone());
+    episode.abandoned |= observation.abandoned;
     if let Some(turn) = episode.turns.last_mut() {
         turn.observation.extend_from_slice(&observation.messages);
         observation.rewards.iter().for_each(|(name, reward)| *turn.rewards.entry(name.clone()).or_default() += reward);
+    }
+}
+
+/// No context bounds an episode's last observation, and its size must not be what loses the episode.
+fn abridge(message: &mut Message) {
+    let (whole, kept) = (message.content.len(), message.content.floor_char_boundary(UNREAD_BYTES));
+    if kept < whole {
+        message.content = format!("{}… ({whole} bytes in all)", &message.content[..kept]);
     }
 }
 

@@ -24,7 +24,10 @@ use troupe_service::{
     net::{self, Backoff},
 };
 
-pub use crate::{conversation::open as open_episode, sampler::Sampler};
+pub use crate::{
+    conversation::{open as open_episode, with_calls},
+    sampler::Sampler,
+};
 use crate::{
     environments::{Dns, Environments, Target},
     model::Model,
@@ -121,14 +124,12 @@ async fn prepare(
         Some(kept) => model.insert(kept),
         None => model.insert(Model::load(&learner, &run, sampler.clone(), options.cpu).await?),
     };
-    let referred = |url: &String| {
-        let endpoint = net::endpoint(url).context("env.urls")?;
-        Ok(Target { credentials: access.environments.referred(&options.learner, &endpoint), endpoint })
-    };
     let given = |endpoint: &Endpoint| Target { endpoint: endpoint.clone(), credentials: access.environments.clone() };
     let targets = match (&options.environments[..], &run.env_urls[..]) {
         ([], []) => vec![Target { endpoint: options.learner.clone(), credentials: access.learner.clone() }],
-        ([], urls) => urls.iter().map(referred).collect::<anyhow::Result<_>>()?,
+        ([], urls) => {
+            urls.iter().map(|url| Ok(given(&net::endpoint(url).context("env.urls")?))).collect::<anyhow::Result<_>>()?
+        }
         (endpoints, _) => endpoints.iter().map(given).collect(),
     };
     let environments = Environments::new(targets, &run, Dns)?;

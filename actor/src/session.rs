@@ -15,12 +15,12 @@ use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status, Streaming};
 use tracing::{debug, warn};
-use troupe_engine::Engine;
+use troupe_engine::{BLOCK_TOKENS, Engine};
 use troupe_proto::{
     ActorMessage, Baseline, EpisodeResult, EpisodeTicket, Hello, LearnerMessage, Lease, MAX_MESSAGE_BYTES,
     actor_message, episode_result::Outcome, learner_message,
 };
-use troupe_service::{metrics::Counted, settings::CPU_EPISODES, traces::Span};
+use troupe_service::{InputError, metrics::Counted, secrets, settings::CPU_EPISODES, traces::Span};
 
 use self::progress::{LONGEST_PAUSE, Reporter, Work};
 use crate::{
@@ -75,6 +75,9 @@ impl Session {
             incarnation: self.incarnation,
             release: env!("CARGO_PKG_VERSION").into(),
             reports: true,
+            // The engine sets one block aside.
+            max_context: (self.model.language.as_ref())
+                .map(|(_, engine)| engine.cached_tokens().saturating_sub(BLOCK_TOKENS) as u64),
         }
     }
 
@@ -168,7 +171,10 @@ impl Session {
                 failure(format!("the episode is larger than the {} MiB limit", MAX_MESSAGE_BYTES >> 20), false)
             }
             Ok(result) => result,
-            Err(error) => failure(format!("{error:#}"), error.is::<Loss>()),
+            Err(error) => EpisodeResult {
+                refused: error.is::<InputError>(),
+                ..failure(secrets::scrub(&format!("{error:#}")).into(), error.is::<Loss>())
+            },
         };
         account_for(&result, span);
         let result = EpisodeResult { lease: lease.id, index: ticket.index, ..result };

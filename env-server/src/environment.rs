@@ -10,6 +10,11 @@ pub trait Environment: Send + Sync + 'static {
     /// Says which tasks there are and how they are scored.
     fn describe(&self) -> Description;
 
+    /// Learns what only its servers know of its tasks. [`Self::describe`] is final once this has succeeded.
+    async fn settle(&self) -> Result<(), EnvError> {
+        Ok(())
+    }
+
     /// `[env.options]` as resolved, with defaults filled in and paths absolute.
     fn options(&self) -> toml::Table {
         toml::Table::new()
@@ -50,4 +55,14 @@ pub enum EnvError {
     /// The environment itself broke.
     #[error("the environment failed: {0}")]
     Failed(String),
+    /// Its settings do not fit it, so no score could be trusted. This stops the run.
+    #[error("{0}")]
+    Refused(String),
+}
+
+impl EnvError {
+    /// As a process's last error, whose kind chooses the exit code.
+    pub fn into_fatal(self) -> anyhow::Error {
+        if let Self::Refused(problem) = self { troupe_service::InputError(problem).into() } else { self.into() }
+    }
 }

@@ -17,6 +17,7 @@ mod neural_tuner;
 mod openenv;
 mod place;
 mod registry;
+mod remote;
 mod rng;
 pub mod rollout;
 mod rows;
@@ -33,6 +34,7 @@ pub use fingerprint::Fingerprint;
 pub use openenv::remove_secrets;
 pub use place::{Place, Waiting};
 pub use registry::build;
+pub use remote::Remote;
 pub use rng::Rng;
 pub use schema::run_file_schema;
 pub use service::{

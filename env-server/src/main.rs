@@ -60,7 +60,12 @@ enum Command {
         ("The first task of the first scenario", "env-server play --config run.toml"),
         ("A chosen task of hpc-sre", "env-server play --config run.toml --scenario gpu-ecc --seed 3"),
     ]))]
-    Play(play::Args),
+    Play {
+        #[command(flatten)]
+        args: play::Args,
+        #[command(flatten)]
+        credentials: CredentialArgs,
+    },
 }
 
 fn main() -> ExitCode {
@@ -82,7 +87,7 @@ async fn run(args: Args) -> anyhow::Result<()> {
         (Some(Command::Check { args, credentials }), _) => {
             return check::run(args, &credentials.load()?).await;
         }
-        (Some(Command::Play(args)), _) => return play::run(args).await,
+        (Some(Command::Play { args, credentials }), _) => return play::run(args, &credentials.load()?).await,
         (None, run) => run.ok_or_else(|| InputError::new("--config is required"))?,
     };
     let shutdown = process::shutdown_on_signal()?;

@@ -29,8 +29,8 @@ struct Part {
 }
 
 struct Mix {
-    parts: BTreeMap<String, Arc<dyn Environment>>,
-    description: Description,
+    /// Each with its weight.
+    parts: BTreeMap<String, (f64, Arc<dyn Environment>)>,
     options: toml::Table,
 }
 
@@ -44,9 +44,7 @@ pub(crate) fn build(run: &RunFile) -> Result<Arc<dyn Environment>, InputError> {
     if written.is_empty() {
         return Err(run.error("env.options", "a mix needs a table for each part, such as [env.options.compiler-opt]"));
     }
-    let baselines = vec![Baseline::Random.into(), Baseline::Heuristic.into()];
-    let mut description = Description { name: "mix".into(), baselines, ..Description::default() };
-    let (mut parts, mut fingerprint) = (BTreeMap::new(), Fingerprint::default());
+    let mut parts = BTreeMap::new();
     for (label, part) in &mut written {
         let (key, weight) = (format!("env.options.{label}"), *part.weight.get_or_insert(1.0));
         if label.contains(['/', '.']) {
@@ -64,31 +62,43 @@ pub(crate) fn build(run: &RunFile) -> Result<Arc<dyn Environment>, InputError> {
         };
         let env = crate::build(&run.with_env(&key, env))?;
         part.options = env.options();
-
-        let inner = env.describe();
-        let total: f64 = inner.scenarios.iter().map(Scenario::share).sum();
-        description.scenarios.extend(inner.scenarios.iter().map(|scenario| Scenario {
-            name: format!("{label}/{}", scenario.name),
-            weight: Some(weight * scenario.share() / total.max(f64::MIN_POSITIVE)),
-            ..*scenario
-        }));
-        description.reward_names.extend(inner.reward_names.iter().map(|name| format!("{label}/{name}")));
-        description.baselines.retain(|baseline| inner.baselines.contains(baseline));
-        fingerprint.add(label).add(&weight.to_string()).add(&inner.fingerprint);
-        parts.insert(label.clone(), env);
+        parts.insert(label.clone(), (weight, env));
     }
-    if !description.scenarios.iter().map(Scenario::share).sum::<f64>().is_normal() {
+    let options = toml::Table::try_from(written).map_err(|error| run.error("env.options", error))?;
+    let mix = Mix { parts, options };
+    if !mix.describe().scenarios.iter().map(Scenario::share).sum::<f64>().is_normal() {
         return Err(run.error("env.options", "the weights are too large or too small to add up; only ratios matter"));
     }
-    description.fingerprint = fingerprint.finish().to_string();
-    let options = toml::Table::try_from(written).map_err(|error| run.error("env.options", error))?;
-    Ok(Arc::new(Mix { parts, description, options }))
+    Ok(Arc::new(mix))
 }
 
 #[tonic::async_trait]
 impl Environment for Mix {
     fn describe(&self) -> Description {
-        self.description.clone()
+        let baselines = vec![Baseline::Random.into(), Baseline::Heuristic.into()];
+        let mut description = Description { name: "mix".into(), baselines, ..Description::default() };
+        let mut fingerprint = Fingerprint::default();
+        for (label, (weight, env)) in &self.parts {
+            let inner = env.describe();
+            let total: f64 = inner.scenarios.iter().map(Scenario::share).sum();
+            description.scenarios.extend(inner.scenarios.iter().map(|scenario| Scenario {
+                name: format!("{label}/{}", scenario.name),
+                weight: Some(weight * scenario.share() / total.max(f64::MIN_POSITIVE)),
+                ..*scenario
+            }));
+            description.reward_names.extend(inner.reward_names.iter().map(|name| format!("{label}/{name}")));
+            description.baselines.retain(|baseline| inner.baselines.contains(baseline));
+            description.opaque |= inner.opaque;
+            fingerprint.add(label).add(&weight.to_string()).add(&inner.fingerprint);
+        }
+        Description { fingerprint: fingerprint.finish().to_string(), ..description }
+    }
+
+    async fn settle(&self) -> Result<(), EnvError> {
+        for (_, env) in self.parts.values() {
+            env.settle().await?;
+        }
+        Ok(())
     }
 
     fn options(&self) -> toml::Table {
@@ -102,7 +112,7 @@ impl Environment for Mix {
     async fn start_queued(&self, task: &Task, place: &Place) -> Result<(Box<dyn Episode>, Observation), EnvError> {
         let found =
             task.scenario.split_once('/').and_then(|(label, scenario)| Some((label, self.parts.get(label)?, scenario)));
-        let (label, env, scenario) =
+        let (label, (_, env), scenario) =
             found.ok_or_else(|| EnvError::UnknownTask(format!("no part has `{}`", task.scenario)))?;
         let (inner, opening) = env.start_queued(&Task { scenario: scenario.into(), ..*task }, place).await?;
         Ok((Box::new(Labelled { label: label.into(), inner }), labelled(label, opening)))

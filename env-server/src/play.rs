@@ -1,11 +1,14 @@
 //! `env-server play`: a person takes the model's place.
 
-use std::io::{self, BufRead, Write};
+use std::{
+    io::{self, BufRead, Write},
+    sync::Arc,
+};
 
 use anyhow::bail;
-use troupe_env_server::{Episode, Rng, build, rollout};
+use troupe_env_server::{EnvError, Episode, Remote, Rng, build, rollout};
 use troupe_proto::{Baseline, Observation, Reply, Split, Task, reply_form::Form};
-use troupe_service::{InputError, RunFileArgs, terminal};
+use troupe_service::{Credentials, InputError, RunFileArgs, terminal};
 
 /// Like `println!`, but a closed pipe is no reason to panic.
 macro_rules! say {
@@ -26,8 +29,11 @@ pub struct Args {
     seed: u64,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<()> {
-    let env = build(&args.run.load()?)?;
+pub async fn run(args: Args, credentials: &Credentials) -> anyhow::Result<()> {
+    let run = args.run.load()?;
+    let is_hosted = run.settings.env.urls.is_empty();
+    let env = if is_hosted { build(&run)? } else { Arc::new(Remote::connect(&run.settings.env, credentials).await?) };
+    env.settle().await.map_err(EnvError::into_fatal)?;
     let scenarios = env.describe().scenarios;
     let Some(scenario) =
         scenarios.iter().find(|scenario| args.scenario.as_ref().is_none_or(|name| *name == scenario.name))
@@ -46,7 +52,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         show(played.latest());
         ask(episode, !played.opening.tools.is_empty(), &mut rng)
     });
-    let played = played.await?;
+    let played = played.await.map_err(EnvError::into_fatal)?;
     if played.latest().done {
         show(played.latest());
     }
@@ -56,6 +62,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 }
 
 fn show(observation: &Observation) {
+    observation.baseline_reply.iter().for_each(|reply| say!("{}", reply.text));
     observation.messages.iter().for_each(|message| say!("\n[{}]\n{}", message.role, message.content));
     observation.rewards.iter().for_each(|(name, value)| say!("({name} {value:+.3})"));
     if !observation.tools.is_empty() {

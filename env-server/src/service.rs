@@ -21,7 +21,7 @@ use troupe_proto::{
     environment_server::{self, EnvironmentServer},
     play_request::Request::{Baseline, Finish, Reply, Task},
 };
-use troupe_service::metrics::Counted;
+use troupe_service::{metrics::Counted, secrets};
 
 use crate::{
     EnvError, Environment, Place, Rng,
@@ -62,10 +62,12 @@ pub struct EnvironmentService {
 
 impl From<EnvError> for Status {
     fn from(error: EnvError) -> Self {
-        match error {
-            EnvError::UnknownTask(_) => Self::not_found(error.to_string()),
-            EnvError::Failed(_) => Self::internal(error.to_string()),
-        }
+        let code = match error {
+            EnvError::UnknownTask(_) => Code::NotFound,
+            EnvError::Failed(_) => Code::Internal,
+            EnvError::Refused(_) => Code::FailedPrecondition,
+        };
+        Self::new(code, secrets::scrub(&error.to_string()))
     }
 }
 
@@ -74,6 +76,10 @@ impl environment_server::Environment for EnvironmentService {
     type PlayStream = ReceiverStream<Result<Observation, Status>>;
 
     async fn describe(&self, _: Request<DescribeRequest>) -> Result<Response<Description>, Status> {
+        self.env.settle().await.map_err(|error| match Status::from(error) {
+            refusal if refusal.code() == Code::FailedPrecondition => refusal,
+            failure => Status::unavailable(failure.message()),
+        })?;
         Ok(Response::new(catch_unwind(AssertUnwindSafe(|| self.env.describe())).map_err(panicked)?))
     }
 

@@ -20,6 +20,10 @@ impl Environment for WithSystemPrompt {
         Description { fingerprint, ..inner }
     }
 
+    async fn settle(&self) -> Result<(), EnvError> {
+        self.inner.settle().await
+    }
+
     fn options(&self) -> toml::Table {
         self.inner.options()
     }

@@ -2,7 +2,7 @@
 
 use std::{
     fmt::Display,
-    fs, io,
+    io,
     path::{Path, PathBuf},
 };
 
@@ -13,10 +13,17 @@ use troupe_chat::{Chat, ChatError};
 use troupe_model::{
     Architecture, Checkpoint, ModelError, Store, StoredFile,
     hub::{Files, Hub},
+    peft,
 };
-use troupe_service::{InputError, RunFile, Settings, process, settings::Quantization, terminal::Transfer};
+use troupe_service::{InputError, RunFile, Settings, process, settings::Quantization, terminal::Transfer, text};
 
-use crate::start::Start;
+use crate::{
+    lineage,
+    start::{INIT, Start},
+};
+
+/// For the later turns of a model that has no template, and needs none for its raw prompts.
+const PLAIN: &str = "{% for message in messages %}{{ message.content }}{% endfor %}";
 
 pub(crate) struct BaseModel {
     /// A name on the Hub, or an absolute path.
@@ -26,6 +33,8 @@ pub(crate) struct BaseModel {
     pub checkpoint: Checkpoint,
     pub fingerprint: String,
     pub chat: Chat,
+    /// The folder whose files say which token is `eos_token` and the like: the model's, or its adapter's.
+    pub token_names: PathBuf,
     pub start: Start,
     /// Absent if every actor samples from the learner's own weights.
     pub int8: Option<StoredFile>,
@@ -33,7 +42,8 @@ pub(crate) struct BaseModel {
 }
 
 impl BaseModel {
-    pub fn open(run: &RunFile, _adapter: Option<&Path>, for_other_actors: bool) -> anyhow::Result<Self> {
+    /// `adapter` is one that is to be evaluated on it.
+    pub fn open(run: &RunFile, adapter: Option<&Path>, for_other_actors: bool) -> anyhow::Result<Self> {
         let blame = |problem: &dyn Display| run.error("model.name", problem);
         let Location { folder, name, commit } = locate_in(run, Files::All)?;
         let mut checkpoint = Checkpoint::open(&folder).map_err(|error| blame(&error))?;
@@ -43,11 +53,40 @@ impl BaseModel {
         let start = Start::new(run, checkpoint.architecture())?;
         let arguments =
             run.settings.model.template_args.iter().map(|(name, value)| (name.clone(), json!(value))).collect();
-        let chat = match Chat::from_checkpoint(&folder, template(run)?, arguments) {
+        let fingerprint = checkpoint.fingerprint().map_err(|error| blame(&error))?;
+        let (mut template, mut token_names) = (template(run)?, folder.clone());
+        let adapter = adapter.filter(|adapter| adapter.join(peft::CONFIG).exists()).map(Path::to_owned);
+        for (tuned, is_init) in [(Start::folder(run), true), (adapter, false)] {
+            let Some(tuned) = tuned else { continue };
+            let blame = |problem: &dyn Display| match is_init {
+                true => run.error(INIT, problem),
+                false => InputError(format!("--adapter: {problem}")),
+            };
+            if let Some(problem) = lineage::check_base(&tuned, &name, &fingerprint).map_err(|error| blame(&error))? {
+                bail!(blame(&problem));
+            }
+            if run.settings.model.chat_template.is_none()
+                && let Some(brought) = lineage::template(&tuned, &folder, &arguments).map_err(|error| blame(&error))?
+            {
+                info!("using the chat template of the adapter in {}", tuned.display());
+                template = Some(brought);
+            }
+            if tuned.join("tokenizer_config.json").exists() {
+                token_names = tuned;
+            }
+        }
+        let raw = run.settings.model.raw_prompts;
+        let template =
+            template.or_else(|| (raw && troupe_chat::checkpoint_template(&folder).is_err()).then(|| PLAIN.into()));
+        let chat = match Chat::from_folders((&folder, &token_names), template, arguments) {
             Err(error @ ChatError::Template(_)) if run.settings.model.chat_template.is_some() => {
                 bail!(run.error("model.chat_template", error));
             }
-            chat => chat.map_err(|error| blame(&error))?.with_raw_prompts(run.settings.model.raw_prompts),
+            Err(error @ ChatError::NoTemplate(_)) => bail!(blame(&format!(
+                "{error}; set model.chat_template to a Jinja file or to its instruction-tuned model, or \
+                 model.raw_prompts = true"
+            ))),
+            chat => chat.map_err(|error| blame(&error))?.with_raw_prompts(raw),
         };
         let (tokens, rows) = (chat.vocab_size(), checkpoint.architecture().vocab);
         // Gemma 3's text models keep the tokenizer's image token, and have no row for it.
@@ -63,8 +102,7 @@ impl BaseModel {
                     return Err(error).context(format!("cannot write to {}; XDG_CACHE_HOME moves it", cache.display()));
                 }
             };
-        let fingerprint = checkpoint.fingerprint().map_err(|error| blame(&error))?;
-        Ok(Self { name, commit, checkpoint, fingerprint, chat, start, int8, tokenizer })
+        Ok(Self { name, commit, checkpoint, fingerprint, chat, token_names, start, int8, tokenizer })
     }
 
     /// How many ids have both a token and a row in the model.
@@ -110,6 +148,15 @@ pub(crate) fn locate_in(run: &RunFile, files: Files) -> anyhow::Result<Location>
 pub(crate) fn locate(name: &str, local: &Path, revision: &str, files: Files, blame: Blame) -> anyhow::Result<Location> {
     if name.is_empty() {
         bail!(blame(&"this setting is required: a model's name on the Hub, or its folder"));
+    } else if let Some(adapter) =
+        [local.into(), local.join("adapter")].iter().find_map(|it: &PathBuf| peft::Config::read(it).ok())
+        && !local.join(troupe_model::Config::FILE).exists()
+    {
+        let base = adapter.base_model_name_or_path.unwrap_or_else(|| "its base model".into());
+        bail!(blame(&format!(
+            "{} holds an adapter, not a model; give it as lora.init, and set model.name to {base}",
+            local.display()
+        )));
     } else if local.is_dir() {
         return Ok(Location { folder: local.into(), name: local.display().to_string(), commit: None });
     } else if name.starts_with(['.', '/', '~']) || local.exists() {
@@ -131,9 +178,7 @@ fn template(run: &RunFile) -> anyhow::Result<Option<String>> {
     let Some(source) = &run.settings.model.chat_template else { return Ok(None) };
     let path = run.resolve(KEY, source);
     if path.is_file() || source.starts_with(['.', '/', '~']) && !path.is_dir() || source.ends_with(".jinja") {
-        let text = fs::read_to_string(&path)
-            .map_err(|error| run.error(KEY, format!("cannot read {}: {error}", path.display())))?;
-        return Ok(Some(text.trim_start_matches('\u{feff}').replace("\r\n", "\n")));
+        return Ok(Some(text::read(&path).map_err(|error| run.error(KEY, error))?));
     }
     let folder = if path.is_dir() {
         path
@@ -159,6 +204,6 @@ fn download(name: &str, revision: &str, files: Files, blame: Blame) -> anyhow::R
 
 fn store_for_actors(checkpoint: &Checkpoint, with_weights: bool) -> io::Result<(Option<StoredFile>, StoredFile)> {
     let store = Store::open(process::cache_dir().join("models"))?;
-    let tokenizer = fs::read(checkpoint.folder().join("tokenizer.json"))?;
+    let tokenizer = troupe_chat::checkpoint_tokenizer(checkpoint.folder()).map_err(io::Error::other)?;
     Ok((with_weights.then(|| store.quantized(checkpoint)).transpose()?, store.put(|out| out.write_all(&tokenizer))?))
 }

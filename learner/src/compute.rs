@@ -27,6 +27,8 @@ pub(crate) struct Compute {
     hardware: Hardware,
     guest: Guest,
     loading: Loading,
+    /// The run's context, which the KV cache must hold.
+    pub context: usize,
     /// Loaded when it is first wanted, since an evaluation on CPU actors never wants it.
     loaded: Mutex<Option<Loaded>>,
 }
@@ -43,7 +45,14 @@ impl Compute {
         let Plan { footprint, .. } = plan(base, settings, hardware, guest);
         let loading =
             Loading { device: hardware.device, precision: footprint.precision, dequantize: !footprint.quantized };
-        Self { settings: settings.clone(), hardware: hardware.clone(), guest, loading, loaded: Mutex::default() }
+        Self {
+            settings: settings.clone(),
+            hardware: hardware.clone(),
+            guest,
+            loading,
+            context: 0,
+            loaded: Mutex::default(),
+        }
     }
 
     pub fn precision(&self) -> settings::Precision {
@@ -52,6 +61,10 @@ impl Compute {
             troupe_model::Precision::F16 => settings::Precision::Float16,
             troupe_model::Precision::Bf16 => settings::Precision::Bfloat16,
         }
+    }
+
+    pub fn plan<'a>(&'a self, base: &'a BaseModel) -> Plan<'a> {
+        plan(base, &self.settings, &self.hardware, self.guest).holding(self.context)
     }
 
     /// A handle on the one copy of `base` to train on, and how hard the device can be driven.
@@ -98,8 +111,7 @@ impl Compute {
         let is_new = slot.is_none();
         let loaded = slot.take().map_or_else(|| self.load_and_check(base), Ok)?;
         let Loaded { model, training, sampling } = slot.insert(loaded);
-        let plan = plan(base, &self.settings, &self.hardware, self.guest);
-        let plan = plan.taking(model.is_quantized(), training.is_some(), sampling.is_some());
+        let plan = self.plan(base).taking(model.is_quantized(), training.is_some(), sampling.is_some());
         plan.summary().iter().filter(|_| is_new).for_each(|summary| info!("{summary}"));
         plan.warnings().iter().filter(|_| is_new).for_each(|warning| warn!("{warning}"));
         Ok((Loaded { model: model.share(), training: training.clone(), sampling: sampling.clone() }, plan))

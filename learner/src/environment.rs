@@ -6,12 +6,15 @@ use tokio::time::timeout;
 use tonic::Code;
 use tracing::{info, warn};
 use troupe_chat::Chat;
-use troupe_env_server::Environment;
+use troupe_env_server::{EnvError, Environment, Remote};
 use troupe_proto::{DescribeRequest, Description, Split, Task, environment_client::EnvironmentClient};
 use troupe_service::{
     Credentials, InputError, RunFile, dial, nearest,
     net::{self, Backoff},
+    settings::MAX_ROUND,
 };
+
+use crate::setup::Setup;
 
 /// Of each scenario, spread over its seeds.
 const TRIED_TASKS: usize = 32;
@@ -22,16 +25,26 @@ const TRIAL_PATIENCE: Duration = Duration::from_secs(5);
 pub(crate) async fn describe(
     run: &RunFile,
     credentials: &Credentials,
-) -> Result<(Description, Option<Arc<dyn Environment>>), InputError> {
+) -> anyhow::Result<(Description, Option<Arc<dyn Environment>>)> {
     let (description, hosted) = if run.settings.env.urls.is_empty() {
         let hosted = troupe_env_server::build(run)?;
+        hosted.settle().await.map_err(EnvError::into_fatal)?;
         (hosted.describe(), Some(hosted))
     } else {
         let description = ask_servers(run, credentials).await?;
         compare_with_own_settings(run, &description);
         (description, None)
     };
-    check(run, &description).map(|()| (description, hosted))
+    check(run, &description)?;
+    Ok((description, hosted))
+}
+
+/// The environment, wherever it is, to play a few episodes without an actor.
+pub(crate) async fn reach(setup: &Setup) -> anyhow::Result<Arc<dyn Environment>> {
+    match &setup.hosted {
+        Some(hosted) => Ok(hosted.clone()),
+        None => Ok(Arc::new(Remote::connect(&setup.settings.env, &setup.credentials).await?)),
+    }
 }
 
 /// The servers decide what is played, whatever this run file says, and a difference should not pass in silence.
@@ -41,7 +54,8 @@ fn compare_with_own_settings(run: &RunFile, description: &Description) {
         return;
     }
     let problem = match troupe_env_server::build(run) {
-        Ok(own) if own.describe().fingerprint == description.fingerprint => return,
+        // What only an OpenEnv server knows comes last.
+        Ok(own) if description.fingerprint.starts_with(&own.describe().fingerprint) => return,
         Ok(_) => "they differ from this run file's".into(),
         Err(error) => format!("this run file's cannot be compared with them: {error}"),
     };
@@ -84,6 +98,9 @@ async fn ask_servers(run: &RunFile, credentials: &Credentials) -> Result<Descrip
                 Ok(Err(status)) if status.code() == Code::Unimplemented => {
                     return Err(run.error("env.urls", format!("the server at {url} is not an env-server")));
                 }
+                Ok(Err(status)) if status.code() == Code::FailedPrecondition => {
+                    return Err(run.error("env.urls", format!("{url}: {}", net::explain(&status))));
+                }
                 Ok(Err(status)) if let Some(cause) = dial::refusal(&status) => {
                     return Err(run.error("env.urls", format!("{url}: {cause}")));
                 }
@@ -108,6 +125,10 @@ fn check(run: &RunFile, description: &Description) -> Result<(), InputError> {
     }
     if run.settings.eval.every > 0 && description.scenarios.iter().all(|scenario| scenario.eval_tasks == 0) {
         return Err(run.error("eval.every", "the environment has no held-out tasks; set this to 0"));
+    }
+    let held_out = description.scenarios.iter().fold(0, |sum, scenario| scenario.eval_tasks.saturating_add(sum));
+    if held_out.min(run.settings.eval.tasks) > MAX_ROUND {
+        return Err(run.error("eval.tasks", format!("an evaluation holds at most {MAX_ROUND} episodes")));
     }
     match env.reward_weights.keys().find(|name| !description.reward_names.contains(name)) {
         None => Ok(()),

@@ -3,6 +3,7 @@
 use std::{path::Path, time::Instant};
 
 use anyhow::bail;
+use half::bf16;
 use tokio_util::sync::CancellationToken;
 use tracing::info;
 use troupe_proto::Baseline;
@@ -10,7 +11,8 @@ use troupe_service::{InputError, RunFile};
 use troupe_weights::Weights;
 
 use crate::{
-    output::{self, Comparison, EvalDirectory, EvalRecord, Scores},
+    held_out::Exposure,
+    output::{self, Comparison, EvalDirectory, EvalRecord, Identity, Scores},
     report,
     services::Services,
     setup::{Options, Setup},
@@ -47,10 +49,21 @@ pub fn evaluate(
     // Nothing trains, so the actors have every core.
     setup.settings.train.max_staleness = Some(0);
     require_held_out(run, &setup)?;
+    let earlier = adapter.and_then(|adapter| Identity::stored_in(&adapter.join("..")));
+    setup.settle_context(run, earlier.as_ref())?;
+    let mut exposure = Exposure::default();
+    let init = setup.settings.lora.init.as_deref().map(Path::new);
+    adapter.into_iter().chain(init).for_each(|adapter| exposure.inherit(adapter));
+    let start = setup.base().and_then(|base| Some((base.start.layout.clone(), base.start.values.clone()?)));
     let (base, trained) = trainee::stored_weights(&mut setup, adapter)?;
+    // One engine plays them all, so the start must have the adapter's shape.
+    let start = start.filter(|(layout, _)| setup.base().is_some_and(|base| base.start.layout == *layout));
     let mut entrants = Vec::new();
     if with_model {
         entrants.push(("base", Baseline::Unspecified, base));
+        entrants.extend(
+            start.map(|(_, values)| ("start", Baseline::Unspecified, values.into_iter().map(bf16::from_f32).collect())),
+        );
         entrants.extend(trained.map(|weights| ("adapter", Baseline::Unspecified, weights)));
     }
     for (kind, baseline) in [(PolicyKind::Random, Baseline::Random), (PolicyKind::Heuristic, Baseline::Heuristic)] {
@@ -68,9 +81,10 @@ pub fn evaluate(
             let began = Instant::now();
             services.fleet.publish(0, Weights::new(weights));
             let round = services.evaluate(baseline)?;
+            exposure.observe(&round);
             if let Some(directory) = &mut directory {
                 directory.log(
-                    &EvalRecord::new(&round, name, &setup.settings, began.elapsed()),
+                    &EvalRecord::new(&round, name, &exposure.sort(), &setup.settings, began.elapsed()),
                     &round,
                     &setup.settings,
                 )?;
@@ -79,15 +93,14 @@ pub fn evaluate(
         };
         entrants.into_iter().map(score).collect::<anyhow::Result<Vec<_>>>()
     })?;
-    let comparison = Comparison::new(&scores);
+    let comparison = Comparison::new(&scores, &exposure.sort());
     output::print(&comparison);
     out.map_or(Ok(()), |out| comparison.write(out).map(|()| report::leave(out, &CancellationToken::new())))
 }
 
-/// Plays a few held-out tasks with the random policy, through an actor and the environment, and prints them.
+/// Plays a few tasks with the random policy, through an actor and the environment, and prints them.
 pub fn dry_run(run: &RunFile) -> anyhow::Result<()> {
     let (mut setup, listener) = Setup::new(run, &Options::default(), false, None)?;
-    require_held_out(run, &setup)?;
     require_baseline(run, &setup, Baseline::Random)?;
     setup.settings.eval.tasks = DRY_RUN_TASKS;
     let round = Services::during(&setup, listener, |services| {

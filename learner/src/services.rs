@@ -12,15 +12,11 @@ use tracing::{info, warn};
 use troupe_actor::{Access, Sampler};
 use troupe_engine::{CpuOptions, Isa};
 use troupe_proto::Baseline;
-use troupe_service::{
-    Credentials, Door,
-    exit::Resumable,
-    net, process, seed,
-    settings::{CPU_EPISODES, CPU_KV_CACHE_MIB},
-};
+use troupe_service::{Credentials, Door, InputError, exit::Resumable, net, process, seed, settings::CPU_EPISODES};
 
 use crate::{
     fleet::{self, Fate, Fleet, Ledger, Played, Round, RoundId, Rules},
+    grpo::reward,
     metrics::Metrics,
     output::{Setback, watch_evaluation},
     setup::{LOOPBACK, Setup},
@@ -69,6 +65,21 @@ impl<'a> Services<'a> {
 
     /// Waits until every slot of a round is filled.
     pub fn wait_for(&mut self, id: RoundId) -> anyhow::Result<Round> {
+        let round = self.take(id)?;
+        for group in &round.groups {
+            let outsized = |episode| reward::outsized(episode, &self.setup.settings.env.reward_weights);
+            if let Some((name, reward)) = group.episodes.iter().find_map(outsized) {
+                bail!(InputError(format!(
+                    "the reward `{name}` was {reward:e} on task {} of `{}`, which with its weight is too large to \
+                     compute with. If it stands for an infinity, give a number of the others' size in its place",
+                    group.task.seed, group.task.scenario
+                )));
+            }
+        }
+        Ok(round)
+    }
+
+    fn take(&mut self, id: RoundId) -> anyhow::Result<Round> {
         self.setup.runtime.block_on(async {
             let began = Instant::now();
             loop {
@@ -146,11 +157,7 @@ impl<'a> Services<'a> {
                 learner: local.clone(),
                 environments: Vec::new(),
                 episodes: limits.episodes.or(matches!(sampler, Sampler::Cpu).then_some(CPU_EPISODES)),
-                cpu: CpuOptions {
-                    threads: setup.threads().1,
-                    kv_cache_bytes: (limits.kv_cache_mib.unwrap_or(CPU_KV_CACHE_MIB) as usize) << 20,
-                    isa: Isa::best(),
-                },
+                cpu: CpuOptions { threads: setup.threads().1, kv_cache_bytes: setup.kv_cache(), isa: Isa::best() },
             };
             let (sampler, access, shutdown) = (sampler.clone(), access.clone(), closing.clone());
             tasks.spawn(async move {

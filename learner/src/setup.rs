@@ -4,6 +4,7 @@ use std::{path::Path, sync::Arc};
 
 use anyhow::bail;
 use tokio::{net::TcpListener, runtime::Runtime};
+use tracing::info;
 use troupe_actor::Sampler;
 use troupe_env_server::Environment;
 use troupe_proto::{ChatFormat, Description, File, Lora, Run};
@@ -14,7 +15,10 @@ use troupe_service::{
 };
 use troupe_torch::Hardware;
 
-use crate::{base_model::BaseModel, compute::Compute, curriculum::Curriculum, environment, plan::Guest, process};
+use crate::{
+    base_model::BaseModel, compute::Compute, curriculum::Curriculum, environment, output::Identity, plan::Guest,
+    process,
+};
 
 /// Where the learner serves its own actors.
 pub(crate) const LOOPBACK: &str = "127.0.0.1:0";
@@ -122,7 +126,6 @@ impl Setup {
         if hardware.gpu.is_none() {
             settings.train.micro_batch_tokens.get_or_insert(settings::CPU_MICRO_BATCH_TOKENS);
             settings.actor.episodes.get_or_insert(settings::CPU_EPISODES);
-            settings.actor.kv_cache_mib.get_or_insert(settings::CPU_KV_CACHE_MIB);
         }
         settings.threads.get_or_insert_with(troupe_service::process::cores);
         // A greedy tabular policy would repeat one reply for ever.
@@ -131,13 +134,6 @@ impl Setup {
         if let Subject::Language(base, compute) = &subject {
             settings.model.precision = compute.precision();
             base.resolve(run, &mut settings);
-            let limit = u32::try_from(base.checkpoint.architecture().max_positions).unwrap_or(u32::MAX);
-            if *settings.sampling.max_context.get_or_insert(limit) > limit {
-                bail!(run.error("sampling.max_context", format!("the model's limit is {limit}")));
-            }
-            if let Some((hosted, max_context)) = hosted.as_deref().zip(settings.sampling.max_context) {
-                runtime.block_on(environment::check_prompts(run, hosted, &base.chat, max_context))?;
-            }
         }
         if let Some(hosted) = &hosted {
             settings.env.options = hosted.options();
@@ -160,6 +156,49 @@ impl Setup {
         };
         tch::set_num_threads(setup.threads().0 as i32);
         Ok((setup, listener))
+    }
+
+    /// The model's own limit on the context.
+    pub fn model_limit(&self) -> Option<u32> {
+        self.base().map(|base| u32::try_from(base.checkpoint.architecture().max_positions).unwrap_or(u32::MAX))
+    }
+
+    /// Fixes the context limit: the run file's, or else that of the `earlier` run that this goes on from, or else the
+    /// most that fits. It decides rewards, so the KV cache must suit it and not the other way round.
+    pub fn settle_context(&mut self, run: &RunFile, earlier: Option<&Identity>) -> Result<(), InputError> {
+        let (Some(limit), Subject::Language(base, compute)) = (self.model_limit(), &mut self.subject) else {
+            return Ok(());
+        };
+        let fits = compute.plan(base).longest_context(self.serves_remote) as u32;
+        let (context, reason) = match (run.settings.sampling.max_context, earlier.and_then(|run| run.context(fits))) {
+            (Some(given), _) if given > limit => {
+                return Err(run.error("sampling.max_context", format!("the model's limit is {limit}")));
+            }
+            (Some(given), _) => (given, "sampling.max_context"),
+            (None, Some(kept)) => (kept, "as when the run began"),
+            (None, None) if fits == limit => (fits, "the model's"),
+            (None, None) => {
+                (fits.max(1), "the most that the KV cache and the learner hold; sampling.max_context sets it")
+            }
+        };
+        (compute.context, self.settings.sampling.max_context) = (context as usize, Some(context));
+        let plan = compute.plan(base);
+        let [held, needed] =
+            [plan.kv_cache(), plan.kv_cache_for(context as usize)].map(|bytes| bytes.div_ceil(1 << 20));
+        if self.local_actors > 0 && held < needed {
+            let problem = format!("the run's context of {context} tokens ({reason}) needs at least {needed}");
+            return Err(run.error("actor.kv_cache_mib", problem));
+        } else if self.hardware.gpu.is_none() {
+            self.settings.actor.kv_cache_mib = Some(held as u32);
+        }
+        info!("the context limit is {context} tokens ({reason})");
+        let check = |hosted| self.runtime.block_on(environment::check_prompts(run, hosted, &base.chat, context));
+        self.hosted.as_deref().map_or(Ok(()), check)
+    }
+
+    /// The bytes of each local actor's KV cache.
+    pub fn kv_cache(&self) -> usize {
+        if let Subject::Language(base, compute) = &self.subject { compute.plan(base).kv_cache() } else { 0 }
     }
 
     /// What local actors sample with.
@@ -214,6 +253,7 @@ impl Setup {
                 });
                 Run {
                     model_name: base.name.clone(),
+                    max_context: self.settings.sampling.max_context.unwrap_or_default(),
                     model,
                     tokenizer,
                     chat,

@@ -1,11 +1,13 @@
 //! The adapter that a run starts from: a new one, or that of `lora.init`.
 
+use std::path::PathBuf;
+
 use tch::Device;
 use troupe_model::{Architecture, LoraLayout, peft};
 use troupe_service::{InputError, RunFile, Settings, seed};
 use troupe_torch::Adapter;
 
-const INIT: &str = "lora.init";
+pub(crate) const INIT: &str = "lora.init";
 
 pub(crate) struct Start {
     pub layout: LoraLayout,
@@ -18,9 +20,7 @@ impl Start {
         let lora = &run.settings.lora;
         let asked = LoraLayout::on_named(architecture, lora.rank as usize, lora.alpha, &lora.targets)
             .map_err(|problem| run.error("lora.targets", problem))?;
-        let Some(folder) = &lora.init else { return Ok(Self { layout: asked, values: None }) };
-        let folder = run.resolve(INIT, folder);
-        let folder = if folder.join("adapter").join(peft::CONFIG).exists() { folder.join("adapter") } else { folder };
+        let Some(folder) = Self::folder(run) else { return Ok(Self { layout: asked, values: None }) };
         let (layout, values) = peft::read(&folder, architecture).map_err(|error| run.error(INIT, error))?;
         let shape =
             |layout: &LoraLayout| [layout.rank.to_string(), layout.alpha.to_string(), layout.targets().join(", ")];
@@ -32,6 +32,12 @@ impl Start {
             }
         }
         Ok(Self { layout, values: Some(values) })
+    }
+
+    /// That of the adapter of `lora.init`.
+    pub fn folder(run: &RunFile) -> Option<PathBuf> {
+        let folder = run.resolve(INIT, run.settings.lora.init.as_ref()?);
+        Some(if folder.join("adapter").join(peft::CONFIG).exists() { folder.join("adapter") } else { folder })
     }
 
     /// Writes the adapter's shape into `settings`.

@@ -6,6 +6,7 @@ use std::{
 };
 
 use anyhow::bail;
+use half::bf16;
 use tracing::{info, warn};
 use troupe_proto::{Baseline, Split};
 use troupe_service::{RunFile, Settings, exit::Resumable, process};
@@ -15,11 +16,12 @@ use crate::{
     diagnosis::{Context, Symptoms},
     fleet::{Fate, Round, RoundId},
     grpo::reward,
+    held_out::Exposure,
     output::{
-        Bucket, Comparison, Display, EvalRecord, Identity, Loggers, Progress, RunDirectory, Scores, StepRecord, Supply,
-        Timing,
+        Bucket, Comparison, Display, EvalRecord, Loggers, Progress, RunDirectory, Scores, StepRecord, Supply, Timing,
     },
     report::{self, LiveArgs},
+    resume,
     services::Services,
     setup::{Options, Setup},
     trainee::{self, Trainee},
@@ -34,10 +36,9 @@ pub fn train(run: &RunFile, options: &Options, live: &LiveArgs, out: Option<Path
     // Before the model, which may take minutes to fetch.
     let bucket = Bucket::connect(run)?;
     let has_bucket = bucket.is_some();
-    let (setup, listener) = Setup::new(run, options, true, None)?;
+    let (mut setup, listener) = Setup::new(run, options, true, None)?;
     let page = live.listen(&setup.credentials, options.insecure)?;
-    let identity = Identity::new(&setup.settings, setup.base(), &setup.description);
-    let out = out.unwrap_or_else(|| identity.default_folder(run.path(), &setup.settings));
+    let (out, identity) = resume::find(run, &mut setup, out, bucket.as_ref())?;
     let (mut directory, saved) = RunDirectory::open(&out, &setup.settings, identity, bucket)?;
     info!("the run directory is {}", out.display());
     let (mut trainee, mut progress) = (trainee::new(&setup)?, Progress::default());
@@ -46,6 +47,13 @@ pub fn train(run: &RunFile, options: &Options, live: &LiveArgs, out: Option<Path
         progress = saved.progress;
         info!("resuming after step {} of {}", progress.step, setup.settings.train.steps);
     }
+    let is_news = progress.step < setup.settings.train.steps;
+    if is_news {
+        directory.withdraw_verdict(&mut progress)?;
+    }
+    let mut exposure = Exposure::default();
+    setup.settings.lora.init.iter().for_each(|init| exposure.inherit(init.as_ref()));
+    exposure.resume(directory.path());
     // Like the logs, the file goes back to what the checkpoint knew.
     progress.diagnoses.write(directory.path())?;
     let mut loggers = Loggers::start(directory.path(), &setup.settings, &mut progress);
@@ -55,9 +63,16 @@ pub fn train(run: &RunFile, options: &Options, live: &LiveArgs, out: Option<Path
         let display = Display::new(&setup.settings, &progress, &services.fleet);
         let stop = setup.runtime.block_on(async { process::shutdown_on_signal() })?;
         trainee.stop_on(stop.clone());
-        let outcome =
-            Training { setup: &setup, directory: &mut directory, trainee, progress, display, saving: Duration::ZERO }
-                .run(services);
+        let outcome = Training {
+            setup: &setup,
+            directory: &mut directory,
+            trainee,
+            progress,
+            exposure,
+            display,
+            saving: Duration::ZERO,
+        }
+        .run(services, is_news);
         loggers.finish_files(&stop);
         // Only a report that is to be uploaded is worth holding the fleet for.
         if has_bucket {
@@ -92,6 +107,7 @@ struct Training<'a> {
     directory: &'a mut RunDirectory,
     trainee: Box<dyn Trainee + 'a>,
     progress: Progress,
+    exposure: Exposure,
     display: Display,
     /// Spent on logs and checkpoints since the last step was recorded.
     saving: Duration,
@@ -99,14 +115,15 @@ struct Training<'a> {
 
 impl Training<'_> {
     /// Trains to the last step. However that ends, the steps that were completed are checkpointed.
-    fn run(mut self, services: &mut Services) -> anyhow::Result<()> {
+    fn run(mut self, services: &mut Services, is_news: bool) -> anyhow::Result<()> {
         let outcome = self.run_steps(services);
         self.display.clear();
         let saving = self.directory.checkpoint(&self.progress, &*self.trainee);
         graver(outcome, saving)?;
         self.directory.write_adapter(&self.trainee.files()?)?;
         let comparison = if self.setup.settings.eval.every > 0 { Some(self.compare(services)?) } else { None };
-        self.display.summarize(&self.progress, self.trainee.summary(), comparison.as_ref(), self.directory.path());
+        let remarks = self.trainee.summary().into_iter().chain(self.progress.diagnoses.remark()).collect();
+        self.display.summarize(&self.progress, is_news, remarks, comparison.as_ref(), self.directory.path());
         Ok(())
     }
 
@@ -154,6 +171,7 @@ impl Training<'_> {
         let groups: Vec<_> = round.with_fate(Fate::Complete).map(|group| &group.episodes[..]).collect();
         let report = self.trainee.step(step, &groups)?;
         services.fleet.audit(&round, &report);
+        self.exposure.observe(&round);
 
         let (whole, trained) = (publishing + began.elapsed(), Instant::now());
         let timing =
@@ -188,10 +206,14 @@ impl Training<'_> {
         self.display.evaluating();
         let (settings, began) = (&self.setup.settings, Instant::now());
         let round = services.evaluate(Baseline::Unspecified)?;
-        let record = EvalRecord::new(&round, "model", settings, began.elapsed());
+        self.exposure.observe(&round);
+        let record = EvalRecord::new(&round, "model", &self.exposure.sort(), settings, began.elapsed());
         self.directory.log_evaluation(&record, &round)?;
         services.metrics.evaluation(&record);
         self.display.evaluation(&record);
+        if self.progress.diagnoses.observe_evaluation(record.step, record.counts, round.failures().next()) {
+            self.progress.diagnoses.write(self.directory.path())?;
+        }
         let policy = if record.step == 0 { "base" } else { "adapter" };
         self.progress.scores.retain(|scores| scores.policy != policy);
         self.progress.scores.push(Scores::new(policy, &round, settings));
@@ -203,11 +225,25 @@ impl Training<'_> {
 
     /// The first and the last evaluation, beside the environment's baselines on the same tasks.
     fn compare(&mut self, services: &mut Services) -> anyhow::Result<Comparison> {
-        let mut scores = self.progress.scores.clone();
-        for baseline in self.setup.description.baselines() {
-            scores.push(Scores::new(baseline.label(), &services.evaluate(baseline)?, &self.setup.settings));
+        let (setup, mut scores) = (self.setup, self.progress.scores.clone());
+        let mut play = |policy: &str, baseline, services: &mut Services| {
+            let round = services.evaluate(baseline)?;
+            self.exposure.observe(&round);
+            anyhow::Ok(Scores::new(policy, &round, &setup.settings))
+        };
+        if let Some(base) = setup.base().filter(|base| base.start.values.is_some()) {
+            // Version 0 was the adapter of lora.init.
+            scores
+                .iter_mut()
+                .filter(|scores| scores.policy == "base")
+                .for_each(|scores| scores.policy = "start".into());
+            services.fleet.publish(self.progress.step, Weights::new(vec![bf16::ZERO; base.start.layout.parameters]));
+            scores.insert(0, play("base", Baseline::Unspecified, services)?);
         }
-        let comparison = Comparison::new(&scores);
+        for baseline in setup.description.baselines() {
+            scores.push(play(baseline.label(), baseline, services)?);
+        }
+        let comparison = Comparison::new(&scores, &self.exposure.sort());
         if let Some(lift) = comparison.lift_over(Baseline::Random.label()) {
             self.progress.diagnoses.judge(self.progress.step, lift, &Context::of(self.setup));
             self.progress.diagnoses.write(self.directory.path())?;

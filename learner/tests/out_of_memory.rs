@@ -5,7 +5,7 @@
 #[path = "maths/support.rs"]
 mod support;
 
-use std::{fs, process::Command};
+use std::{env, fs, process::Command};
 
 use serde_json::json;
 use support::*;
@@ -27,6 +27,12 @@ fn allow_mebibytes_more(more: usize) {
 fn a_micro_batch_that_does_not_fit_is_split_and_an_episode_that_does_not_is_named() {
     if device().is_cuda() {
         return eprintln!("skipped: the limit is on the host's memory");
+    }
+    // By default glibc keeps an unknown share of what is freed, which would add to the limit or take from it.
+    const RETURN_FREED: &str = "MALLOC_MMAP_THRESHOLD_";
+    if env::var_os(RETURN_FREED).is_none() {
+        let again = Command::new(env::current_exe().unwrap()).env(RETURN_FREED, (1 << 20).to_string()).status();
+        return assert!(again.unwrap().success());
     }
     // libtorch starts its second thread before there is a limit.
     tch::set_num_threads(2);

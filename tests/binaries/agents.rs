@@ -121,10 +121,10 @@ async fn a_random_model_always_fits_the_form_and_is_scored_under_it() {
 }
 
 #[tokio::test]
-async fn a_broken_form_is_the_environments_failure() {
+async fn a_broken_form_stops_the_run() {
     let opening = Observation::default().with_form(ReplyForm::regex("("));
     let folder = Folder::with_environment(&Scripted::serve_with(opening, |call| by_length(&call)).await.url);
-    assert_says(&folder.learner(&format!("--out out {ONE_STEP}")).exits_with(1).await, "the environment's reply form");
+    assert_says(&folder.learner(&format!("--out out {ONE_STEP}")).exits_with(2).await, "reply form: ");
 }
 
 #[tokio::test]

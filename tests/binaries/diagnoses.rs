@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use troupe_proto::{Observation, Reply};
+use troupe_proto::{Observation, Reply, Tool};
 
 use crate::{
     scripted::{Answer, Call, Scripted, Stage, by_length},
@@ -152,7 +152,7 @@ async fn a_format_penalty_does_not_hide_missing_rewards() {
 async fn null_rewards_and_no_end_meet_a_turn_limit_and_a_warning() {
     let endless = |_: Call| Answer::Say(Observation::say("user", "Go on"));
     let run = Run::new(Stage::default(), endless, "--set train.steps=2 --set sampling.max_turns=3").await;
-    run.assert_names("missing_rewards", &["100% of episodes", "env.options"]);
+    run.assert_names("missing_rewards", &["100% of episodes", "score every episode"]);
 
     let run = Run::new(sides(), endless, &format!("{TABULAR} --set sampling.max_turns=3")).await;
     run.assert_names("missing_rewards", &["100% of episodes"]);
@@ -170,8 +170,27 @@ async fn entropy_that_collapses_is_told_from_a_task_that_is_solved() {
 
     let run = Run::new(sides(), always_left, &reckless).await;
     assert!(run.folder.column("out/metrics.jsonl", "entropy")[5] < 1e-3);
-    assert_eq!(run.causes(), ["uniform_groups"]);
-    run.assert_names("uniform_groups", &["The reward has risen"]);
+    assert!(run.causes().is_empty() && !run.said.contains("WARN"), "{}", run.said);
+    assert_eq!(run.said.matches("The reward has risen").count(), 1);
+}
+
+#[tokio::test]
+async fn dropped_groups_are_named_with_their_cause_and_not_as_something_else() {
+    let failing = |call: Call| if call.task.seed.is_multiple_of(3) { Answer::Fail } else { Answer::Done(1.0) };
+    let run = Run::new(sides(), failing, TABULAR).await;
+    run.assert_names("dropped_groups", &["groups could not be played", "the script says so"]);
+    assert_eq!(run.causes(), ["dropped_groups"]);
+}
+
+#[tokio::test]
+async fn a_model_that_never_calls_a_tool() {
+    let tool = Tool { name: "ring".into(), description: "Rings.".into(), parameters: r#"{"type": "object"}"#.into() };
+    let stage = Stage { opening: Observation { tools: vec![tool], ..Observation::default() }, ..Stage::default() };
+    let run = Run::new(stage, |_| Answer::Done(0.0), "--set train.steps=1").await;
+    run.assert_names("no_tool_calls", &["never called a tool, in 8 episodes"]);
+    run.assert_names("cut_off_replies", &["every episode scored 0"]);
+    // Neither setting reaches a server of the user's own.
+    assert!(!run.said.contains("env.system_prompt") && !run.said.contains("env.options"), "{}", run.said);
 }
 
 #[tokio::test]
@@ -213,4 +232,11 @@ async fn a_policy_that_is_no_better_than_random() {
     run.assert_names("no_better_than_random", &["on 40 tasks", "train.learning_rate"]);
     let again = run.folder.train(&format!("--out out {args}")).await;
     assert_eq!(again.matches("no better than random").count(), 1, "{again}");
+}
+
+#[tokio::test]
+async fn a_few_replies_that_get_no_reward_are_named() {
+    let script =
+        |call: Call| if call.serial.is_multiple_of(8) { Answer::Say(Observation::end()) } else { by_length(&call) };
+    Run::new(Stage::default(), script, "").await.assert_names("missing_rewards", &["score every episode"]);
 }

@@ -1,1 +1,98 @@
-//! Prompts and thoughts, from the run file to the transcript.
+//! Prompts get one template, the right one, and a size that memory can bear.
+
+use serde_json::json;
+
+use crate::{
+    dictated::{END, dictate, first_turns, template},
+    models::with_family,
+    scripted::{Answer, Scripted, Stage},
+    support::{Folder, assert_says},
+};
+
+/// Its model says `CUED` only after `[cue]`, which its template lacks.
+fn cued(folder: Folder) -> Folder {
+    dictate(&folder, &[("", &["PLAIN"]), ("[cue]", &["CUED"]), ("PLAIN", &[END]), ("CUED", &[END])], "");
+    folder
+}
+
+#[tokio::test]
+async fn a_templated_prompt_is_refused_or_taken_as_it_is_wherever_it_is_served() {
+    const PROMPT: &str = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n[cue]";
+    let server =
+        Scripted::serve_on(Stage { prompt: |_, _| PROMPT.into(), ..Stage::default() }, |_| Answer::Done(0.0)).await;
+    let hosted = Folder::with_dataset();
+    hosted.write(
+        "rows.jsonl",
+        String::from_iter(
+            (0..5).map(|n| json!({"prompt": PROMPT.replace("Hi", &n.to_string()), "answer": n}).to_string()),
+        ),
+    );
+    for folder in [hosted, Folder::with_environment(&server.url)].map(cued) {
+        assert_says(&folder.learner("--out refused").exits_with(2).await, "model.raw_prompts");
+        std::fs::remove_file(folder.path("model/chat_template.jinja")).unwrap();
+        assert_says(&folder.learner("--out refused").exits_with(2).await, "set model.chat_template");
+        assert_eq!(first_turns(&folder, "raw", "--set model.raw_prompts=true").await[0]["reply"], "CUED");
+    }
+}
+
+#[tokio::test]
+async fn an_adapter_brings_its_template_and_is_refused_on_other_weights() {
+    let folder = cued(Folder::with_dataset());
+    folder.write("cued.jinja", template("[cue]"));
+    first_turns(&folder, "first", "--set model.chat_template=cued.jinja").await;
+    assert_eq!(first_turns(&folder, "second", "--set lora.init=first").await[0]["reply"], "CUED");
+    assert_eq!(
+        first_turns(&folder, "own", "--set lora.init=first --set model.chat_template=model").await[0]["reply"],
+        "PLAIN"
+    );
+    folder.start("learner", "eval --config run.toml --adapter second/adapter --out scores").exits_with(0).await;
+    assert_says(&folder.read("scores/episodes/adapter.jsonl"), "CUED");
+    assert_says(&folder.learner("--set model.name=first/adapter").exits_with(2).await, "holds an adapter, not a model");
+
+    dictate(&folder, &[("", &["CUED"]), ("CUED", &[END])], "");
+    folder.write("model/model.safetensors", {
+        let mut bytes = std::fs::read(folder.path("model/model.safetensors")).unwrap();
+        let last_matrix = bytes.len() - 4 * 64 * 64;
+        bytes[last_matrix] = 1;
+        bytes
+    });
+    for command in ["--config run.toml --set lora.init=first", "eval --config run.toml --adapter first/adapter"] {
+        assert_says(&folder.start("learner", command).exits_with(2).await, "trained on other base weights");
+    }
+}
+
+#[tokio::test]
+async fn another_programs_adapter_is_refused_if_the_base_that_it_names_differs() {
+    let (folder, other) = (with_family("qwen3"), Folder::with_dataset());
+    first_turns(&folder, "first", "").await;
+    std::fs::remove_file(folder.path("first/adapter/troupe_adapter.json")).unwrap();
+    first_turns(&folder, "second", "--set lora.init=first").await;
+    let mut config = folder.json("first/adapter/adapter_config.json");
+    config["base_model_name_or_path"] = json!(other.path("model"));
+    folder.write("first/adapter/adapter_config.json", config.to_string());
+    assert_says(&folder.learner("--set lora.init=first").exits_with(2).await, "trained on other base weights");
+}
+
+#[tokio::test]
+async fn a_vast_observation_meets_its_limit_in_little_memory() {
+    let flood: &'static str = "a b ".repeat(30 << 18).leak();
+    let folder = Folder::with_environment(&Scripted::serve(move |_| Answer::Continue(1.0, flood)).await.url);
+    let folder = cued(folder);
+    for (out, limit) in [("observation_limit", 100), ("context_limit", 0)] {
+        let sets = format!(
+            "--set sampling.max_observation_tokens={limit} --set train.group_size=2 --set train.groups_per_step=1"
+        );
+        let args = format!("--config run.toml --out {out} --set train.steps=1 --set eval.every=0 {sets}");
+        let learner = folder.command("learner", &args);
+        let mut capped = tokio::process::Command::new("/bin/sh");
+        capped
+            .args(["-c", "ulimit -d 3000000; exec \"$@\"", "sh"])
+            .arg(learner.as_std().get_program())
+            .args(learner.as_std().get_args());
+        capped
+            .current_dir(folder.path(""))
+            .envs(learner.as_std().get_envs().filter_map(|(name, value)| Some((name, value?))));
+        crate::support::Process::spawn(&mut capped).exits_with(0).await;
+        assert_eq!(folder.lines(&format!("{out}/episodes/train-000001.jsonl"))[0]["stop_reason"], out);
+    }
+}

@@ -12,7 +12,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
 use troupe_env_server::{EnvError, Environment, Episode, Rng, SERVICE_NAME, service_with_limit};
-use troupe_proto::{Baseline, Description, Message, Observation, Reply, ReplyForm, Scenario, Task};
+use troupe_proto::{Baseline, Description, Message, Observation, Reply, ReplyForm, Scenario, Split, Task};
 use troupe_service::net;
 
 use crate::support::eventually;
@@ -27,6 +27,7 @@ pub struct Call<'a> {
     pub serial: usize,
 }
 
+#[expect(clippy::large_enum_variant, reason = "scripts read better without a box")]
 pub enum Answer {
     Done(f64),
     Continue(f64, &'static str),
@@ -55,6 +56,7 @@ pub struct Stage {
     pub heuristic: Option<fn(&Task) -> Reply>,
     pub eval_tasks: u64,
     pub fingerprint: &'static str,
+    pub opaque: bool,
     /// How many episodes it holds at once.
     pub capacity: usize,
     /// Whether the others wait, or fail.
@@ -68,13 +70,14 @@ impl Default for Stage {
         Self {
             scenario: "only",
             opening: Observation::default(),
-            prompt: |task, _| format!("Task {}", task.seed),
+            prompt: |task, _| format!("Task {}", task.seed + if task.split() == Split::Eval { 50 } else { 0 }),
             menu: None,
             choices: &[],
             random: None,
             heuristic: None,
             eval_tasks: 5,
             fingerprint: "1",
+            opaque: false,
             capacity: Semaphore::MAX_PERMITS,
             queues: true,
             limit: usize::MAX,
@@ -142,7 +145,7 @@ pub fn by_length(call: &Call) -> Answer {
 #[tonic::async_trait]
 impl Environment for Scripted {
     fn describe(&self) -> Description {
-        let Stage { scenario, choices, random, heuristic, eval_tasks, fingerprint, .. } = self.shared.stage;
+        let Stage { scenario, choices, random, heuristic, eval_tasks, fingerprint, opaque, .. } = self.shared.stage;
         let baselines = [random.map(|_| Baseline::Random), heuristic.map(|_| Baseline::Heuristic)];
         let scenarios = vec![Scenario { name: scenario.into(), train_tasks: 50, eval_tasks, weight: None }];
         Description {
@@ -150,6 +153,7 @@ impl Environment for Scripted {
             scenarios,
             reward_names: vec!["score".into()],
             fingerprint: fingerprint.into(),
+            opaque,
             baselines: baselines.into_iter().flatten().map(Into::into).collect(),
             choices: choices.iter().map(|&choice| choice.into()).collect(),
         }

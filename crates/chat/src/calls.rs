@@ -1,14 +1,16 @@
-//! Reads tool calls out of a reply, in one pass over its text.
+//! Reads tool calls out of a reply's answer, in time that is linear in its length.
 
-use serde_json::{Deserializer, Value};
+use serde_json::{Deserializer, Map, Value};
 
-use crate::ToolCall;
+use crate::{Tool, ToolCall};
 
 pub const OPEN_CALL: &str = "<tool_call>";
 pub const CLOSE_CALL: &str = "</tool_call>";
 pub const OPEN_THOUGHT: &str = "<think>";
 pub const CLOSE_THOUGHT: &str = "</think>";
 const PYTHON_TAG: &str = "<|python_tag|>";
+pub const OPEN_FUNCTION: &str = "<function=";
+pub const OPEN_PARAMETER: &str = "<parameter=";
 
 /// The tags that parsing needs to see, even where they are special tokens.
 pub const TAGS: [&str; 5] = [OPEN_CALL, CLOSE_CALL, OPEN_THOUGHT, CLOSE_THOUGHT, PYTHON_TAG];
@@ -22,51 +24,73 @@ pub enum Syntax {
     Hermes,
     /// `{"name": …, "parameters": …}`, as the whole reply or after `<|python_tag|>`.
     Llama,
+    /// `<tool_call><function=NAME><parameter=KEY>…</parameter></function></tool_call>`, as Qwen3-Coder writes.
+    Xml,
 }
 
 impl Syntax {
     /// The key that holds a call's arguments.
     pub fn arguments_key(self) -> &'static str {
         match self {
-            Self::Hermes => "arguments",
+            Self::Hermes | Self::Xml => "arguments",
             Self::Llama => "parameters",
         }
     }
 
-    /// The text before the first call, and the calls. `thinking` says that the reply starts inside a think block.
-    pub fn parse(self, reply: &str, thinking: bool) -> Result<(&str, Vec<ToolCall>), String> {
-        let mut rest = if thinking { after_thought(reply) } else { reply };
-        let (mut prose, mut calls) = (reply, Vec::new());
+    /// The text before the first call, and the calls. Models stray from their template's syntax, so XML is read
+    /// wherever tags are, and JSON without its tags if it names one of `tools`.
+    pub fn parse<'a>(self, answer: &'a str, tools: &[Tool]) -> Result<(&'a str, Vec<ToolCall>), String> {
+        let (mut rest, mut prose, mut calls) = (answer, answer, Vec::new());
         while let Some((start, body)) = self.next_call(rest)? {
             if calls.is_empty() {
-                prose = &reply[..reply.len() - start.len()];
+                prose = &answer[..answer.len() - start.len()];
             }
-            let (call, after) = self.read(body)?;
+            let body = without_fence(body);
+            let (call, after) = match body.strip_prefix(OPEN_FUNCTION) {
+                Some(function) => read_xml(function, tools)?,
+                None => self.read(body)?,
+            };
             calls.push(call);
-            rest = self.close(after.trim_start())?;
+            rest = if start.starts_with(OPEN_FUNCTION) { after } else { self.close(without_fence(after))? };
         }
-        Ok((prose, calls))
+        Ok((prose, if calls.is_empty() { self.untagged(answer, tools) } else { calls }))
     }
 
-    /// The text from the next call outside a think block, with and without its opening tag.
-    fn next_call(self, mut rest: &str) -> Result<Option<(&str, &str)>, String> {
-        let opening = if self == Self::Hermes { OPEN_CALL } else { PYTHON_TAG };
-        loop {
-            if self == Self::Llama && rest.trim_start().starts_with('{') {
-                return Ok(Some((rest, rest)));
-            }
-            let mut tags = rest.match_indices('<').map(|(at, _)| &rest[at..]);
-            let is_cut = |text: &str| text.len() < opening.len() && opening.starts_with(text);
-            let Some(tag) = tags.find(|tag| tag.starts_with(opening) || tag.starts_with(OPEN_THOUGHT) || is_cut(tag))
-            else {
-                return Ok(None);
-            };
-            match tag.strip_prefix(opening) {
-                Some(body) => return Ok(Some((tag, body))),
-                None if is_cut(tag) => return Err(UNFINISHED.into()),
-                None => rest = after_thought(tag),
+    /// The text from the next call, with and without its opening tag.
+    fn next_call(self, rest: &str) -> Result<Option<(&str, &str)>, String> {
+        if self == Self::Llama && rest.trim_start().starts_with('{') {
+            return Ok(Some((rest, rest)));
+        }
+        let opening = if self == Self::Llama { PYTHON_TAG } else { OPEN_CALL };
+        for tag in rest.match_indices('<').map(|(at, _)| &rest[at..]) {
+            let is_function = self != Self::Llama && tag.starts_with(OPEN_FUNCTION);
+            if let Some(body) = tag.strip_prefix(opening).or(is_function.then_some(tag)) {
+                return Ok(Some((tag, body)));
+            } else if opening.starts_with(tag) {
+                return Err(UNFINISHED.into());
             }
         }
+        Ok(None)
+    }
+
+    /// The calls of `tools` that stand apart from the prose, as in a fence, on a line of their own or in other tags.
+    fn untagged(self, answer: &str, tools: &[Tool]) -> Vec<ToolCall> {
+        let (mut from, mut calls) = (0, Vec::new());
+        while let Some(start) = answer[from..].find('{').map(|at| from + at) {
+            let before = answer[..start].trim_end_matches([' ', '\t', '[']);
+            let stands_apart = before.is_empty()
+                || ["\n", ">", "```", "```json"].iter().any(|end| before.ends_with(end))
+                || !calls.is_empty() && before.ends_with(',');
+            from = start + 1;
+            if stands_apart
+                && let Ok((call, after)) = self.read(&answer[start..])
+                && tools.iter().any(|tool| tool.name == call.name)
+            {
+                calls.push(call);
+                from = answer.len() - after.len();
+            }
+        }
+        calls
     }
 
     /// The call at the start of `text`, and what follows it. Tags inside its strings are only text.
@@ -93,7 +117,7 @@ impl Syntax {
     /// What follows the end of a call, given what follows its JSON.
     fn close(self, after: &str) -> Result<&str, String> {
         match self {
-            Self::Hermes => {
+            Self::Hermes | Self::Xml => {
                 after.strip_prefix(CLOSE_CALL).ok_or_else(|| format!("The tool call must end with {CLOSE_CALL}."))
             }
             Self::Llama => {
@@ -105,6 +129,48 @@ impl Syntax {
     }
 }
 
-fn after_thought(text: &str) -> &str {
-    text.split_once(CLOSE_THOUGHT).map_or("", |(_, after)| after)
+/// `text` after any space and Markdown fence.
+fn without_fence(text: &str) -> &str {
+    let text = text.trim_start();
+    text.strip_prefix("```").map_or(text, |rest| rest.trim_start_matches(char::is_alphabetic).trim_start())
+}
+
+/// The call whose `text` follows [`OPEN_FUNCTION`], and what follows it.
+fn read_xml<'a>(text: &'a str, tools: &[Tool]) -> Result<(ToolCall, &'a str), String> {
+    let (name, mut rest) = text.split_once('>').ok_or(UNFINISHED)?;
+    if name.trim().is_empty() {
+        return Err("The tool call needs the tool's name.".into());
+    }
+    let (name, mut arguments) = (name.trim().to_owned(), Map::new());
+    let schemas =
+        tools.iter().find(|tool| tool.name == name).map_or(&Value::Null, |tool| &tool.parameters["properties"]);
+    while let Some(parameter) = rest.trim_start().strip_prefix(OPEN_PARAMETER) {
+        let (key, body) = parameter.split_once('>').ok_or(UNFINISHED)?;
+        let value;
+        (value, rest) = body.split_once("</parameter>").ok_or(UNFINISHED)?;
+        let value = value.strip_prefix('\n').unwrap_or(value);
+        arguments.insert(key.trim().into(), typed(value.strip_suffix('\n').unwrap_or(value), &schemas[key.trim()]));
+    }
+    let after = rest.trim_start().strip_prefix("</function>").ok_or("The tool call must end with </function>.")?;
+    Ok((ToolCall { name, arguments }, after))
+}
+
+/// Whether a parameter with this `schema` takes text, which XML writes without quotes.
+pub fn takes_text(schema: &Value) -> bool {
+    let has_text = |items: &Value, is: fn(&Value) -> bool| items.as_array().is_some_and(|items| items.iter().any(is));
+    schema["type"] == "string"
+        || has_text(&schema["type"], |kind| kind == "string")
+        || has_text(&schema["enum"], Value::is_string)
+        || has_text(&schema["anyOf"], takes_text)
+}
+
+/// XML has no types, so they come from the schema. Templates write Python's words for some values.
+fn typed(value: &str, schema: &Value) -> Value {
+    match value.trim() {
+        _ if takes_text(schema) => value.into(),
+        "True" => true.into(),
+        "False" => false.into(),
+        "None" => Value::Null,
+        other => serde_json::from_str(other).unwrap_or_else(|_| value.into()),
+    }
 }

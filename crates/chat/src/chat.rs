@@ -9,10 +9,11 @@ use serde_json::{Map, Value};
 
 use crate::{
     ChatError, Form, Format, Grammar, Message, Tool, ToolCall,
-    calls::{CLOSE_CALL, OPEN_CALL, Syntax, TAGS},
+    calls::{CLOSE_CALL, CLOSE_THOUGHT, OPEN_THOUGHT, Syntax, TAGS},
     checkpoint,
     dialect::{self, Dialect},
     grammar::Compiler,
+    guide::{Guide, Stage, TAG_TOKENS},
     template::Template,
     vocabulary::{PLACEHOLDER, Vocabulary},
 };
@@ -36,8 +37,17 @@ impl Chat {
         template: Option<String>,
         arguments: Map<String, Value>,
     ) -> Result<Self, ChatError> {
-        let tokenizer_json = checkpoint::tokenizer(folder)?;
-        let mut chat = Self::assemble(&tokenizer_json, checkpoint::format(folder, template, arguments)?)?;
+        Self::from_folders((folder, folder), template, arguments)
+    }
+
+    /// The same, for a model and an adapter's folder, which says which of its tokens are `eos_token` and the like.
+    pub fn from_folders(
+        folders: (&Path, &Path),
+        template: Option<String>,
+        arguments: Map<String, Value>,
+    ) -> Result<Self, ChatError> {
+        let tokenizer_json = checkpoint::checkpoint_tokenizer(folders.0)?;
+        let mut chat = Self::assemble(&tokenizer_json, checkpoint::format(folders, template, arguments)?)?;
         let end_token = chat.format.special_tokens.get("eos_token").and_then(|text| chat.vocabulary.id(text));
         let closing_token = chat.closing_token();
         chat.format.stop_ids.extend(end_token.into_iter().chain(closing_token));
@@ -74,15 +84,44 @@ impl Chat {
 
     /// The ids of `messages`, followed by the opening of the assistant's turn.
     ///
-    /// A template that shows no tools, or writes calls in neither the Hermes nor the Llama 3 form, gets them in the
+    /// A template that shows no tools, or writes calls in no form that is known, gets them in the
     /// system prompt, and their results as user messages. The user also says what the template has no role for, and
     /// user messages in a row are joined if it refuses them.
     pub fn prompt(&self, messages: &[Message], tools: &[Tool]) -> Result<Vec<u32>, ChatError> {
         if messages.is_empty() {
             return Err(ChatError::Template("a prompt needs at least one message".into()));
         }
+        if self.format.raw_prompts {
+            return self.raw_prompt(messages);
+        }
         let messages = self.escaped(self.dialect.opening(messages, tools));
         self.vocabulary.encode(&self.template.render(&messages, &self.escaped(self.dialect.tools(tools)), true)?)
+    }
+
+    /// Refuses the opening `messages` of an episode if one has been through a template, and would be again.
+    pub fn check_untemplated(&self, messages: &[Message]) -> Result<(), ChatError> {
+        const MARKERS: [&str; 6] = ["<|", "<｜", "[INST]", "[/INST]", "<start_of_turn>", "<end_of_turn>"];
+        let is_marker = |text: &str| {
+            let is_ours = self.vocabulary.special_at(text).is_some() && !TAGS.iter().any(|tag| text.starts_with(tag));
+            is_ours || MARKERS.iter().any(|marker| text.starts_with(marker))
+        };
+        let is_templated = |text: &str| {
+            let has_turns = is_marker(text) && text.char_indices().skip(1).any(|(at, _)| is_marker(&text[at..]));
+            has_turns || text.contains("\nAssistant:") && text.ends_with(OPEN_THOUGHT)
+        };
+        match messages.iter().find(|message| !self.format.raw_prompts && is_templated(message.content.trim())) {
+            None => Ok(()),
+            Some(Message { content, .. }) => Err(ChatError::Templated(format!(
+                "the prompt {:?}… has been through a chat template already, and would be templated twice; give its \
+                 messages instead, or set model.raw_prompts = true to take it as it is",
+                String::from_iter(content.chars().take(40))
+            ))),
+        }
+    }
+
+    /// Whether one of `messages` is far longer than `tokens`, which is found without tokenizing all of it.
+    pub fn surely_exceeds(&self, messages: &[Message], tokens: usize) -> bool {
+        messages.iter().any(|message| self.vocabulary.surely_exceeds(&message.content, tokens))
     }
 
     /// The ids to append to a sampled reply: what closes its turn, `observation`, and the opening of the next.
@@ -107,19 +146,33 @@ impl Chat {
         Ok(ids)
     }
 
-    /// The text of a reply, without special tokens other than the tags around a tool call.
+    /// The text of a reply, without special tokens other than the tags of thoughts and tool calls.
     pub fn decode(&self, reply_ids: &[u32]) -> Result<String, ChatError> {
-        self.vocabulary.decode(reply_ids, &[OPEN_CALL, CLOSE_CALL])
+        self.vocabulary.decode(reply_ids, &TAGS)
     }
 
-    /// The calls that a reply makes outside think blocks, possibly none, or a sentence that tells the model its mistake.
-    pub fn tool_calls(&self, reply_ids: &[u32]) -> Result<Vec<ToolCall>, String> {
-        let ids = match reply_ids {
-            [ids @ .., last] if self.format.stop_ids.contains(last) => ids,
-            ids => ids,
-        };
-        let text = self.vocabulary.decode(ids, &TAGS).map_err(|_| "The reply is not readable text.")?;
-        self.dialect.syntax.parse(&text, self.dialect.opens_thought).map(|(_, calls)| calls)
+    /// Ids that spell a reply, which need not be those that it was sampled as.
+    pub fn encode(&self, reply: &str) -> Result<Vec<u32>, ChatError> {
+        self.vocabulary.encode_continuation(reply)
+    }
+
+    /// The calls in the `answer` of a reply, possibly none, or a sentence that tells the model its mistake.
+    pub fn tool_calls(&self, answer: &str, tools: &[Tool]) -> Result<Vec<ToolCall>, String> {
+        self.dialect.syntax.parse(answer, tools).map(|(_, calls)| calls)
+    }
+
+    /// Whether a reply to `context` starts inside a thought.
+    pub fn is_thinking(&self, context: &[u32]) -> Result<bool, ChatError> {
+        Ok(self.stage_after(context)? == Stage::Thinking)
+    }
+
+    /// The state of a new reply to `context`, whose thought may have `budget` tokens and whose answer has `form`.
+    pub fn guide(&self, context: &[u32], form: Option<Form<'_>>, budget: usize) -> Result<Guide, ChatError> {
+        // Such a form is that of the thought too.
+        let has_thought = matches!(form, Some(Form::Regex(regex)) if regex.contains("/think"));
+        let stage = if has_thought { Stage::Answering } else { self.stage_after(context)? };
+        let form = form.map(|form| self.grammar(form)).transpose()?;
+        Guide::new(self.vocabulary.clone(), self.format.stop_ids.clone(), form, stage, budget)
     }
 
     /// The state of a new reply that must have this form.
@@ -127,6 +180,29 @@ impl Chat {
         let source = form.source(&self.dialect, &self.vocabulary)?;
         let compiler = self.compiler.get_or_init(|| self.build_compiler());
         compiler.as_ref().map_err(|problem| ChatError::Tokenizer(problem.clone()))?.compile(source)
+    }
+
+    fn stage_after(&self, context: &[u32]) -> Result<Stage, ChatError> {
+        // A raw prompt may have begun the thought, where a template only opens it.
+        let reach = if self.format.raw_prompts { 256 } else { TAG_TOKENS };
+        let tail = self.decode(&context[context.len().saturating_sub(reach)..])?;
+        let is_open = self.format.raw_prompts && tail.rfind(OPEN_THOUGHT) > tail.rfind(CLOSE_THOUGHT);
+        Ok(match tail.trim_end() {
+            tail if is_open || tail.ends_with(OPEN_THOUGHT) => Stage::Thinking,
+            tail if tail.ends_with(CLOSE_THOUGHT) => Stage::Answering,
+            _ => Stage::Opening,
+        })
+    }
+
+    fn raw_prompt(&self, messages: &[Message]) -> Result<Vec<u32>, ChatError> {
+        let [Message { content, .. }] = messages else {
+            return Err(ChatError::Templated(format!(
+                "under model.raw_prompts a prompt is one text, with no system prompt, and this has {} messages",
+                messages.len()
+            )));
+        };
+        let is_marked = self.format.special_tokens.get("bos_token").is_some_and(|start| content.starts_with(start));
+        self.vocabulary.encode_raw(content, !is_marked)
     }
 
     fn assemble(tokenizer_json: &[u8], format: Format) -> Result<Self, ChatError> {
@@ -175,7 +251,7 @@ impl Chat {
         let text = self.template.render(&messages, &self.escaped(self.dialect.tools(tools)), open)?;
         let mut rest = text.rsplit_once(PLACEHOLDER);
         if is_call {
-            let end = if self.dialect.syntax == Syntax::Hermes { CLOSE_CALL } else { "}}" };
+            let end = if self.dialect.syntax == Syntax::Llama { "}}" } else { CLOSE_CALL };
             rest = rest.and_then(|(_, call)| call.split_once(end));
         }
         let (_, rest) = rest.ok_or_else(|| {

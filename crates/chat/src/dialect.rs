@@ -4,7 +4,7 @@ use serde_json::{Map, Value, json};
 
 use crate::{
     Message, Tool, ToolCall,
-    calls::{CLOSE_CALL, OPEN_CALL, OPEN_THOUGHT, Syntax},
+    calls::{CLOSE_CALL, OPEN_CALL, Syntax},
     template::Template,
 };
 
@@ -14,8 +14,6 @@ pub struct Dialect {
     pub syntax: Syntax,
     /// The template shows tools itself, and calls in a known syntax. If not, the system prompt lists them.
     pub has_tools: bool,
-    /// The opening of the assistant's turn leaves a think block open.
-    pub opens_thought: bool,
     has_system: bool,
     /// The template refuses two user messages in a row.
     alternates: bool,
@@ -33,13 +31,13 @@ impl Dialect {
         let syntax = [
             (Syntax::Hermes, r#"<tool_call>{"name":"probe","arguments":{"key":1}}</tool_call>"#),
             (Syntax::Llama, r#"{"name":"probe","parameters":{"key":1}}"#),
+            (Syntax::Xml, "<tool_call><function=probe><parameter=key>1</parameter></function></tool_call>"),
         ]
         .into_iter()
         .find_map(|(syntax, call)| (compact.contains(call) && shown.contains(&tool.description)).then_some(syntax));
         Self {
             syntax: syntax.unwrap_or(Syntax::Hermes),
             has_tools: syntax.is_some(),
-            opens_thought: render(&[user()], &[]).trim_end().ends_with(OPEN_THOUGHT),
             has_system: render(&[message("system", "A sample."), user()], &[]).contains("A sample."),
             alternates: template.render(&[user(), user()], &[], true).is_err(),
         }
@@ -95,10 +93,10 @@ impl Dialect {
     fn structured(&self, Message { role, content }: &Message, answered: bool) -> Value {
         if answered
             && role == "assistant"
-            && let Ok((prose, calls)) = self.syntax.parse(content, self.opens_thought)
+            && let Ok((prose, calls)) = self.syntax.parse(content, &[])
             // Llama's templates show one call and nothing else, and none shows text after a call.
             && match self.syntax {
-                Syntax::Hermes => !calls.is_empty() && content.trim_end().ends_with(CLOSE_CALL),
+                Syntax::Hermes | Syntax::Xml => !calls.is_empty() && content.trim_end().ends_with(CLOSE_CALL),
                 Syntax::Llama => calls.len() == 1 && prose.trim().is_empty(),
             }
         {

@@ -8,6 +8,7 @@ mod chat;
 mod checkpoint;
 mod dialect;
 mod grammar;
+mod guide;
 mod template;
 mod tojson;
 mod vocabulary;
@@ -15,9 +16,11 @@ mod vocabulary;
 use std::{collections::BTreeMap, path::PathBuf};
 
 pub use chat::Chat;
-pub use checkpoint::checkpoint_template;
+pub use checkpoint::{checkpoint_template, checkpoint_tokenizer, template_without_tools};
 pub use grammar::{Form, Grammar};
+pub use guide::Guide;
 use serde_json::{Map, Value};
+pub use template::standalone_template;
 
 /// One message of a conversation.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -82,11 +85,7 @@ pub enum ChatError {
         problem: String,
     },
     /// The checkpoint in this folder has no chat template.
-    #[error(
-        "{} has no chat template, in chat_template.jinja or tokenizer_config.json; \
-         choose an instruction-tuned model, or add a template",
-        .0.display()
-    )]
+    #[error("{} has no chat template, in chat_template.jinja or tokenizer_config.json", .0.display())]
     NoTemplate(PathBuf),
     /// Nothing could end a reply.
     #[error("the model has no end token; set eos_token_id in generation_config.json to an id of the tokenizer")]
@@ -97,7 +96,7 @@ pub enum ChatError {
     /// The template is malformed, or refuses the conversation.
     #[error("chat template: {0}")]
     Template(String),
-    /// A prompt has been through a template already.
+    /// A prompt has been through a template already, or has not and should have.
     #[error("{0}")]
     Templated(String),
     /// A form is malformed or too complex, or a token is outside it.

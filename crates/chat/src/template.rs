@@ -1,13 +1,31 @@
 //! Renders a chat template in the Jinja dialect that Transformers sets up.
 
-use jiff::{Timestamp, fmt::strtime};
+use jiff::{
+    civil::{DateTime, datetime},
+    fmt::strtime,
+};
 use minijinja::{Environment, Error, ErrorKind, Value, context, syntax::SyntaxConfig};
-use serde_json::Value as Json;
+use serde_json::{Map, Value as Json};
 
 use crate::{ChatError, Format, tojson::tojson};
 
 /// Without an extension, so that nothing is escaped as HTML.
 const NAME: &str = "template";
+
+/// What a template is told that the time is. With the real one, a run's prompts would change at midnight. It is the
+/// day that Llama 3's templates fall back on.
+const NOW: DateTime = datetime(2024, 7, 26, 0, 0, 0, 0);
+
+/// `source` with `arguments` as its defaults and the time fixed, so that anyone renders it as training does.
+pub fn standalone_template(source: &str, arguments: &Map<String, Json>) -> String {
+    let default =
+        |(name, value)| format!("{{% if {name} is not defined %}}{{% set {name} = {value} %}}{{% endif %}}\n");
+    let replace = |code| format!(" | replace('%{code}', '{}')", NOW.strftime(&format!("%{code}")));
+    let replacements = String::from_iter("a A b B d -d e F H m M S y Y".split(' ').map(replace));
+    let clock = format!("{{% macro strftime_now(format) %}}{{{{ format{replacements} }}}}{{% endmacro %}}\n");
+    let clock = (source.contains("strftime_now") && !source.contains(&clock)).then_some(clock);
+    arguments.iter().map(default).chain(clock).chain([source.into()]).collect()
+}
 
 pub struct Template {
     environment: Environment<'static>,
@@ -67,10 +85,8 @@ fn raise_exception(message: String) -> Result<Value, Error> {
     Err(Error::new(ErrorKind::InvalidOperation, message))
 }
 
-/// In UTC, so that actors in different time zones write the same prompt.
 fn strftime_now(format: &str) -> Result<String, Error> {
-    strtime::format(format, Timestamp::now())
-        .map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))
+    strtime::format(format, NOW).map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))
 }
 
 fn failure(error: Error) -> ChatError {

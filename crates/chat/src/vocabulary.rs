@@ -98,6 +98,31 @@ impl Vocabulary {
         self.encode_from(&format!("{LEAD}{text}"), LEAD.len()).map_err(failure)
     }
 
+    /// The ids of a text as Transformers' tokenizer gives them, which may add to it if it is to `mark` its start.
+    pub fn encode_raw(&self, text: &str, mark: bool) -> Result<Vec<u32>, ChatError> {
+        Ok(self.tokenizer.encode_fast(text, mark).map_err(failure)?.get_ids().to_vec())
+    }
+
+    /// Whether `text` has more than `tokens`. Tokenizing takes 200 bytes of memory for each of text, so this goes a
+    /// piece at a time and stops early. It may miss a text that is only just longer.
+    pub fn surely_exceeds(&self, mut text: &str, tokens: usize) -> bool {
+        const PIECE: usize = 32 << 10;
+        /// More than a cut can add.
+        const SLACK: usize = 32;
+        let mut count = 0;
+        while text.len() > PIECE && count <= tokens && count + text.len() > tokens {
+            let piece;
+            (piece, text) = text.split_at(text.floor_char_boundary(PIECE));
+            count += self.encode_raw(piece, false).map_or(0, |ids| ids.len().saturating_sub(SLACK));
+        }
+        count > tokens
+    }
+
+    /// The length of the special token that `text` starts with, if it does.
+    pub fn special_at(&self, text: &str) -> Option<usize> {
+        self.reserved.get(&text.chars().next()?)?.iter().find(|token| text.starts_with(*token)).map(String::len)
+    }
+
     /// The text of `ids`, with no special tokens but those in `kept`.
     pub fn decode(&self, ids: &[u32], kept: &[&str]) -> Result<String, ChatError> {
         let is_shown = |id: &u32| self.special.get(id).is_none_or(|text| kept.contains(&text.as_str()));
@@ -150,6 +175,7 @@ impl Vocabulary {
 
 fn load<'a>(json: &[u8], named: impl Iterator<Item = &'a String>) -> tokenizers::Result<Tokenizer> {
     let mut tokenizer = Tokenizer::from_bytes(json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json))?;
+    tokenizer.with_padding(None).with_truncation(None)?;
     let added = tokenizer.get_added_tokens_decoder();
     let promoted: Vec<_> = named
         .filter_map(|text| match added.get(&tokenizer.token_to_id(text)?) {

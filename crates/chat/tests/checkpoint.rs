@@ -7,7 +7,7 @@ use std::fs;
 
 use common::{END, EOS, TEMPLATE, byte_level, encode};
 use serde_json::{Value, json};
-use troupe_chat::{Chat, ChatError, Message, checkpoint_template};
+use troupe_chat::{Chat, ChatError, Message, Tool, checkpoint_template};
 
 /// Loads a folder with a tokenizer and `files`. A string is written as it is, and null removes the file.
 fn load(files: Value) -> Result<Chat, ChatError> {
@@ -26,15 +26,68 @@ fn load(files: Value) -> Result<Chat, ChatError> {
 
 #[test]
 fn the_template_is_found_wherever_transformers_puts_it() {
-    let named = json!([{"name": "tool_use", "template": "x"}, {"name": "default", "template": TEMPLATE}]);
+    let named = json!([{"name": "rag", "template": "x"}, {"name": "default", "template": TEMPLATE}]);
     for files in [
         json!({"tokenizer_config.json": {"chat_template": TEMPLATE}}),
         json!({"tokenizer_config.json": {"chat_template": named}}),
         json!({"tokenizer_config.json": {"chat_template": "outdated"}, "chat_template.jinja": TEMPLATE}),
+        json!({"chat_template.json": {"chat_template": TEMPLATE}}),
         json!({"chat_template.jinja": format!("\u{feff}{TEMPLATE}")}),
     ] {
         assert_eq!(load(files).unwrap().format().template, TEMPLATE);
     }
+}
+
+#[test]
+fn a_prompt_with_tools_gets_the_template_for_those() {
+    let for_tools = "\n{{ tools | tojson }}{% for m in messages %}{% for c in m.tool_calls %}\
+                     <tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}{% endfor %}\n";
+    let named = json!([{"name": "tool_use", "template": for_tools}, {"name": "default", "template": TEMPLATE}]);
+    let chat = load(json!({"tokenizer_config.json": {"chat_template": named}})).unwrap();
+    let prompt = |tools: &[Tool]| chat.decode(&chat.prompt(&[Message::new("user", "hi")], tools).unwrap()).unwrap();
+    assert_eq!(prompt(&[]), "user\nhi\nassistant\n");
+    assert!(prompt(&[Tool { name: "a".into(), description: "b".into(), parameters: json!({}) }]).starts_with("\n[{"));
+    assert_eq!(troupe_chat::template_without_tools(&chat.format().template), TEMPLATE);
+}
+
+#[test]
+fn tokens_that_only_the_other_files_list_are_added() {
+    let size = load(json!({"chat_template.jinja": TEMPLATE})).unwrap().vocab_size() as u32;
+    let (first, second) = (size.to_string(), (size + 1).to_string());
+    let decoder = json!({second: {"content": "<cue>", "special": true}, first: {"content": "<work>"}});
+    for mut files in [
+        json!({"tokenizer_config.json": {"added_tokens_decoder": decoder}}),
+        json!({"added_tokens.json": {"<work>": size}, "special_tokens_map.json": {"additional_special_tokens": ["<cue>"]}}),
+    ] {
+        files["chat_template.jinja"] = json!("{{ messages[0].content }}<cue>");
+        files["config.json"] = json!({"eos_token_id": EOS});
+        let chat = load(files).unwrap();
+        assert_eq!(chat.prompt(&[Message::new("user", "<work>")], &[]).unwrap(), [size, size + 1]);
+        assert!(chat.is_special(size + 1) && !chat.is_special(size));
+    }
+}
+
+#[test]
+fn a_prompt_that_has_been_templated_is_refused_unless_it_is_taken_raw() {
+    let chat = load(json!({"chat_template.jinja": TEMPLATE})).unwrap();
+    let check = |chat: &Chat, text: &str| chat.check_untemplated(&[Message::new("user", text)]).is_ok();
+    let ours = "<turn>user\nhi<end>\n<turn>assistant\nSo";
+    for text in [ours, "<|im_start|>user\nhi<|im_end|>", "[INST] hi [/INST]", "User: hi\nAssistant: Well.\n<think>"] {
+        assert!(!check(&chat, text), "{text}");
+    }
+    assert!(check(&chat, "What do <turn> and <end> mean?") && check(&chat, "<|> is an operator"));
+    let raw = chat.with_raw_prompts(true);
+    assert!(check(&raw, ours));
+    assert_eq!(raw.prompt(&[Message::new("user", ours)], &[]).unwrap(), encode(&byte_level(), ours));
+}
+
+#[test]
+fn a_long_text_is_measured_without_a_false_alarm() {
+    let chat = load(json!({"chat_template.jinja": TEMPLATE})).unwrap();
+    let text = "hello ".repeat(30_000);
+    let tokens = encode(&byte_level(), &text).len();
+    let exceeds = |limit| chat.surely_exceeds(&[Message::new("user", &text)], limit);
+    assert!(exceeds(100) && exceeds(tokens / 2) && !exceeds(tokens));
 }
 
 #[test]

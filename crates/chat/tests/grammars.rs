@@ -10,8 +10,15 @@ use serde_json::{Value, json};
 use tiny::{END, END_OF_TEXT, Model, tool, tools};
 use troupe_chat::{Chat, Form, Format, Grammar};
 
-static MODELS: LazyLock<[Model; 5]> = LazyLock::new(|| {
-    [Model::hermes(None), Model::hermes(Some(false)), Model::hermes(Some(true)), Model::thinker(), Model::llama()]
+static MODELS: LazyLock<[Model; 6]> = LazyLock::new(|| {
+    [
+        Model::hermes(None),
+        Model::hermes(Some(false)),
+        Model::hermes(Some(true)),
+        Model::thinker(),
+        Model::llama(),
+        Model::xml(),
+    ]
 });
 
 const SCHEMA: &str = r#"{"type": "object", "additionalProperties": false, "required": ["say", "hours"], "properties": {
@@ -95,8 +102,8 @@ proptest! {
 
     #[test]
     fn every_walk_is_one_valid_call(picks in prop::collection::vec(0..10_000usize, 1..40)) {
-        for Model { chat, .. } in &*MODELS {
-            let calls = chat.tool_calls(&walk(chat, Form::ToolCall(&tools()), &picks)).unwrap();
+        for model in &*MODELS {
+            let calls = model.calls(&walk(&model.chat, Form::ToolCall(&tools()), &picks), &tools()).unwrap();
             let calls: Value = calls.into_iter().map(|call| json!([call.name, call.arguments])).collect();
             let valid = [json!([["set", {"bits": 4}]]), json!([["set", {"bits": 8}]]), json!([["settle", {}]])];
             prop_assert!(valid.contains(&calls), "{}", calls);
@@ -142,6 +149,16 @@ fn a_reply_may_stop_exactly_where_it_is_whole() {
 }
 
 #[test]
+fn an_xml_call_may_hold_any_text_and_leave_out_what_is_optional() {
+    let model = &MODELS[5];
+    let tools = [tool("run", json!({"properties": {"code": {"type": "string"}, "n": {}}, "required": ["code"]}))];
+    let call = "<tool_call>\n<function=run>\n<parameter=code>\nif a < b:\n  c\n</parameter>\n</function>\n</tool_call>";
+    let mut grammar = model.chat.grammar(Form::ToolCall(&tools)).unwrap();
+    model.encode(call).into_iter().for_each(|id| grammar.consume(id).unwrap());
+    assert_eq!(grammar.forced().unwrap(), [END]);
+}
+
+#[test]
 fn a_form_is_the_same_after_the_cache_has_turned_over() {
     let model = Model::hermes(None);
     for number in (0..80).chain((0..80).rev()) {
@@ -152,12 +169,14 @@ fn a_form_is_the_same_after_the_cache_has_turned_over() {
 
 #[test]
 fn a_bad_form_names_its_fault() {
+    let wide = json!({"properties": Value::from_iter((0..2000).map(|key| (key.to_string(), json!({}))))}).to_string();
     for (form, expected) in [
         (Form::JsonSchema("{"), "not JSON"),
         (Form::JsonSchema("[]"), "must be a JSON object"),
         (Form::JsonSchema(r#"{"type": "text"}"#), "text"),
         (Form::JsonSchema(r#"{"type": "integer", "minimum": 2, "maximum": 1}"#), "minimum"),
         (Form::JsonSchema(r##"{"type": "array", "minItems": 1, "items": {"$ref": "#"}}"##), "Too many"),
+        (Form::JsonSchema(&wide), "has 2000 properties"),
         (Form::Regex("(a"), "unclosed group"),
         (Form::Regex("a(?=b)"), "look-around"),
         (Form::Regex(""), "empty"),

@@ -51,7 +51,7 @@ fn compare(chat: &Chat, episode: &Value, name: &str) {
         let (reply, observation) = (ids(&turn["reply_ids"]), messages(&turn["observation"]));
         same(chat.next_turn(&history, &tools, &reply, &observation).unwrap(), &turn["ids"]);
 
-        let calls = chat.tool_calls(&reply).unwrap();
+        let calls = chat.tool_calls(chat.decode(&reply).unwrap().rsplit("</think>").next().unwrap(), &tools).unwrap();
         let calls: Vec<_> = calls.iter().map(|call| json!({"name": call.name, "arguments": call.arguments})).collect();
         assert_eq!(json!(calls), turn["calls"], "{name}");
         if !calls.is_empty() {

@@ -220,7 +220,9 @@ fn templates_have_the_dialect_of_transformers() {
     assert_eq!(rendered("a {%- generation %}generation{% endgeneration -%} b"), "agenerationb");
     assert_eq!(rendered("{{ tools is iterable }} {{ messages is iterable }} {{ none }}"), "False True None");
     assert_eq!(rendered("{% for n in [1, 2] %}{{ n }}{% break %}{% endfor %}"), "1");
-    assert_eq!(rendered("{{ strftime_now('%d %b %Y').split() | map('length') | join }}"), "234");
+    assert_eq!(rendered("{{ strftime_now('%d %b %Y') }}"), "26 Jul 2024");
+    let exported = troupe_chat::standalone_template("{{ strftime_now('%A %-d %B %Y, %F') }}", &Default::default());
+    assert_eq!(rendered(&exported), "Friday 26 July 2024, 2024-07-26");
 }
 
 #[test]

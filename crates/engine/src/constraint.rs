@@ -1,11 +1,18 @@
 //! Sampling inside a grammar, which the engine knows only by its masks.
 
+use std::sync::Arc;
+
 use crate::MAX_KEPT;
 
 /// What a reply may be. It is asked for `forced` tokens, then for the `allowed` ones, and told each that was taken.
 pub trait Constraint: Send {
     /// The tokens that must come next, if any.
     fn forced(&mut self) -> Result<Vec<u32>, String>;
+
+    /// Whether to ask which are [`Self::allowed`]. One that only ever forces tokens needs no masks.
+    fn has_masks(&self) -> bool {
+        true
+    }
 
     /// The tokens that may come next: bit `id % 32` of word `id / 32`.
     fn allowed(&mut self) -> Result<Vec<u32>, String>;
@@ -20,9 +27,11 @@ pub enum Kept {
     /// These ids, of which there are at most [`MAX_KEPT`].
     Ids(Vec<u32>),
     /// The ids of this mask, as [`Constraint::allowed`] gave it.
-    Mask(Vec<u32>),
+    Mask(Arc<[u32]>),
     /// Nothing: the constraint left no choice.
     Forced,
+    /// Every id, in a reply where other tokens were not.
+    All,
 }
 
 /// Whether `id` is in `mask`: bit `id % 32` of word `id / 32`.
@@ -36,10 +45,15 @@ pub(crate) fn exclude(logits: &[f32], mask: &[u32]) -> Vec<f32> {
     logits.iter().enumerate().map(|(id, &logit)| if allows(mask, id) { logit } else { f32::NEG_INFINITY }).collect()
 }
 
-/// A mask as a list if that is short, since the learner then projects to those ids alone.
-pub(crate) fn kept_under(mask: Vec<u32>) -> Kept {
-    if mask.iter().map(|word| word.count_ones() as usize).sum::<usize>() > MAX_KEPT {
-        return Kept::Mask(mask);
+/// A mask as a list if that is short, since the learner then projects to those ids alone. A long thought repeats
+/// one mask, which is then shared with the token `before`.
+pub(crate) fn kept_under(mask: Vec<u32>, before: Option<&Kept>) -> Kept {
+    if let Some(Kept::Mask(same)) = before
+        && **same == *mask
+    {
+        return Kept::Mask(same.clone());
+    } else if mask.iter().map(|word| word.count_ones() as usize).sum::<usize>() > MAX_KEPT {
+        return Kept::Mask(mask.into());
     }
     Kept::Ids((0..32 * mask.len()).filter(|&id| allows(&mask, id)).map(|id| id as u32).collect())
 }

@@ -78,12 +78,13 @@ impl Sequence {
     }
 
     pub fn is_constrained(&self) -> bool {
-        self.constraint.is_some()
+        self.constraint.as_ref().is_some_and(|constraint| constraint.has_masks())
     }
 
     /// The ids that may come next, if there is a constraint.
     pub fn mask(&mut self) -> Result<Option<Vec<u32>>, EngineError> {
-        self.constraint.as_mut().map(|constraint| constraint.allowed().map_err(EngineError::Constraint)).transpose()
+        let masking = self.constraint.as_mut().filter(|constraint| constraint.has_masks());
+        masking.map(|constraint| constraint.allowed().map_err(EngineError::Constraint)).transpose()
     }
 
     /// How its next token is drawn from `row`.
@@ -93,7 +94,7 @@ impl Sequence {
 
     /// Appends a token that was drawn under `mask`, and whatever must follow it. True if the reply has ended.
     pub fn accept(&mut self, draw: Draw, mask: Option<Vec<u32>>, vocabulary: &Vocabulary) -> Result<bool, EngineError> {
-        let kept = draw.kept.map(Kept::Ids).or_else(|| mask.map(kept_under));
+        let kept = draw.kept.map(Kept::Ids).or_else(|| mask.map(|mask| kept_under(mask, self.generation.kept.last())));
         Ok(self.push(draw.id, draw.log_prob, kept, vocabulary)? || self.force(vocabulary)?)
     }
 
@@ -131,7 +132,10 @@ impl Sequence {
         request.prompt.push(id);
         generation.ids.push(id);
         generation.log_probs.push(log_prob);
-        generation.kept.extend(kept);
+        if kept.is_some() || !generation.kept.is_empty() {
+            generation.kept.resize(generation.ids.len() - 1, Kept::All);
+            generation.kept.push(kept.unwrap_or(Kept::All));
+        }
         let stopped = vocabulary.stop_ids.contains(&id);
         generation.cut_off = !stopped && generation.ids.len() == request.max_new_tokens;
         if let Some(constraint) = self.constraint.as_mut().filter(|_| !stopped) {

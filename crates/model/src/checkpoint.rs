@@ -66,6 +66,11 @@ impl Checkpoint {
         self.quantizes || self.config.nf4
     }
 
+    /// How its embedding is stored, and so its other plain weights as a rule.
+    pub fn stored_precision(&self) -> Result<Precision, ModelError> {
+        self.precision(EMBEDDING, &[self.architecture().vocab, self.architecture().hidden])
+    }
+
     /// What its `config.json` says.
     pub fn config(&self) -> &Config {
         &self.config

@@ -1,4 +1,4 @@
-//! Writes a 16-bit checkpoint with an adapter merged in, holding one tensor in memory at a time.
+//! Writes a checkpoint with an adapter merged in, holding one tensor in memory at a time.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -10,7 +10,7 @@ use std::{
 use serde_json::{Value, json};
 
 use crate::{
-    Checkpoint, Config, EMBEDDING, LoraLayout, LoraPair, ModelError, Precision, WeightSource,
+    Architecture, Checkpoint, Config, LoraLayout, LoraPair, ModelError, Precision, TensorData, Weight, WeightSource,
     nf4::Stored,
     tensor::{Entry, byte_length, write_header},
 };
@@ -27,8 +27,23 @@ pub struct Merge<'a> {
     pub layout: &'a LoraLayout,
     /// Its parameters.
     pub values: &'a [f32],
-    /// The result's. If unset, float16 for a base that is in float16, and otherwise bfloat16.
-    pub precision: Option<Precision>,
+    /// The result's.
+    pub precision: Precision,
+}
+
+/// The weights that it would write.
+impl WeightSource for Merge<'_> {
+    fn architecture(&self) -> &Architecture {
+        self.checkpoint.architecture()
+    }
+
+    fn weight(&self, name: &str, shape: [usize; 2]) -> Result<Weight, ModelError> {
+        Ok(Weight::Dense(self.precision.narrow(&self.merged(name, shape)?)))
+    }
+
+    fn table(&self, name: &str, shape: &[usize]) -> Result<TensorData, ModelError> {
+        Ok(self.precision.narrow(&self.checkpoint.table(name, shape)?.to_f32()))
+    }
 }
 
 impl Merge<'_> {
@@ -36,25 +51,17 @@ impl Merge<'_> {
     /// Tensors that are not the decoder's, such as a vision tower, are carried over.
     /// A fault of the checkpoint's is a [`ModelError`] inside the error.
     pub fn write(&self, folder: &Path, shard_bytes: usize) -> io::Result<()> {
-        let (checkpoint, architecture) = (self.checkpoint, self.checkpoint.architecture());
-        let stored =
-            checkpoint.precision(EMBEDDING, &[architecture.vocab, architecture.hidden]).map_err(io::Error::other)?;
-        let precision = self.precision.unwrap_or(if stored == Precision::F16 { stored } else { Precision::Bf16 });
+        let (checkpoint, architecture, precision) = (self.checkpoint, self.checkpoint.architecture(), self.precision);
         let matrices: HashMap<_, _> =
             architecture.matrices().map(|(name, shape)| (checkpoint.stored_name(&name), (name, shape))).collect();
-        let pairs: HashMap<_, _> =
-            self.layout.pairs.iter().map(|pair| (pair.projection.weight(pair.layer), pair)).collect();
         let contents = |(stored, dtype, shape): &Entry| -> Result<Vec<u8>, ModelError> {
             let shard = checkpoint.shard_of(stored);
-            let mut values = match (matrices.get(stored), Stored::find(checkpoint, stored)?) {
-                (Some((name, shape)), _) => checkpoint.weight(name, *shape)?.to_f32(),
+            let values = match (matrices.get(stored), Stored::find(checkpoint, stored)?) {
+                (Some((name, shape)), _) => self.merged(name, *shape)?,
                 (None, Some(quantized)) => quantized.read()?.to_f32(),
                 (None, None) if *dtype == precision.dtype() => shard.read(stored, shape)?.to_f32(),
                 (None, None) => return shard.bytes(shard.describe(stored)?.2),
             };
-            if let Some(pair) = matrices.get(stored).and_then(|(name, _)| pairs.get(name)) {
-                self.add(pair, &mut values);
-            }
             if values.iter().any(|&value| !precision.round(value).is_finite()) {
                 return Err(ModelError::new(&shard.path, format!("{stored} is not finite in {}", precision.name())));
             }
@@ -83,6 +90,10 @@ impl Merge<'_> {
         }
         let text = fs::read_to_string(checkpoint.folder().join(Config::FILE))?;
         let mut config: Value = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
+        // Servers would take a model that does not say for one in float32, and choose for themselves.
+        if let Some(fields) = config.as_object_mut().filter(|fields| !fields.contains_key("dtype")) {
+            fields.entry("torch_dtype").or_insert(Value::Null);
+        }
         describe_as_plain(&mut config, precision);
         fs::write(folder.join(Config::FILE), serde_json::to_vec_pretty(&config)?)
     }
@@ -107,6 +118,15 @@ impl Merge<'_> {
             room = room.saturating_sub(length);
         }
         Ok(shards)
+    }
+
+    /// The matrix `name`, before it is rounded.
+    fn merged(&self, name: &str, shape: [usize; 2]) -> Result<Vec<f32>, ModelError> {
+        let mut values = self.checkpoint.weight(name, shape)?.to_f32();
+        if let Some(pair) = self.layout.pairs.iter().find(|pair| pair.projection.weight(pair.layer) == name) {
+            self.add(pair, &mut values);
+        }
+        Ok(values)
     }
 
     /// Adds `scale · B·A` to `weights`.

@@ -13,6 +13,7 @@ use tonic::transport::{Certificate, Identity, Server, ServerTlsConfig};
 use crate::{InputError, token::Token};
 
 const TOKEN: &str = "TROUPE_TOKEN";
+pub(crate) const IN_CLEAR: &str = "TROUPE_TOKEN_IN_CLEAR";
 const TOKEN_FILE: Source = Source { flag: "--token-file", variable: "TROUPE_TOKEN_FILE" };
 const CERT: Source = Source { flag: "--tls-cert", variable: "TROUPE_TLS_CERT" };
 const KEY: Source = Source { flag: "--tls-key", variable: "TROUPE_TLS_KEY" };
@@ -20,8 +21,8 @@ const CA: Source = Source { flag: "--tls-ca", variable: "TROUPE_TLS_CA" };
 const SERVER_CA: Source = Source { flag: "--tls-server-ca", variable: "TROUPE_TLS_SERVER_CA" };
 
 /// The `TROUPE_*` variables that are not settings, and so never reach the run directory.
-pub(crate) const VARIABLES: [&str; 6] =
-    [TOKEN, TOKEN_FILE.variable, CERT.variable, KEY.variable, CA.variable, SERVER_CA.variable];
+pub(crate) const VARIABLES: [&str; 7] =
+    [TOKEN, IN_CLEAR, TOKEN_FILE.variable, CERT.variable, KEY.variable, CA.variable, SERVER_CA.variable];
 
 /// The flags that name credentials. None takes a secret as its value.
 #[derive(clap::Args, Clone, Debug, Default)]
@@ -48,6 +49,8 @@ pub struct CredentialArgs {
 #[derive(Clone, Default)]
 pub struct Credentials {
     pub(crate) token: Option<Token>,
+    /// The user trusts the network with the token, as under a service mesh.
+    pub(crate) in_clear: bool,
     pub(crate) identity: Option<Identity>,
     pub(crate) client_authority: Option<Certificate>,
     pub(crate) server_authority: Option<Certificate>,
@@ -89,6 +92,7 @@ impl CredentialArgs {
         let for_servers = read(SERVER_CA, &self.tls_server_ca)?.as_ref().map(Given::certificates).transpose()?;
         Ok(Credentials {
             token: token.map(|given| Token::new(&given.bytes).map_err(|problem| given.error(problem))).transpose()?,
+            in_clear: variable(IN_CLEAR).is_some_and(|value| value == "1" || value == "true"),
             identity,
             server_authority: for_servers.or_else(|| authority.clone()),
             client_authority: authority,

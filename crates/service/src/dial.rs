@@ -1,23 +1,18 @@
 //! Dialling with credentials, and telling a door that is locked from a server that is not up yet.
 
-use std::{
-    collections::BTreeSet,
-    error::Error,
-    iter,
-    net::{IpAddr, SocketAddr},
-    sync::{Mutex, PoisonError},
-};
+use std::{error::Error, iter, net::SocketAddr};
 
 use tonic::{
     Code, Request, Status,
     service::{Interceptor, interceptor::InterceptedService},
     transport::{self, ClientTlsConfig, Endpoint, Uri},
 };
-use tracing::warn;
 
 use crate::{
     Credentials, InputError,
+    credentials::IN_CLEAR,
     net::{self, HANDSHAKE},
+    secrets,
     token::{self, Token},
 };
 
@@ -52,21 +47,6 @@ impl Credentials {
         self.connect(direct.origin(named.clone()), named)
     }
 
-    /// What to show a `server` that `referrer` named, and the user did not.
-    ///
-    /// The referrer already has the token, so naming a server gains it nothing. But a user who reaches it by TLS
-    /// has not agreed to the token's crossing a network in clear, so it is then held back.
-    pub fn referred(&self, referrer: &Endpoint, server: &Endpoint) -> Self {
-        if self.token.is_some() && is_tls(referrer.uri()) && is_exposed(server.uri()) {
-            warn_once(format!(
-                "the learner names {}, which has no TLS, so it is not shown the token; name it with --env if it should be",
-                server.uri()
-            ));
-            return Self { token: None, ..self.clone() };
-        }
-        self.clone()
-    }
-
     fn connect(&self, mut endpoint: Endpoint, named: &Uri) -> Result<Channel, InputError> {
         if is_tls(named) {
             let mut tls = ClientTlsConfig::new().domain_name(host(named)).timeout(HANDSHAKE);
@@ -80,8 +60,11 @@ impl Credentials {
             endpoint = endpoint.tls_config(tls).map_err(|error| {
                 InputError(format!("cannot use TLS for {named}: {}; check it and --tls-ca", net::root_cause(&error)))
             })?;
-        } else if self.token.is_some() && is_exposed(named) {
-            warn_once(format!("the token crosses the network in clear to {named}; use TLS and https://"));
+        } else if self.token.is_some() && !self.in_clear && !secrets::is_loopback(host(named)) {
+            return Err(InputError(format!(
+                "the token would cross the network in clear to {named}; use TLS and https://, or set {IN_CLEAR}=1 if \
+                 the network encrypts it"
+            )));
         }
         Ok(InterceptedService::new(endpoint.connect_lazy(), Bearer(self.token.clone())))
     }
@@ -143,37 +126,20 @@ fn is_tls(uri: &Uri) -> bool {
     uri.scheme_str() == Some("https")
 }
 
-/// Whether other machines could read what is sent to `uri`.
-fn is_exposed(uri: &Uri) -> bool {
-    let host = host(uri);
-    !is_tls(uri) && !host.eq_ignore_ascii_case("localhost") && !host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
-}
-
-/// A server is dialled again after every restart, and once for each of its addresses.
-fn warn_once(warning: String) {
-    static GIVEN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-    if GIVEN.lock().unwrap_or_else(PoisonError::into_inner).insert(warning.clone()) {
-        warn!("{warning}");
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    #[test]
-    fn a_learner_reached_by_tls_cannot_send_the_token_over_a_network_in_clear() {
+    #[tokio::test]
+    async fn the_token_crosses_no_network_in_clear_unless_the_user_says_so() {
         let credentials = Credentials::private().unwrap();
-        for (learner, server, shown) in [
-            ("https://learner:1", "http://envs:1", false),
-            ("https://learner:1", "https://envs:1", true),
-            ("https://learner:1", "http://localhost:1", true),
-            ("https://learner:1", "http://[::1]:1", true),
-            ("http://learner:1", "http://envs:1", true),
-        ] {
-            let referred = credentials.referred(&net::endpoint(learner).unwrap(), &net::endpoint(server).unwrap());
-            assert_eq!(referred.token.is_some(), shown, "{learner} names {server}");
-        }
+        // Nothing is dialled until a call is made.
+        let dials = |credentials: &Credentials, server| credentials.dial(&net::endpoint(server).unwrap()).is_ok();
+        assert!(dials(&credentials, "http://localhost:1") && dials(&credentials, "http://[::1]:1"));
+        assert!(
+            !dials(&credentials, "http://envs.invalid:1") && dials(&Credentials::default(), "http://envs.invalid:1")
+        );
+        assert!(dials(&Credentials { in_clear: true, ..credentials }, "http://envs.invalid:1"));
     }
 
     #[test]

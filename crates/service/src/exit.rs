@@ -40,6 +40,6 @@ pub(crate) fn announce(label: &str, cause: &str, exit_code: u8) {
     match (terminal::is_json(), label) {
         (true, "stopped") => tracing::warn!(target: terminal::OUTCOME, exit_code, "{cause}"),
         (true, _) => tracing::error!(target: terminal::OUTCOME, exit_code, "{cause}"),
-        (false, _) => eprintln!("{label}: {cause}"),
+        (false, _) => eprintln!("{label}: {}", crate::secrets::scrub(cause)),
     }
 }

@@ -3,7 +3,6 @@
 use std::{
     env,
     fmt::Display,
-    fs,
     path::{Path, PathBuf, absolute},
 };
 
@@ -11,7 +10,7 @@ use config::{Config, File, FileFormat};
 use serde::de::DeserializeOwned;
 use toml::de::{DeTable, DeValue};
 
-use crate::{InputError, Settings, credentials, settings::Env};
+use crate::{InputError, Settings, credentials, secrets, settings::Env, text};
 
 const VARIABLE_PREFIX: &str = "TROUPE_";
 
@@ -78,7 +77,7 @@ impl RunFile {
         let mut file = Self {
             settings: Settings::default(),
             path: path.into(),
-            text: read_text(path)?,
+            text: text::read(path)?,
             overrides,
             env_key: "env".into(),
         };
@@ -140,7 +139,11 @@ impl RunFile {
         let table = self.text.parse::<toml::Table>().map_err(|error| {
             let line = self.line_at(error.span().map_or(0, |span| span.start));
             let source = self.text.lines().nth(line - 1).unwrap_or_default().trim();
-            InputError(format!("{}:{line}: {}, in `{source}`", self.path.display(), error.message()))
+            // A line that does not parse may still hold a key.
+            let is_private =
+                source.split(['=', '{', ',']).any(|name| secrets::is_secret(name, name)) || source.contains("headers");
+            let quoted = if is_private { String::new() } else { format!(", in `{source}`") };
+            InputError(format!("{}:{line}: {}{quoted}", self.path.display(), error.message()))
         })?;
         // `config` would take it for an index, and make a list that long.
         if let Some(key) = table.keys().find(|key| key.contains('[')) {
@@ -193,17 +196,6 @@ impl RunFile {
     fn line_at(&self, offset: usize) -> usize {
         1 + self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
     }
-}
-
-/// The file's text, as editors on any system save it.
-fn read_text(path: &Path) -> Result<String, InputError> {
-    let bytes = fs::read(path).map_err(|error| InputError(format!("cannot read {}: {error}", path.display())))?;
-    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
-    if malformed {
-        let line = 1 + text.split('\u{fffd}').next().unwrap_or_default().matches('\n').count();
-        return Err(InputError(format!("{}:{line}: this is not UTF-8 text; save the file as UTF-8", path.display())));
-    }
-    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 /// The one of `known` that is spelled most like `word`.

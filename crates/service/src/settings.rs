@@ -20,6 +20,9 @@ use crate::schema::AnyTable;
 /// The most ids that top-k or top-p may keep, since they travel with every token.
 pub const MAX_KEPT: u32 = 256;
 
+/// The most episodes of a step or an evaluation, which are all in memory at once.
+pub const MAX_ROUND: u64 = 1 << 18;
+
 /// `train.micro_batch_tokens`, where no GPU decides it.
 pub const CPU_MICRO_BATCH_TOKENS: usize = 1024;
 /// `actor.episodes`, likewise.
@@ -223,8 +226,9 @@ table! {
         /// The most turns in an episode. The built-in environments also have a budget of their own,
         /// `env.options.max_turns`.
         max_turns: u32 = 64,
-        /// Tokens that the model reads and writes at once. A task whose prompt is longer is dropped.
-        /// Default: the model's.
+        /// Tokens that the model reads and writes at once. It is [kept with the run](operations.md#the-context-limit).
+        /// A task whose prompt is longer is dropped.
+        /// Default: the model's, or what fits.
         max_context: Option<u32> = None,
         /// A longer observation, counted with its template, ends the episode. 0 is no limit.
         max_observation_tokens: u32 = 0,

@@ -69,7 +69,8 @@ struct AboveBars;
 
 impl Write for AboveBars {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        BARS.suspend(|| io::stderr().write_all(line)).map(|()| line.len())
+        let text = String::from_utf8_lossy(line);
+        BARS.suspend(|| io::stderr().write_all(crate::secrets::scrub(&text).as_bytes())).map(|()| line.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {

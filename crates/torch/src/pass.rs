@@ -5,13 +5,13 @@
 
 use std::sync::{Mutex, PoisonError};
 
-use tch::{Kind, Tensor, no_grad};
-use troupe_model::Projection;
+use tch::{Device, Kind, Tensor, no_grad};
+use troupe_model::{ModelError, Precision, Projection, WeightSource};
 
 use crate::{
-    Adapter, Distribution, PrefixTree, Scores, Target, Transformer,
+    Adapter, Distribution, Loading, PrefixTree, Scores, Target, Transformer,
     attention::{ByLayer, View},
-    block::OpenBlock,
+    block::{Block, OpenBlock},
     cpu::{self, Keep},
     head::{self, Sweep},
     indices,
@@ -69,6 +69,25 @@ impl Transformer {
     pub fn logits(&self, tree: &PrefixTree, adapter: Option<&Adapter>) -> Tensor {
         let residual = Pass::new(self, tree, adapter, Backward::default()).forward(|_| ());
         linear(&self.finish(&residual), &self.head.to_kind(Kind::Float))
+    }
+
+    /// The logits after `nodes`, in float32 on the CPU, with one block of `source` in memory at a time.
+    pub fn logits_by_block(
+        source: &dyn WeightSource,
+        (tree, nodes): (&PrefixTree, &[usize]),
+        adapter: Option<&Adapter>,
+    ) -> Result<Tensor, ModelError> {
+        let loading = Loading { device: Device::Cpu, precision: Precision::F32, dequantize: true };
+        let model = Self::load_first(source, loading, 0)?;
+        let pass = Pass::new(&model, tree, adapter, Backward::default());
+        no_grad(|| {
+            let mut residual = pass.forward(|_| ());
+            for layer in 0..model.architecture.layers {
+                residual = pass.through(&Block::load(source, layer, loading)?, layer, &residual);
+            }
+            let rows = residual.index_select(0, &indices(nodes.iter().copied(), Device::Cpu));
+            Ok(linear(&model.finish(&rows), &model.head))
+        })
     }
 
     /// Scores `targets`, and gives the gradient of `loss` of their log-probabilities, flat like `adapter`.
@@ -136,15 +155,19 @@ impl<'a> Pass<'a> {
             self.model.embed(&indices(self.tree.nodes.iter().map(|node| node.id as usize), self.model.device()));
         for layer in 0..self.model.blocks.len() {
             keep((layer, &residual));
-            residual = self.with_block(layer, |block| {
-                let attended = self.attend(block, layer, &residual);
-                match &self.slices(&attended)[..] {
-                    [whole] => block.feed_forward(whole),
-                    slices => Tensor::cat(&slices.iter().map(|rows| block.feed_forward(rows)).collect::<Vec<_>>(), 0),
-                }
-            });
+            residual = self.through(&self.model.blocks[layer], layer, &residual);
         }
         residual
+    }
+
+    fn through(&self, block: &Block, layer: usize, residual: &Tensor) -> Tensor {
+        self.with_block(block, layer, |block| {
+            let attended = self.attend(block, layer, residual);
+            match &self.slices(&attended)[..] {
+                [whole] => block.feed_forward(whole),
+                slices => Tensor::cat(&slices.iter().map(|rows| block.feed_forward(rows)).collect::<Vec<_>>(), 0),
+            }
+        })
     }
 
     /// Runs `layer` again. From the gradient at its output, adds its adapter's to `total`, and gives that at `input`.
@@ -154,7 +177,7 @@ impl<'a> Pass<'a> {
             adapter.accumulate(&(output * upstream).sum(None), input, (layer, projections), total)
         };
         let (of_attention, of_feed_forward) = Projection::ALL.split_at(Projection::Gate as usize);
-        self.with_block(layer, |block| {
+        self.with_block(&self.model.blocks[layer], layer, |block| {
             let input = leaf(input);
             let attended = self.attend(block, layer, &input);
             let slice = |(rows, upstream): (&Tensor, Tensor)| {
@@ -178,8 +201,8 @@ impl<'a> Pass<'a> {
         }
     }
 
-    /// Opens `layer` for `run`. Each time that it does, dropout draws the same masks.
-    fn with_block(&self, layer: usize, run: impl FnOnce(&OpenBlock) -> Tensor) -> Tensor {
+    /// Opens the `block` of `layer` for `run`. Each time that it does, dropout draws the same masks.
+    fn with_block(&self, block: &Block, layer: usize, run: impl FnOnce(&OpenBlock) -> Tensor) -> Tensor {
         // libtorch has one generator for the whole process.
         static GENERATOR: Mutex<()> = Mutex::new(());
         let Backward { dropout, seed, .. } = self.backward;
@@ -192,7 +215,7 @@ impl<'a> Pass<'a> {
             Some(adapter) => adapter.add_to(output, input, (layer, projection), dropout),
             None => output,
         };
-        run(&self.model.blocks[layer].open(&self.model.architecture, &adapt))
+        run(&block.open(&self.model.architecture, &adapt))
     }
 }
 

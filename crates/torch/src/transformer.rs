@@ -43,9 +43,13 @@ impl Transformer {
 
     /// Loads `source` one tensor at a time, so that the host never holds the model.
     pub fn load_as(source: &dyn WeightSource, loading: Loading) -> Result<Self, ModelError> {
+        Self::load_first(source, loading, source.architecture().layers)
+    }
+
+    /// The same, with only so many of its blocks.
+    pub(crate) fn load_first(source: &dyn WeightSource, loading: Loading, layers: usize) -> Result<Self, ModelError> {
         let architecture = source.architecture().clone();
-        let blocks: Vec<_> =
-            (0..architecture.layers).map(|layer| Block::load(source, layer, loading)).collect::<Result<_, _>>()?;
+        let blocks: Vec<_> = (0..layers).map(|layer| Block::load(source, layer, loading)).collect::<Result<_, _>>()?;
         let shape = [architecture.vocab, architecture.hidden];
         let table = |weight: Weight| {
             let precision = match (&weight, loading.precision) {

@@ -166,7 +166,7 @@ impl Played {
 /// Plays `task` under the rules that an actor keeps.
 pub async fn play(
     (place, server): (usize, &Server),
-    task: &Task,
+    (task, repeat): (&Task, u64),
     policy: &Policy,
     choices: &[String],
     settings: &Settings,
@@ -179,7 +179,7 @@ pub async fn play(
     let is_done = |answers: &[Observation]| answers.last().is_some_and(|answer| answer.done);
     while answers.len() < turns as usize && !is_done(&answers) {
         let offer = Offer { tools: &opening.tools, choices, observation: answers.last().unwrap_or(&opening) };
-        let seed = seed::derive(&task.scenario, &[settings.seed, task.seed, answers.len() as u64]);
+        let seed = seed::derive(&task.scenario, &[settings.seed.wrapping_add(repeat), task.seed, answers.len() as u64]);
         let (request, asked) = (policy.request(answers.len(), &offer, seed), Instant::now());
         let mut answer = stream.ask(request.clone()).await?;
         step_times.push(asked.elapsed());

@@ -57,7 +57,7 @@ pub fn judge(trials: &[Trial], report: &mut Report) {
     let luck = trials.iter().find_map(two_courses);
 
     let mut comparable = trials::by_scenario(trials);
-    comparable.retain(|(_, trials)| trials.len() > 1);
+    comparable.retain(|(_, trials)| trials.iter().any(|trial| trial.task != trials[0].task));
     let (same, unseen): (Vec<_>, Vec<_>) = comparable
         .iter()
         .filter(|(_, trials)| are_alike(trials))
@@ -85,7 +85,14 @@ pub fn judge(trials: &[Trial], report: &mut Report) {
             "Give --reply a valid reply whose answer depends on the task, such as a guess.",
         );
     }
-    for (name, trials) in &same {
+    if let [(_, first), (_, second), ..] = same[..]
+        && !are_alike(&[first[0], second[0]])
+    {
+        let names = Vec::from_iter(same.iter().map(|(name, _)| format!("`{name}`"))).join(", ");
+        let advice = "Its copies count once, and no score on it is held out. Set train_tasks and eval_tasks to 1 to play \
+                      it once, or give a scenario train_tasks = 0 to hold it out.";
+        report.warn(Topic::Seeds, format!("each of {names} is one task, whatever its seed"), advice);
+    } else if let Some((name, trials)) = same.first() {
         let advice = "The run would train and evaluate on one task. Draw the task from the seed, or list several \
                       scenarios of one task each.";
         report.fault(Topic::Seeds, format!("{} different seeds of `{name}` give the same task", trials.len()), advice);

@@ -33,6 +33,8 @@ pub struct Failure {
 /// Everything that was played on one task.
 pub struct Trial {
     pub task: Task,
+    /// How many earlier trials had the same task.
+    pub repeat: u64,
     pub episodes: Vec<Played>,
     /// The index of some of `episodes`, each with its replies played again, on another server if there is one.
     pub replays: Vec<(usize, Played)>,
@@ -87,7 +89,9 @@ pub fn draw(scenarios: &[Scenario], count: u64) -> Vec<Task> {
         tasks.extend(spread(*train_tasks, each).into_iter().map(task).enumerate());
     }
     tasks.sort_by_key(|(round, _)| *round);
-    tasks.into_iter().map(|(_, task)| task).collect()
+    // Where there are only a few, they are all played again, since random play needs that many tries to be judged.
+    let wanted = tasks.len().max(FEWEST_TASKS);
+    tasks.into_iter().map(|(_, task)| task).cycle().take(wanted).collect()
 }
 
 pub struct Plan<'a> {
@@ -108,7 +112,8 @@ impl Plan<'_> {
         let stopped = &Cell::new(false);
         let trials = tasks.iter().enumerate().map(|(index, task)| async move {
             let (episodes, replays, failures) = Default::default();
-            let mut trial = Trial { task: task.clone(), episodes, replays, failures, is_complete: false };
+            let repeat = tasks[..index].iter().filter(|earlier| *earlier == task).count() as u64;
+            let mut trial = Trial { task: task.clone(), repeat, episodes, replays, failures, is_complete: false };
             if Instant::now() < self.deadline {
                 let in_time = timeout_at(self.deadline, self.fill(&mut trial, index, stopped)).await.is_ok();
                 trial.is_complete = in_time && !stopped.get();
@@ -174,7 +179,8 @@ impl Plan<'_> {
     async fn attempt(&self, trial: &mut Trial, server: usize, policy: Policy, stopped: &Cell<bool>) -> Option<Played> {
         let place = server % self.servers.len();
         let server = (place, self.servers.get(place).filter(|_| !stopped.get())?);
-        let play = || policy::play(server, &trial.task, &policy, &self.description.choices, self.settings);
+        let play =
+            || policy::play(server, (&trial.task, trial.repeat), &policy, &self.description.choices, self.settings);
         let is_late = |status: &Status| status.code() == Code::DeadlineExceeded;
         let (status, played) = match play().await {
             Ok(played) => return Some(played),

@@ -10,8 +10,8 @@ use std::{
 use serde_json::Value as Json;
 use troupe_service::{InputError, RunFile};
 
-use super::{bril, problem::Problem};
-use crate::{Fingerprint, env_options, hold_out::hold_out, rows::text};
+use super::{bril, options::Options, problem::Problem};
+use crate::{Fingerprint, hold_out::hold_out, rows::text};
 
 const KEY: &str = "env.options.programs";
 
@@ -22,7 +22,8 @@ pub(super) struct Corpus {
 }
 
 impl Corpus {
-    pub fn load(run: &RunFile, path: &Path, eval_fraction: f64) -> Result<Self, InputError> {
+    pub fn load(run: &RunFile, path: &Path, options: &Options) -> Result<Self, InputError> {
+        let eval_fraction = options.eval_fraction;
         let files = files(path).map_err(|error| run.error(KEY, format!("cannot read {}: {error}", path.display())))?;
         if files.is_empty() {
             return Err(run.error(KEY, format!("{} holds no .json or .jsonl file", path.display())));
@@ -30,8 +31,7 @@ impl Corpus {
         // Keyed by the listing, which drops copies.
         let mut problems = BTreeMap::new();
         for file in files {
-            let bytes = env_options::read_file(run, KEY, &file)?;
-            let text = text::decode_unicode(&bytes).map_err(|flaw| flaw.in_file(&file))?;
+            let text = text::read(run, KEY, &file, options.encoding.as_deref())?;
             let programs = parse(&text).map_err(|cause| InputError(format!("{}: {cause}", file.display())))?;
             for (index, json) in programs.iter().enumerate() {
                 let which = if programs.len() > 1 { format!(": program {}", index + 1) } else { String::new() };

@@ -45,7 +45,7 @@ pub(crate) fn schema() -> serde_json::Value {
 /// Reads and runs every program of the user's, so that nothing in the files can fail once the run has started.
 pub(crate) fn build(run: &RunFile) -> Result<Arc<dyn Environment>, InputError> {
     let options = Options::read(run)?;
-    let corpus = options.programs.as_ref().map(|path| Corpus::load(run, path, options.eval_fraction)).transpose()?;
+    let corpus = options.programs.as_ref().map(|path| Corpus::load(run, path, &options)).transpose()?;
     let corpus = corpus.unwrap_or_default();
     let scenarios = options.scenarios.iter().map(|&source| scenario(source, &corpus));
     let description = Description {

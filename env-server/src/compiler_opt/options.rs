@@ -56,11 +56,14 @@ pub(super) struct Options {
     /// The share of `programs` to hold out. If they are the only scenario, 0 needs `eval.every = 0`.
     #[schemars(range(min = 0), extend("exclusiveMaximum" = 1))]
     pub eval_fraction: f64,
+    /// The encoding of files that have no byte-order mark, such as `windows-1252` or `utf-16le`.
+    /// Default: UTF-8.
+    pub encoding: Option<String>,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { scenarios: Vec::new(), max_turns: 8, programs: None, eval_fraction: 0.2 }
+        Self { scenarios: Vec::new(), max_turns: 8, programs: None, eval_fraction: 0.2, encoding: None }
     }
 }
 

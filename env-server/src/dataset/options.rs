@@ -17,6 +17,9 @@ pub(super) struct Options {
     /// The share of `train` to hold out when there is no `eval` file. 0 needs `eval.every = 0`.
     #[schemars(range(min = 0), extend("exclusiveMaximum" = 1))]
     pub eval_fraction: f64,
+    /// The encoding of files that have no byte-order mark, such as `windows-1252` or `utf-16le`.
+    /// Default: UTF-8.
+    pub encoding: Option<String>,
     /// The field with the prompt.
     pub prompt_field: String,
     /// The field with the answer.
@@ -47,6 +50,7 @@ impl Default for Options {
             train: PathBuf::new(),
             eval: None,
             eval_fraction: 0.2,
+            encoding: None,
             prompt_field: "prompt".into(),
             answer_field: "answer".into(),
             reply_pattern: None,

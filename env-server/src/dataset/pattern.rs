@@ -1,12 +1,22 @@
 //! Regular expressions as Python's `re` reads them, since that is where users write and try theirs.
 
-use fancy_regex::{Error, Expr, Regex};
+use fancy_regex::{Assertion, Error, Expr, RegexBuilder};
 
 /// The engine limits only backtracking, so repeating an empty match such as `\b` often enough would hang it.
 const MAX_REPEATS: usize = 65_535;
 
+/// A fraction of a second. It counts steps, so that a score does not depend on the machine.
+const MAX_BACKTRACKS: usize = 20_000_000;
+
+enum Engine {
+    Linear(regex::Regex),
+    /// For look-around, back-references and the like.
+    Backtracking(fancy_regex::Regex),
+}
+
 pub(super) struct Pattern {
-    regex: Regex,
+    translated: String,
+    engine: Engine,
     /// The capture groups, in the order of their closing parentheses.
     groups: Vec<usize>,
 }
@@ -23,25 +33,71 @@ impl Pattern {
             return Err("this holds a backspace; write the pattern in single quotes, so that `\\b` stays".into());
         }
         let translated = translate(source);
-        let expr = Expr::parse_tree(&translated).map_err(explain)?.expr;
+        let mut expr = Expr::parse_tree(&translated).map_err(explain)?.expr;
         if least_repeats(&expr) > MAX_REPEATS {
             return Err(format!("`{source}` must repeat something more than {MAX_REPEATS} times, which is the limit"));
         }
-        let regex = Regex::new(&translated).map_err(explain)?;
-        let mut groups = Vec::new();
+        let (mut groups, anchor) = (Vec::new(), anchor(&expr));
         close_groups(&expr, &mut 0, &mut groups);
-        Ok(Self { regex, groups })
+        let engine = match linear(&mut expr) {
+            Some(regex) => Engine::Linear(regex),
+            None => {
+                let mut builder = RegexBuilder::new(&format!("{anchor}{translated}"));
+                Engine::Backtracking(builder.backtrack_limit(MAX_BACKTRACKS).build().map_err(explain)?)
+            }
+        };
+        Ok(Self { translated, engine, groups })
     }
 
     pub fn as_str(&self) -> &str {
-        self.regex.as_str()
+        &self.translated
     }
 
     /// The first match, or its last group if it has one: of those that took part, the last to close, like Python's
     /// `lastindex`. Too much backtracking is an error.
     pub fn extract<'t>(&self, text: &'t str) -> Result<Option<&'t str>, String> {
-        let Some(captures) = self.regex.captures(text).map_err(|error| error.to_string())? else { return Ok(None) };
-        Ok(self.groups.iter().rev().chain(&[0]).find_map(|&group| captures.get(group)).map(|found| found.as_str()))
+        let mut groups = self.groups.iter().rev().copied().chain([0]);
+        Ok(match &self.engine {
+            Engine::Linear(regex) => {
+                regex.captures(text).and_then(|found| groups.find_map(|group| Some(found.get(group)?.as_str())))
+            }
+            Engine::Backtracking(regex) => (regex.captures(text).map_err(|error| error.to_string())?)
+                .and_then(|found| groups.find_map(|group| Some(found.get(group)?.as_str()))),
+        })
+    }
+}
+
+/// `expr` on the engine that runs in linear time, if it needs nothing that this lacks.
+fn linear(expr: &mut Expr) -> Option<regex::Regex> {
+    fn lower(expr: &mut Expr) -> bool {
+        match expr {
+            // fancy-regex would backtrack for these, and prints only the parts that it would not.
+            Expr::Assertion(boundary @ (Assertion::WordBoundary | Assertion::NotWordBoundary)) => {
+                let inner = if *boundary == Assertion::WordBoundary { r"\b" } else { r"\B" };
+                *expr = Expr::Delegate { inner: inner.into(), size: 0, casei: false };
+                true
+            }
+            Expr::Assertion(other) => matches!(
+                other,
+                Assertion::StartText | Assertion::EndText | Assertion::StartLine { .. } | Assertion::EndLine { .. }
+            ),
+            Expr::Concat(parts) | Expr::Alt(parts) => parts.iter_mut().all(lower),
+            Expr::Group(child) | Expr::Repeat { child, .. } => lower(child),
+            other => matches!(other, Expr::Empty | Expr::Any { .. } | Expr::Literal { .. } | Expr::Delegate { .. }),
+        }
+    }
+    let mut source = String::new();
+    lower(expr).then(|| expr.to_str(&mut source, 0))?;
+    regex::Regex::new(&source).ok()
+}
+
+/// Where a match must start. One that opens with `.*` and fails need not be tried again within that `.*`'s reach.
+fn anchor(expr: &Expr) -> &'static str {
+    let Expr::Concat(parts) = expr else { return "" };
+    match parts.iter().find(|part| **part != Expr::Empty) {
+        Some(Expr::Repeat { child, hi: usize::MAX, .. }) if **child == Expr::Any { newline: true } => r"\A",
+        Some(Expr::Repeat { child, hi: usize::MAX, .. }) if **child == Expr::Any { newline: false } => "(?m:^)",
+        _ => "",
     }
 }
 
@@ -139,6 +195,22 @@ mod tests {
     fn a_long_run_of_digits_does_not_exhaust_a_plain_pattern() {
         let reply = format!("{} and 7", "0".repeat(20_000));
         assert_eq!(Pattern::new(r"(-?\d[\d,]*)\D*$").unwrap().extract(&reply).unwrap(), Some("7"));
+    }
+
+    #[test]
+    fn everyday_patterns_read_a_long_reply_to_its_end() {
+        let wrong = "I am thinking about it. ".repeat(5000);
+        for pattern in [
+            r"(?s).*\b(yes|no)\b",
+            r"(?is)\b.*?\\boxed{(.*)}|\b(yes|no)\b\W*$",
+            r"(?s).*(?<!\w)(yes|no)(?!\w)",
+            r".*(?<=\s)(yes|no)",
+            r"\b(yes|no)\b(?!.*\b(?:yes|no)\b)",
+        ] {
+            let pattern = Pattern::new(pattern).unwrap();
+            assert_eq!(pattern.extract(&wrong), Ok(None));
+            assert_eq!(pattern.extract(&format!("{wrong}yes")), Ok(Some("yes")));
+        }
     }
 
     #[test]

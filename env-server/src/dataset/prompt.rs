@@ -6,10 +6,19 @@ use troupe_proto::Message;
 use crate::rows::{Value, json, quote};
 
 const ROLES: [&str; 4] = ["system", "user", "assistant", "tool"];
+/// About a million tokens.
+const MAX_BYTES: usize = 4 << 20;
 
 /// An error completes the sentence "the prompt …".
 pub(super) fn read(value: Value) -> Result<Vec<Message>, String> {
     let unreadable = |error| format!("is not valid JSON: {}", json::cause(&error));
+    let bytes = match &value {
+        Value::Untyped(text) => text.len(),
+        Value::Json(raw) => raw.len(),
+    };
+    if bytes > MAX_BYTES {
+        return Err(format!("has {bytes} bytes, and the limit is {} MiB", MAX_BYTES >> 20));
+    }
     let messages = match value {
         Value::Untyped(text) if spells_messages(&text) => {
             let items: Vec<Json> = serde_json::from_str(&text).map_err(|error| {
@@ -18,10 +27,10 @@ pub(super) fn read(value: Value) -> Result<Vec<Message>, String> {
             messages(&items)?
         }
         Value::Untyped(text) => vec![Message::new("user", text)],
-        Value::Json(raw) => match serde_json::from_str(raw.get()).map_err(unreadable)? {
+        Value::Json(raw) => match serde_json::from_str(raw).map_err(unreadable)? {
             Json::String(text) => vec![Message::new("user", text)],
             Json::Array(items) => messages(&items)?,
-            _ => return Err(format!("is {}, but must be text or a list of messages", json::kind(&raw))),
+            _ => return Err(format!("is {}, but must be text or a list of messages", json::kind(raw))),
         },
     };
     if messages.iter().all(|message| message.content.trim().is_empty()) {
@@ -58,6 +67,13 @@ fn message(item: &Json) -> Result<Message, String> {
         let value = members.get(field).or_else(alike).ok_or_else(|| format!("with no `{field}`"))?;
         value.as_str().ok_or_else(|| format!("whose `{field}` is not text"))
     };
+    let is_dropped = |(name, value): &(&String, &Json)| {
+        let is_empty = value.is_null() || *value == "" || value.as_array().is_some_and(Vec::is_empty);
+        !is_empty && !["role", "content"].iter().any(|field| name.trim().eq_ignore_ascii_case(field))
+    };
+    if let Some((name, _)) = members.iter().find(is_dropped) {
+        return Err(format!("whose {} would be left out, as a message has only `role` and `content`", quote(name)));
+    }
     let role = text("role")?;
     let known = ROLES.into_iter().find(|known| known.eq_ignore_ascii_case(role.trim()));
     let role = known.ok_or_else(|| format!("whose role {} is not one of `{}`", quote(role), ROLES.join("`, `")))?;

@@ -1,6 +1,7 @@
 //! Which replies a row's answer accepts.
 
 use bigdecimal::{BigDecimal, Signed, Zero};
+use troupe_proto::Reply;
 use troupe_service::{InputError, RunFile};
 
 use super::{
@@ -9,9 +10,8 @@ use super::{
     pattern::Pattern,
 };
 use crate::{
-    EnvError,
     fingerprint::Fingerprint,
-    rows::{Value, json, quote},
+    rows::{Value, json, quote, text::normalized},
 };
 
 /// A row's answer, ready to compare.
@@ -51,7 +51,10 @@ impl Scoring {
     pub fn new(run: &RunFile, options: &Options) -> Result<Self, InputError> {
         let pattern = |key: &str, source: &Option<String>| {
             let source = source.as_deref().filter(|source| !source.is_empty());
-            source.map(Pattern::new).transpose().map_err(|problem| run.error(key, problem))
+            source
+                .map(|source| Pattern::new(&normalized(source)))
+                .transpose()
+                .map_err(|problem| run.error(key, problem))
         };
         // Through its shortest text, so that 0.1 is exactly a tenth.
         let tolerance =
@@ -92,7 +95,7 @@ impl Scoring {
         }
         match number::parse(text) {
             Some(_) if unsure_of_marks && number::depends_on_locale(text) => Err(format!(
-                "{} is ambiguous in a file with semicolons, where a comma is often the decimal mark; \
+                "{} is ambiguous in a table without commas between its cells, where one is often the decimal mark; \
                  write it as 1500 or 1.5 would be, or save the file with commas",
                 quote(text)
             )),
@@ -113,15 +116,32 @@ impl Scoring {
         })
     }
 
-    pub fn accepts(&self, answer: &Answer, reply: &str) -> Result<bool, EnvError> {
-        let found = self.reply_pattern.as_ref().map_or(Ok(Some(reply)), |pattern| pattern.extract(reply));
-        let found = found.map_err(|error| EnvError::Failed(format!("reply_pattern gave up on a reply: {error}")))?;
+    /// Whether `reply` gives `answer`. An error says that `reply_pattern` gave up on it, and so found no answer.
+    pub fn score(&self, answer: &Answer, reply: &Reply) -> Result<bool, String> {
+        match &self.reply_pattern {
+            // Such a pattern checks the thought's form, and says for itself where the answer is.
+            Some(pattern) if pattern.as_str().contains("/think") && !reply.whole.is_empty() => {
+                let opening = if reply.whole.contains("<think>") { "" } else { "<think>" };
+                Ok(!reply.text.is_empty() && self.accepts(answer, &format!("{opening}{}", reply.whole))?)
+            }
+            _ => self.accepts(answer, &reply.text),
+        }
+    }
+
+    fn accepts(&self, answer: &Answer, reply: &str) -> Result<bool, String> {
+        let reply = normalized(reply);
+        let found = self.reply_pattern.as_ref().map_or(Ok(Some(&*reply)), |pattern| pattern.extract(&reply))?;
         Ok(found.is_some_and(|given| match answer {
             Answer::Text(spellings) => spellings.contains(&given.trim().to_lowercase()),
             Answer::Number(right) => {
                 number::parse(given.trim()).is_some_and(|given| (given - right).abs() <= self.tolerance)
             }
         }))
+    }
+
+    /// The answer in `value` as its author wrote it.
+    pub fn shown(&self, value: &Value) -> String {
+        spellings(value).and_then(|(written, _)| self.narrow(&written).map(str::to_owned)).unwrap_or_default()
     }
 
     /// Whether `reply_pattern` would pick anything out of a reply that is just `answer`.
@@ -159,15 +179,15 @@ impl Scoring {
 /// A value as text. A JSON number also gets its plain form, since `18.0` is often a program's way to write 18.
 fn spellings(value: &Value) -> Result<(String, Option<String>), String> {
     let raw = match value {
-        Value::Untyped(text) => return Ok((text.clone(), None)),
+        Value::Untyped(text) => return Ok((normalized(text).into(), None)),
         Value::Json(raw) => raw,
     };
-    match raw.get().as_bytes().first() {
-        Some(b'"') => match serde_json::from_str(raw.get()) {
-            Ok(text) => Ok((text, None)),
+    match raw.as_bytes().first() {
+        Some(b'"') => match serde_json::from_str::<String>(raw) {
+            Ok(text) => Ok((normalized(&text).into(), None)),
             Err(error) => Err(format!("is not valid JSON: {}", json::cause(&error))),
         },
         Some(b'{' | b'[' | b'n') => Err(format!("is {}, but must be text, a number or a boolean", json::kind(raw))),
-        _ => Ok((raw.get().into(), number::parse(raw.get()).map(|number| number.to_plain_string()))),
+        _ => Ok(((*raw).into(), number::parse(raw).map(|number| number.to_plain_string()))),
     }
 }

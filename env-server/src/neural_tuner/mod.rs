@@ -38,10 +38,10 @@ impl Family {
         Self { name: kind.name(), train: rows.clone(), eval: rows }
     }
 
-    fn from_file(run: &RunFile, path: &Path, kinds: &[Kind]) -> Result<Self, InputError> {
+    fn from_file(run: &RunFile, path: &Path, options: &Options) -> Result<Self, InputError> {
         let (key, file) = ("env.options.rows", path.display());
-        let bytes = env_options::read_file(run, key, path)?;
-        let mut rows = rows::parse(path, &bytes).map_err(|flaw| flaw.in_file(path))?;
+        let (text, kinds) = (crate::rows::text::read(run, key, path, options.encoding.as_deref())?, options.kinds());
+        let mut rows = rows::parse(path, &text).map_err(|flaw| flaw.in_file(path))?;
         rows.retain(|row| kinds.contains(&row.kind));
         if rows.len() < 2 {
             let problem = format!("a split needs 2 rows, and {file} has {} in the chosen scenarios", rows.len());
@@ -68,7 +68,7 @@ pub(crate) fn schema() -> serde_json::Value {
 pub(crate) fn build(run: &RunFile) -> Result<Arc<dyn Environment>, InputError> {
     let options = Options::read(run)?;
     let families = match &options.rows {
-        Some(path) => vec![Family::from_file(run, path, &options.kinds())?],
+        Some(path) => vec![Family::from_file(run, path, &options)?],
         None => options.kinds().into_iter().map(Family::built_in).collect(),
     };
     let scenarios = families.iter().map(|family| tasks::generated(&family.name));

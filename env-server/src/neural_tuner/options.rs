@@ -27,11 +27,20 @@ pub(super) struct Options {
     pub benchmarks: u32,
     /// A JSONL file of scenario rows, relative to the run file.
     pub rows: Option<PathBuf>,
+    /// The encoding of files that have no byte-order mark, such as `windows-1252` or `utf-16le`.
+    /// Default: UTF-8.
+    pub encoding: Option<String>,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { scenarios: Kind::all().map(Kind::name).collect(), max_turns: None, benchmarks: 3, rows: None }
+        Self {
+            scenarios: Kind::all().map(Kind::name).collect(),
+            max_turns: None,
+            benchmarks: 3,
+            rows: None,
+            encoding: None,
+        }
     }
 }
 

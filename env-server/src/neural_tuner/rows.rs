@@ -9,10 +9,7 @@ use serde_json::{Map, Value};
 use troupe_service::seed;
 
 use super::problem::{Difficulty, Kind, SHAPES};
-use crate::{
-    hold_out::hold_out,
-    rows::{Flaw, text},
-};
+use crate::{hold_out::hold_out, rows::Flaw};
 
 /// A family of tasks: every seed draws a new network for it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,10 +19,10 @@ pub(super) struct Row {
     pub hint: String,
 }
 
-/// Reads `bytes`, the content of `path`.
-pub(super) fn parse(path: &Path, bytes: &[u8]) -> Result<Vec<Row>, Flaw> {
+/// Reads the `content` of `path`.
+pub(super) fn parse(path: &Path, content: &str) -> Result<Vec<Row>, Flaw> {
     let (mut rows, mut ids, mut unused) = (Vec::new(), BTreeMap::new(), BTreeSet::new());
-    for (text, line) in text::decode_unicode(bytes)?.lines().zip(1..) {
+    for (text, line) in content.lines().zip(1..) {
         if text.trim().is_empty() {
             continue;
         }

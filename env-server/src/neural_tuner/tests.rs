@@ -308,7 +308,10 @@ fn how_a_file_of_rows_was_saved_does_not_matter() {
         assert_eq!(fingerprint(&saved), fingerprint(&plain));
     }
     let utf_16: Vec<_> = plain.encode_utf16().flat_map(u16::to_le_bytes).collect();
-    assert_eq!(load("", "rows = 'rows.jsonl'", &utf_16).unwrap().describe().fingerprint, fingerprint(&plain));
+    assert_eq!(
+        load("", "rows = 'rows.jsonl'\nencoding = 'utf-16le'", &utf_16).unwrap().describe().fingerprint,
+        fingerprint(&plain)
+    );
     assert_ne!(fingerprint(&plain.replace("row 3", "row three")), fingerprint(&plain));
 }
 

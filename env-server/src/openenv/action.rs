@@ -175,11 +175,10 @@ impl Content {
     }
 }
 
-/// The first JSON object in `text`, after any reasoning. Unconstrained models like to put words or a fence around it.
+/// The first JSON object in `text`. Unconstrained models like to put words or a fence around it.
 fn object(text: &str) -> Result<Value, String> {
-    let answer = text.split_once("</think>").filter(|_| !text.trim_start().starts_with('{')).map_or(text, |it| it.1);
-    let start = answer.find('{').ok_or("Reply with a JSON object.")?;
-    match Deserializer::from_str(&answer[start..]).into_iter::<Value>().next() {
+    let start = text.find('{').ok_or("Reply with a JSON object.")?;
+    match Deserializer::from_str(&text[start..]).into_iter::<Value>().next() {
         Some(Ok(object)) if depth(&object) <= MAX_DEPTH => Ok(object),
         Some(Err(error)) => Err(format!("The JSON cannot be read: {error}.")),
         _ => Err(format!("The JSON is nested more than {MAX_DEPTH} deep.")),

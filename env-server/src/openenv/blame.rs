@@ -3,12 +3,13 @@
 use std::sync::LazyLock;
 
 use fancy_regex::Regex;
+use serde_json::Value;
 use troupe_service::{InputError, RunFile};
 
 use super::{
     notices::Notices,
     options::Options,
-    wire::{self, Frame},
+    wire::{self, Fault, Frame},
 };
 
 /// The server sends only an exception's text, and that of a time-out or a lack of memory is often empty.
@@ -21,6 +22,8 @@ const INFRASTRUCTURE: &str = concat!(
     r"|allocate|no space left|disk (is )?full|input/output error|i/o error|read-only file|database is (down|locked)",
     r"|\b(cuda|docker)\b|start new thread|no module named",
 );
+
+const LOOKS_LIKE_OURS: &str = "that looks like a failure of infrastructure";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Verdict {
@@ -40,6 +43,14 @@ pub(super) enum Call {
     Wrong,
     /// The tool raised, which the model can read and go on from.
     Raised,
+}
+
+/// A tool's error that is not known to be the model's.
+pub(super) struct Doubt {
+    pub said: String,
+    pub why: &'static str,
+    /// It would be, if it repeated while the tool worked for other arguments.
+    pub is_open: bool,
 }
 
 pub(super) struct Blame {
@@ -66,8 +77,17 @@ impl Blame {
         })
     }
 
-    pub fn judge(&self, text: &str) -> Verdict {
-        static BUILT_IN: LazyLock<Option<Regex>> = LazyLock::new(|| Regex::new(INFRASTRUCTURE).ok());
+    /// The verdict on a `fault` that `action` met.
+    pub fn judge_fault(&self, fault: &Fault, action: &Value) -> Verdict {
+        match (fault, self.judge(&without_echo(fault, action))) {
+            // These are in our own words, which always look like infrastructure.
+            (Fault::Lost(_) | Fault::Unanswered(_), Verdict::Ours(LOOKS_LIKE_OURS)) => Verdict::Open,
+            (_, verdict) => verdict,
+        }
+    }
+
+    fn judge(&self, text: &str) -> Verdict {
+        static BUILT_IN: LazyLock<Option<regex::Regex>> = LazyLock::new(|| regex::Regex::new(INFRASTRUCTURE).ok());
         // A pattern that gives up leaves a doubt, and a doubt is never the model's.
         let may_match = |pattern: &Regex| pattern.is_match(text).unwrap_or(true);
         if !self.score_exceptions {
@@ -76,15 +96,15 @@ impl Blame {
             Verdict::Ours("it matches env.options.server_errors")
         } else if self.models.iter().any(|pattern| pattern.is_match(text).unwrap_or(false)) {
             Verdict::Models
-        } else if BUILT_IN.as_ref().is_none_or(may_match) {
-            Verdict::Ours("that looks like a failure of infrastructure")
+        } else if BUILT_IN.as_ref().is_none_or(|pattern| pattern.is_match(text)) {
+            Verdict::Ours(LOOKS_LIKE_OURS)
         } else {
             Verdict::Open
         }
     }
 
-    /// An error says why `frame` must not be scored.
-    pub fn call(&self, frame: &Frame) -> Result<Call, String> {
+    /// What came of the call that `frame` answers.
+    pub fn call(&self, frame: &Frame) -> Result<Call, Doubt> {
         let Some((kind, message)) = frame.tool_error() else { return Ok(Call::Fine) };
         // The library guesses the kind from words in the message, so FastMCP's own wording counts for more.
         let raised = message.strip_prefix("Error calling tool '").and_then(|it| it.split_once("':")).map(|it| it.1);
@@ -96,9 +116,9 @@ impl Blame {
             return Ok(Call::Wrong);
         }
         let (tool, said) = (frame.observation["tool_name"].as_str().unwrap_or_default(), wire::shorten(message));
-        let why = match self.judge(raised.map_or(message, str::trim_start)) {
-            Verdict::Ours(why) => why,
-            Verdict::Open if matches!(kind, "timeout" | "transport_error") => "the tool did not answer",
+        let (why, is_open) = match self.judge(raised.map_or(message, str::trim_start)) {
+            Verdict::Ours(why) => (why, why == LOOKS_LIKE_OURS),
+            Verdict::Open if matches!(kind, "timeout" | "transport_error") => ("the tool did not answer", true),
             Verdict::Open if kind == "invalid_args" && raised.is_none() => return Ok(Call::Wrong),
             Verdict::Open | Verdict::Models => {
                 self.scored.warn(
@@ -111,7 +131,7 @@ impl Blame {
                 return Ok(Call::Raised);
             }
         };
-        Err(self.excuse(&said, why))
+        Err(Doubt { said, why, is_open })
     }
 
     /// Notes an exception that is charged to the model.
@@ -139,6 +159,17 @@ impl Blame {
     }
 }
 
+/// A fault's whole text, less the model's own words where it quotes them, since those say nothing of the server.
+fn without_echo(fault: &Fault, action: &Value) -> String {
+    let Fault::Raised(whole) = fault else { return fault.to_string() };
+    let words = action.as_object().into_iter().flatten().filter_map(|(_, value)| Some(value.as_str()?.trim()));
+    let words = words.filter(|words| words.len() > 2);
+    words.fold(whole.clone(), |text, words| {
+        let text = text.replace(&format!("'{words}'"), "'…'").replace(&format!("\"{words}\""), "\"…\"");
+        text.strip_suffix(words).filter(|rest| rest.ends_with(": ")).map_or(text.clone(), str::to_owned)
+    })
+}
+
 /// An error without the ids and figures that differ each time.
 fn gist(text: &str) -> String {
     Vec::from_iter(text.split_whitespace().filter(|word| !word.contains(|c: char| c.is_ascii_digit()))).join(" ")
@@ -161,6 +192,10 @@ mod tests {
         }
         for text in ["illegal action 503", "'answer'", "no such room"] {
             assert_eq!(blame().judge(text), Verdict::Open, "{text}");
+        }
+        for text in ["unknown word 'network'", "not in the list: network"] {
+            let guess = serde_json::json!({ "guess": "network" });
+            assert_eq!(blame().judge_fault(&Fault::Raised(text.into()), &guess), Verdict::Open, "{text}");
         }
     }
 

@@ -7,7 +7,6 @@ use std::{
     env,
     error::Error,
     fmt,
-    net::IpAddr,
     sync::{Arc, Mutex, PoisonError},
     time::Duration,
 };
@@ -18,15 +17,17 @@ use reqwest::{
     redirect,
 };
 use serde_json::Value;
-use troupe_service::{InputError, RunFile};
+use troupe_service::{InputError, RunFile, secrets};
 
 use super::{
     options::{Options, Protocol},
+    splits::{self, Splits},
     wire::{self, Fault, MAX_ANSWER_BYTES},
 };
 use crate::env_options;
 
 const TOKEN_VARIABLE: &str = "OPENENV_API_KEY";
+const USE_TLS: &str = "use wss:// or https://, or set env.options.insecure = true if the network is yours";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Uvicorn closes an idle connection after 5 s, and a request that crossed that would be lost.
 const KEEP_IDLE: Duration = Duration::from_secs(2);
@@ -40,6 +41,8 @@ pub(super) struct Endpoint {
     protocol: Protocol,
     /// The options give the action's schema, so the server's is not needed.
     has_schema: bool,
+    /// `OPENENV_API_KEY` is set, and this server has no TLS to send it through.
+    withholds_token: bool,
     profile: Mutex<Option<Arc<Profile>>>,
     /// For each reset and step.
     pub patience: Duration,
@@ -54,7 +57,9 @@ pub(super) struct Profile {
 impl Endpoint {
     /// One for each of the options' URLs. Nothing is dialled yet.
     pub fn all(run: &RunFile, options: &Options) -> Result<Vec<Self>, InputError> {
-        let headers = headers(run, options)?;
+        let (token, (given, has_secret)) = (token()?, headers(run, options)?);
+        let arguments = options.reset_secrets();
+        arguments.iter().for_each(|secret| secrets::hide(secret, true));
         let authorities = authorities(run, options)?;
         let patience = Duration::try_from_secs_f64(run.settings.env.timeout_seconds)
             .map_err(|error| run.error("env.timeout_seconds", error))?;
@@ -67,9 +72,19 @@ impl Endpoint {
             if endpoints.iter().any(|other| other.base == base) {
                 return Err(wrong(format!("`{name}` is listed twice")));
             }
+            let is_local = secrets::is_loopback(url.host_str().unwrap_or_default());
+            let is_exposed = url.scheme() == "http" && !is_local && !options.insecure;
+            if is_exposed && (has_secret || !arguments.is_empty()) {
+                return Err(wrong(format!(
+                    "the credentials in these options would cross the network in clear to `{name}`; {USE_TLS}"
+                )));
+            }
+            // The variable may have been meant for another server, so it is held back without stopping the run.
+            let mut headers = HeaderMap::from_iter(token.clone().filter(|_| !is_exposed).map(|it| (AUTHORIZATION, it)));
+            headers.extend(given.clone());
             let mut client = Client::builder()
                 .http1_only()
-                .default_headers(headers.clone())
+                .default_headers(headers)
                 .redirect(redirect::Policy::none())
                 .connect_timeout(CONNECT_TIMEOUT)
                 .pool_idle_timeout(KEEP_IDLE);
@@ -78,13 +93,14 @@ impl Endpoint {
                 // A machine with no certificate store can still reach a plain server.
                 _ => client.tls_certs_only([]),
             };
-            let client = if is_loopback(&url) { client.no_proxy() } else { client };
+            let client = if is_local { client.no_proxy() } else { client };
             endpoints.push(Self {
                 client: client.build().map_err(|error| wrong(format!("cannot dial `{name}`: {}", cause(&error))))?,
                 name: name.clone(),
                 base,
                 protocol: if is_ws && options.protocol == Protocol::Auto { Protocol::Ws } else { options.protocol },
                 has_schema: options.action_schema.is_some(),
+                withholds_token: is_exposed && token.is_some(),
                 profile: Mutex::default(),
                 patience,
             });
@@ -116,6 +132,15 @@ impl Endpoint {
         Ok(profile)
     }
 
+    /// The server's own splits, if it has those that are `named`, or else some for training and for testing.
+    pub async fn splits(&self, named: Option<&[String]>) -> Result<Option<Splits>, Fault> {
+        // Only the library has the task routes, and it has /ws too.
+        if !self.profile().await?.speaks_ws && named.is_none() {
+            return Ok(None);
+        }
+        wire::within(self.patience, splits::discover(self, named)).await
+    }
+
     /// What comes back at this address may be another server.
     pub fn forget(&self) {
         *self.profile.lock().unwrap_or_else(PoisonError::into_inner) = None;
@@ -138,7 +163,12 @@ impl Endpoint {
 
 impl fmt::Display for Endpoint {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "the OpenEnv server at {}", self.name)
+        write!(formatter, "the OpenEnv server at {}", self.name)?;
+        if self.withholds_token {
+            write!(formatter, " (which is not sent {TOKEN_VARIABLE}: {USE_TLS})")
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -190,40 +220,49 @@ fn http_url(written: &str) -> Result<(Url, bool), String> {
     Ok((url, rest.is_some()))
 }
 
-fn is_loopback(url: &Url) -> bool {
-    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-    host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
+fn variable(name: &str) -> Option<String> {
+    env::var(name).ok().filter(|value| !value.trim().is_empty())
 }
 
-fn headers(run: &RunFile, options: &Options) -> Result<HeaderMap, InputError> {
-    let mut headers = HeaderMap::new();
-    let mut add = |name: &str, value: &str| {
+fn sensitive(value: &str) -> Option<HeaderValue> {
+    let mut value = HeaderValue::try_from(value.trim()).ok()?;
+    value.set_sensitive(true);
+    Some(value)
+}
+
+fn token() -> Result<Option<HeaderValue>, InputError> {
+    let bearer = |token: String| {
+        sensitive(&format!("Bearer {}", token.trim()))
+            .ok_or_else(|| InputError(format!("{TOKEN_VARIABLE}: it must be one line of text")))
+    };
+    variable(TOKEN_VARIABLE).map(bearer).transpose()
+}
+
+/// The options' headers, and whether any is a credential.
+fn headers(run: &RunFile, options: &Options) -> Result<(HeaderMap, bool), InputError> {
+    let (mut headers, mut has_secret) = (HeaderMap::new(), false);
+    let mut add = |name: &str, value: &str, is_secret: bool| {
         let name = HeaderName::try_from(name).map_err(|_| "a header's name must be one word".to_owned())?;
-        let mut value =
-            HeaderValue::try_from(value.trim()).map_err(|_| format!("`{name}` must be one line of text"))?;
-        value.set_sensitive(true);
-        headers.insert(name, value);
+        headers.insert(&name, sensitive(value).ok_or_else(|| format!("`{name}` must be one line of text"))?);
+        secrets::hide(value, is_secret);
+        has_secret |= is_secret;
         Ok::<_, String>(())
     };
-    let variable = |name: &str| env::var(name).ok().filter(|value| !value.trim().is_empty());
-    if let Some(token) = variable(TOKEN_VARIABLE) {
-        add(AUTHORIZATION.as_str(), &format!("Bearer {}", token.trim()))
-            .map_err(|problem| InputError(format!("{TOKEN_VARIABLE}: {problem}")))?;
-    }
     if let Some(given) = &options.headers {
         let wrong = |problem| run.error("env.options.headers", problem);
         let not_texts = || wrong("must be a table of texts, such as { X-Team = \"blue\" }".to_owned());
         for (name, value) in given.as_table().ok_or_else(not_texts)? {
-            add(name, value.as_str().ok_or_else(not_texts)?).map_err(wrong)?;
+            let value = value.as_str().ok_or_else(not_texts)?;
+            add(name, value, secrets::is_secret(name, value)).map_err(wrong)?;
         }
     }
     for (name, source) in &options.header_variables {
         let wrong = |problem| run.error("env.options.header_variables", problem);
         // It is not quoted, in case the secret itself was written here.
         let value = variable(source).ok_or_else(|| wrong(format!("the variable that `{name}` names is not set")))?;
-        add(name, &value).map_err(wrong)?;
+        add(name, &value, true).map_err(wrong)?;
     }
-    Ok(headers)
+    Ok((headers, has_secret))
 }
 
 fn authorities(run: &RunFile, options: &Options) -> Result<Vec<Certificate>, InputError> {

@@ -54,20 +54,20 @@ impl Bridged {
             return Err(session.blame("its reset is already `done`, which leaves nothing to reply to"));
         }
         let actions = Actions::new(options, schema, &listed).map_err(|problem| session.blame(problem))?;
-        let legal = legal::narrow(&actions, &frame, options).map_err(EnvError::Failed)?;
-        let seen = bridge.view.show(&frame, None, &task.scenario, 0).map_err(EnvError::Failed)?;
+        let legal = legal::narrow(&actions, &frame, options).map_err(EnvError::Refused)?;
+        let seen = bridge.view.show(&frame, None, &task.scenario, 0).map_err(EnvError::Refused)?;
 
-        let mut opening = Observation { tools: actions.tools(), ..Observation::default() };
+        let (mut tally, expected) = (Tally::default(), bridge.view.answer(&frame));
+        let mut opening = Observation { tools: actions.tools(), expected, ..Observation::default() };
         let instructions = options.instructions.clone().unwrap_or_else(|| actions.instructions());
         if !instructions.is_empty() {
             opening.messages.push(Message::new("system", instructions));
         }
         opening.messages.push(Message::new("user", prompt(&seen)));
-        bridge.scoring.measure(&frame, &mut opening).map_err(EnvError::Failed)?;
+        bridge.scoring.measure(&frame, &mut tally, &mut opening).map_err(EnvError::Refused)?;
 
         let game = Game::new(bridge.clone(), place.clone(), arguments, session, frame);
-        let (scenario, tally) = (task.scenario.clone(), Tally::default());
-        let episode = Self { bridge, scenario, game, actions, legal, tally, turn: 0, seen };
+        let episode = Self { bridge, scenario: task.scenario.clone(), game, actions, legal, tally, turn: 0, seen };
         episode.tally.report(&mut opening);
         opening.form = episode.form();
         Ok((episode, opening))
@@ -96,9 +96,8 @@ impl Bridged {
             replies.flat_map(|reply| actions.read(&reply)).flatten().collect()
         };
         let text = match self.game.act(action, others).await? {
-            Outcome::Accepted(frame) => {
-                let call = bridge.blame.call(&frame).map_err(EnvError::Failed)?;
-                bridge.scoring.credit(&frame, tally, answer).map_err(EnvError::Failed)?;
+            Outcome::Accepted(frame, call) => {
+                bridge.scoring.credit(&frame, tally, answer).map_err(EnvError::Refused)?;
                 match call {
                     Call::Fine => {}
                     Call::Wrong => bridge.scoring.strike(tally, answer),
@@ -107,9 +106,9 @@ impl Bridged {
                 if frame.done && !answer.done {
                     bridge.scoring.close(tally, answer);
                 }
-                *legal = legal::narrow(actions, &frame, &bridge.options).map_err(EnvError::Failed)?;
+                *legal = legal::narrow(actions, &frame, &bridge.options).map_err(EnvError::Refused)?;
                 let previous = Some(self.game.previous());
-                *seen = bridge.view.show(&frame, previous, &self.scenario, self.turn).map_err(EnvError::Failed)?;
+                *seen = bridge.view.show(&frame, previous, &self.scenario, self.turn).map_err(EnvError::Refused)?;
                 seen.clone()
             }
             Outcome::Invalid(reason) => {
@@ -134,7 +133,7 @@ impl Episode for Bridged {
         let mut answer = Observation::default();
         let is_plain = reply.tool_calls.is_empty() && reply.tool_call_error.is_empty() && !reply.cut_off;
         match self.actions().read(&reply) {
-            _ if is_plain && self.may_answer() => self.bridge.scoring.conclude(&mut self.tally, &mut answer),
+            _ if is_plain && self.may_answer() => self.bridge.scoring.close(&mut self.tally, &mut answer),
             Ok(actions) => {
                 for action in actions {
                     if !answer.done {
@@ -156,6 +155,7 @@ impl Episode for Bridged {
         self.tally.report(&mut answer);
         if answer.done {
             self.game.close();
+            self.bridge.scoring.settle(&mut self.tally, &mut answer).map_err(EnvError::Refused)?;
         } else {
             answer.form = self.form();
         }
@@ -166,6 +166,7 @@ impl Episode for Bridged {
         let mut answer = Observation::default();
         self.bridge.scoring.finish(&mut self.tally, &mut answer);
         self.game.close();
+        self.bridge.scoring.settle(&mut self.tally, &mut answer).map_err(EnvError::Refused)?;
         Ok(answer)
     }
 

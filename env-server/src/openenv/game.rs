@@ -1,7 +1,7 @@
 //! An episode's actions on its server, and who is to blame for one that fails.
 //!
-//! A schema's verdict is taken as it stands. An exception is the model's only if its text does not point elsewhere, the
-//! action raises again each time its state is rebuilt, and another action works in that very state.
+//! A schema's verdict is taken as it stands. An exception, a time-out or a lost connection is the model's only if its
+//! text does not point elsewhere, the action fails again each time its state is rebuilt, and another action works in that very state.
 
 use std::{
     sync::{Arc, PoisonError},
@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use super::{
     Bridge,
-    blame::Verdict,
+    blame::{Call, Doubt, Verdict},
     session::Session,
     wire::{Fault, Frame},
 };
@@ -24,7 +24,7 @@ const PAUSES: [Duration; 2] = [Duration::from_millis(250), Duration::from_millis
 const MOST_REBUILDS: usize = 6;
 
 pub(super) enum Outcome {
-    Accepted(Frame),
+    Accepted(Frame, Call),
     /// It changed nothing, and the episode can go on.
     Invalid(String),
     /// It breaks the environment every time, so the episode is over.
@@ -63,7 +63,16 @@ impl Game {
     /// Takes `action`. `others` gives different ones, should the environment's health be in doubt.
     pub async fn act(&mut self, action: Value, others: impl FnOnce() -> Vec<Value>) -> Result<Outcome, EnvError> {
         let mut session = self.session.take().ok_or_else(|| EnvError::Failed("the episode is over".into()))?;
-        let mut answer = session.step(&action).await;
+        // The client's own time-out is as long as ours, and must not end the episode before the blame is settled.
+        let slow = async {
+            tokio::time::sleep(session.patience() / 2).await;
+            let _waiting = self.place.wait();
+            std::future::pending().await
+        };
+        let mut answer = tokio::select! {
+            answer = session.step(&action) => answer,
+            never = slow => never,
+        };
         for _ in 0..MOST_REBUILDS {
             if answer != Err(Fault::Evicted) {
                 break;
@@ -80,20 +89,29 @@ impl Game {
         }
         let outcome = match answer {
             Ok(frame) => {
-                if self.history.is_empty() {
-                    *self.bridge.proven.lock().unwrap_or_else(PoisonError::into_inner) = Some(action.clone());
+                let call = match self.bridge.blame.call(&frame) {
+                    Ok(call) => call,
+                    Err(doubt) => self.resolve(doubt, &mut session, &action).await?,
+                };
+                if call == Call::Fine && (self.history.is_empty() || !tool_of(&action).is_empty()) {
+                    let mut proven = self.bridge.proven.lock().unwrap_or_else(PoisonError::into_inner);
+                    proven.insert(tool_of(&action).into(), action.clone());
                 }
                 self.history.push((action, frame.clone()));
-                Outcome::Accepted(frame)
+                Outcome::Accepted(frame, call)
             }
             Err(Fault::Invalid(reason)) => Outcome::Invalid(reason),
-            Err(rejection @ (Fault::Refused | Fault::Raised(_))) => {
+            Err(rejection) if rejection.may_be_provoked() => {
                 let _waiting = self.place.wait();
                 let (blame, said) = (&self.bridge.blame, rejection.to_string());
-                let verdict = match self.judge(&rejection) {
+                let verdict = match blame.judge_fault(&rejection, &action) {
                     Verdict::Ours(why) => Err(Fault::Broken(why.into())),
                     Verdict::Models => Ok(()),
-                    Verdict::Open => self.confirm(&mut session, &action, others()).await,
+                    Verdict::Open => {
+                        let latest = self.history.last().map(|(accepted, _)| accepted.clone());
+                        let others = latest.into_iter().chain(self.proven(&action)).chain(others());
+                        self.confirm(&mut session, &action, others.collect()).await
+                    }
                 };
                 verdict.map_err(|why| session.blame(blame.excuse(&said, &why.to_string())))?;
                 blame.charge(&said);
@@ -118,10 +136,20 @@ impl Game {
         Ok(same)
     }
 
-    fn judge(&self, rejection: &Fault) -> Verdict {
-        match rejection {
-            Fault::Raised(whole) => self.bridge.blame.judge(whole),
-            other => self.bridge.blame.judge(&other.to_string()),
+    fn proven(&self, like: &Value) -> Option<Value> {
+        self.bridge.proven.lock().unwrap_or_else(PoisonError::into_inner).get(tool_of(like)).cloned()
+    }
+
+    /// Succeeds if a tool's error is the model's. That another tool works says nothing of this one's back end, so only
+    /// a call that this one has answered before can show it.
+    async fn resolve(&self, doubt: Doubt, session: &mut Session, action: &Value) -> Result<Call, EnvError> {
+        let _waiting = self.place.wait();
+        match self.proven(action).filter(|proven| doubt.is_open && proven != action) {
+            Some(proven) if self.confirm(session, action, vec![proven.clone()]).await.is_ok() => {
+                self.bridge.blame.charge(&doubt.said);
+                Ok(Call::Raised)
+            }
+            _ => Err(EnvError::Failed(self.bridge.blame.excuse(&doubt.said, doubt.why))),
         }
     }
 
@@ -133,15 +161,16 @@ impl Game {
         self.retry(session, action, second).await
     }
 
-    /// Succeeds if `action` raises again.
+    /// Succeeds if `action` fails again.
     async fn retry(&self, session: &mut Session, action: &Value, pause: Duration) -> Result<(), Fault> {
         tokio::time::sleep(pause).await;
         self.restore(session).await?;
         match session.step(action).await {
-            Err(again @ (Fault::Refused | Fault::Raised(_))) => match self.judge(&again) {
+            Err(again) if again.may_be_provoked() => match self.bridge.blame.judge_fault(&again, action) {
                 Verdict::Ours(why) => Err(Fault::Broken(format!("then again ({again}), and {why}"))),
                 Verdict::Models | Verdict::Open => Ok(()),
             },
+            Ok(frame) if frame.tool_error().is_some() => Ok(()),
             Ok(_) => Err(Fault::Broken("the same action then succeeded".into())),
             Err(fault) => Err(fault),
         }
@@ -149,10 +178,8 @@ impl Game {
 
     /// Succeeds if some action other than `action` works in its place.
     async fn control(&self, session: &mut Session, action: &Value, others: Vec<Value>) -> Result<(), Fault> {
-        let proven = self.bridge.proven.lock().unwrap_or_else(PoisonError::into_inner).clone();
-        let latest = self.history.last().map(|(accepted, _)| accepted);
         let mut tried = vec![action];
-        for other in latest.into_iter().chain(&proven).chain(&others) {
+        for other in &others {
             if tried.contains(&other) {
                 continue;
             }
@@ -174,4 +201,9 @@ impl Game {
         }
         Err(Fault::Broken("a replay of the episode went differently".into()))
     }
+}
+
+/// Empty if it is not a call of an MCP tool.
+fn tool_of(action: &Value) -> &str {
+    action["tool_name"].as_str().unwrap_or_default()
 }

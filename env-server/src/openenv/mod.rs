@@ -1,6 +1,6 @@
 //! `openenv`: the environment behind one or more OpenEnv servers.
 //!
-//! Building it dials nothing, so its servers may start later. `pool` finds each episode a `session`, `game` takes
+//! Building it dials nothing, so its servers may start later; they are asked for their `splits` when it settles. `pool` finds each episode a `session`, `game` takes
 //! actions in it and asks `blame` about those that fail, and `episode` speaks to the model through `action`, `legal`,
 //! `view` and `score`.
 
@@ -9,6 +9,7 @@ mod blame;
 mod capacity;
 mod endpoint;
 mod episode;
+mod figures;
 mod game;
 mod http;
 mod legal;
@@ -20,20 +21,28 @@ mod schema;
 mod score;
 mod session;
 mod socket;
+mod splits;
 #[cfg(test)]
 mod tests;
+mod totals;
 mod view;
 mod wire;
 
-use std::sync::{Arc, Mutex};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex},
+};
 
 use serde_json::Value;
+use tokio::sync::OnceCell;
+use tracing::info;
 use troupe_proto::{Baseline, Description, Observation, Scenario, Split, Task};
 use troupe_service::{InputError, RunFile};
 
 pub use self::options::remove_secrets;
 use self::{
-    blame::Blame, endpoint::Endpoint, episode::Bridged, options::Options, pool::Pool, score::Scoring, view::View,
+    blame::Blame, endpoint::Endpoint, episode::Bridged, options::Options, pool::Pool, score::Scoring, splits::Splits,
+    view::View,
 };
 use crate::{EnvError, Environment, Episode, Place, env_options, tasks};
 
@@ -41,7 +50,7 @@ const NAME: &str = "openenv";
 
 struct OpenEnv {
     bridge: Arc<Bridge>,
-    description: Description,
+    splits: OnceCell<Option<Splits>>,
     resolved: toml::Table,
 }
 
@@ -52,8 +61,8 @@ struct Bridge {
     view: View,
     scoring: Scoring,
     blame: Blame,
-    /// An action that was lately accepted, and so is worth trying when an environment's health is in doubt.
-    proven: Mutex<Option<Value>>,
+    /// By tool, an action that lately worked, and so is worth trying when an environment's health is in doubt.
+    proven: Mutex<BTreeMap<String, Value>>,
 }
 
 pub(crate) fn schema() -> serde_json::Value {
@@ -63,36 +72,58 @@ pub(crate) fn schema() -> serde_json::Value {
 pub(crate) fn build(run: &RunFile) -> Result<Arc<dyn Environment>, InputError> {
     let options = Options::read(run)?;
     let scoring = Scoring::new(&options, &run.settings.env.reward_weights);
-    let scenario = |scenario: &options::Scenario| Scenario {
-        name: scenario.name.clone(),
-        train_tasks: options.train_tasks.into(),
-        eval_tasks: options.eval_tasks.into(),
-        weight: scenario.weight,
-    };
-    let description = Description {
-        name: NAME.into(),
-        scenarios: options.scenarios.iter().map(scenario).collect(),
-        reward_names: scoring.names(),
-        fingerprint: options.fingerprint().finish().to_string(),
-        baselines: vec![Baseline::Random.into()],
-        ..Description::default()
-    };
-    let resolved = env_options::resolved(run, &options)?;
+    let mut resolved = env_options::resolved(run, &options)?;
+    remove_secrets(&mut resolved);
+    // Arguments that choose a task themselves leave the server's splits out of it.
+    let resets = || options.scenarios.iter().map(|scenario| &scenario.reset).chain([&options.reset]);
+    let chooses =
+        options.seed_field != "seed" || resets().any(|it| it.contains_key("split") || it.contains_key("index"));
+    let splits = OnceCell::new_with(options.splits.as_ref().map_or(chooses, Vec::is_empty).then_some(None));
     let bridge = Bridge {
         pool: Pool::new(Endpoint::all(run, &options)?, options.max_sessions),
-        view: View::new(options.template.as_deref()).map_err(|error| run.error("env.options.template", error))?,
+        view: View::new(&options).map_err(|error| run.error("env.options.template", error))?,
         blame: Blame::new(run, &options)?,
         options,
         scoring,
         proven: Mutex::default(),
     };
-    Ok(Arc::new(OpenEnv { bridge: Arc::new(bridge), description, resolved }))
+    Ok(Arc::new(OpenEnv { bridge: Arc::new(bridge), splits, resolved }))
 }
 
 #[tonic::async_trait]
 impl Environment for OpenEnv {
     fn describe(&self) -> Description {
-        self.description.clone()
+        let (options, splits) = (&self.bridge.options, self.splits.get().and_then(Option::as_ref));
+        let [most_train, most_eval] = splits.map_or([u64::MAX; 2], |splits| splits.each_ref().map(|(_, size)| *size));
+        let scenario = |scenario: &options::Scenario| Scenario {
+            name: scenario.name.clone(),
+            train_tasks: most_train.min(scenario.train_tasks.unwrap_or(options.train_tasks).into()),
+            eval_tasks: most_eval.min(scenario.eval_tasks.unwrap_or(options.eval_tasks).into()),
+            weight: scenario.weight,
+        };
+        let of_splits = splits.into_iter().flatten().map(|(name, size)| format!(" {size} {}", name.replace(':', " ")));
+        Description {
+            name: NAME.into(),
+            scenarios: options.scenarios.iter().map(scenario).collect(),
+            reward_names: self.bridge.scoring.names(),
+            fingerprint: options.fingerprint().finish().to_string() + &String::from_iter(of_splits),
+            baselines: vec![Baseline::Random.into()],
+            opaque: true,
+            ..Description::default()
+        }
+    }
+
+    async fn settle(&self) -> Result<(), EnvError> {
+        let discover = async || {
+            let splits = self.bridge.pool.splits(self.bridge.options.splits.as_deref()).await?;
+            if let Some([(train, tasks), (eval, held_out)]) = &splits {
+                info!(
+                    "training on the server's split `{train}` ({tasks} tasks), and holding out `{eval}` ({held_out})"
+                );
+            }
+            Ok(splits)
+        };
+        self.splits.get_or_try_init(discover).await.map(drop)
     }
 
     fn options(&self) -> toml::Table {
@@ -104,12 +135,22 @@ impl Environment for OpenEnv {
     }
 
     async fn start_queued(&self, task: &Task, place: &Place) -> Result<(Box<dyn Episode>, Observation), EnvError> {
-        let options = &self.bridge.options;
+        if !self.splits.initialized() {
+            let _waiting = place.wait();
+            self.settle().await?;
+        }
+        let (options, is_held_out) = (&self.bridge.options, task.split() == Split::Eval);
+        let scenario = tasks::find(&self.describe(), &options.scenarios, task)?;
         let mut arguments = options.reset.clone();
-        arguments.extend(tasks::find(&self.description, &options.scenarios, task)?.reset.clone());
-        // A server knows nothing of splits, so the held-out seeds begin where the training seeds end.
-        let first_seed = if task.split() == Split::Eval { options.train_tasks.into() } else { 0 };
+        arguments.extend(scenario.reset.clone());
+        // The held-out seeds begin where the training seeds end, so that the splits share none.
+        let first_seed = if is_held_out { scenario.train_tasks.unwrap_or(options.train_tasks).into() } else { 0 };
         arguments.insert(options.seed_field.clone(), (first_seed + task.seed).into());
+        if let Some(Some(splits)) = self.splits.get() {
+            let index = if options.seed_field == "seed" { "index" } else { &options.seed_field };
+            arguments.insert("split".into(), splits[usize::from(is_held_out)].0.clone().into());
+            arguments.insert(index.into(), task.seed.into());
+        }
         let (episode, opening) = Bridged::start(self.bridge.clone(), task, arguments.into(), place).await?;
         Ok((Box::new(episode), opening))
     }

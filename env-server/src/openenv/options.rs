@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
-use troupe_service::{InputError, RunFile};
+use troupe_service::{InputError, RunFile, nearest, secrets};
 
 use super::score::{ERRORS, FORMAT, REWARD, STRIKES};
 use crate::{Fingerprint, env_options, tasks};
@@ -31,6 +31,8 @@ pub(super) struct Options {
     pub header_variables: BTreeMap<String, String>,
     /// PEM certificates to trust, besides the system's.
     pub ca_file: Option<PathBuf>,
+    /// Send credentials to `ws` and `http` servers on other machines, where the network can read them.
+    pub insecure: bool,
     /// The most sessions that this process opens on each server.
     /// Default: learned.
     #[schemars(range(min = 1))]
@@ -46,12 +48,19 @@ pub(super) struct Options {
     /// How many held-out seeds follow the training seeds.
     #[schemars(range(max = MOST_TASKS))]
     pub eval_tasks: u32,
-    /// Tables with a `name`, further `reset` arguments and, for all or none, a `weight`. Easiest first.
+    /// Which of [the server's own splits](openenv.md#the-servers-splits) to train on and to hold out:
+    /// `["train", "test"]`. `[]` uses seeds alone.
+    /// Default: by their types.
+    pub splits: Option<Vec<String>>,
+    /// Tables with a `name`, further `reset` arguments, their own `train_tasks` and `eval_tasks` and, for all or none,
+    /// a `weight`. Easiest first.
     /// Default: one, `default`.
     pub scenarios: Vec<Scenario>,
 
     /// A Jinja template for every observation.
     pub template: Option<String>,
+    /// Fields to show the model, though their names say that they hold the answer: `["answer"]`.
+    pub show: Vec<String>,
     /// The system message, after `env.system_prompt`. `""` leaves it out.
     /// Default: the reply's form.
     pub instructions: Option<String>,
@@ -72,8 +81,9 @@ pub(super) struct Options {
     /// With tools, a reply with no call ends the episode, as in TRL.
     pub end_on_answer: bool,
 
-    /// `"last"` counts only each reward's last value, for servers that report a running total.
-    pub reward_mode: RewardMode,
+    /// `"sum"` adds a reward's values up, `"last"` takes a [running total](openenv.md#running-totals)'s last, and
+    /// `"auto"` finds out which. A table gives each reward its own: `{ tests = "last" }`.
+    pub reward_mode: RewardModes,
     /// Further rewards from observation fields: `{ tests = "info.passed" }`.
     pub rewards: BTreeMap<String, String>,
     /// Figures to log, from observation fields: `{ passed = "info.passed" }`.
@@ -94,7 +104,7 @@ pub(super) struct Options {
     pub model_errors: Vec<String>,
 }
 
-#[derive(Clone, Deserialize, Serialize, JsonSchema)]
+#[derive(Clone, Default, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table such as { name = \"easy\", reset = { level = 1 } }")]
 pub(super) struct Scenario {
     /// Its name in curricula and results.
@@ -104,6 +114,10 @@ pub(super) struct Scenario {
     pub reset: Map<String, Value>,
     /// Its share of the tasks, against the other weights.
     pub weight: Option<f64>,
+    /// In place of the options' own.
+    pub train_tasks: Option<u32>,
+    /// In place of the options' own.
+    pub eval_tasks: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
@@ -127,8 +141,25 @@ pub(super) enum ReplyKind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum RewardMode {
+    Auto,
     Sum,
     Last,
+}
+
+#[derive(Clone, Deserialize, Serialize, JsonSchema)]
+#[serde(untagged, expecting = "must be \"auto\", \"sum\" or \"last\", or a table of those by reward")]
+pub(super) enum RewardModes {
+    All(RewardMode),
+    Each(BTreeMap<String, RewardMode>),
+}
+
+impl RewardModes {
+    pub fn of(&self, reward: &str) -> RewardMode {
+        match self {
+            Self::All(mode) => *mode,
+            Self::Each(modes) => modes.get(reward).copied().unwrap_or(RewardMode::Auto),
+        }
+    }
 }
 
 impl Default for Options {
@@ -139,13 +170,16 @@ impl Default for Options {
             headers: None,
             header_variables: BTreeMap::new(),
             ca_file: None,
+            insecure: false,
             max_sessions: None,
             reset: Map::new(),
             seed_field: "seed".into(),
             train_tasks: tasks::TRAIN_TASKS as u32,
             eval_tasks: tasks::EVAL_TASKS as u32,
-            scenarios: vec![Scenario { name: "default".into(), reset: Map::new(), weight: None }],
+            splits: None,
+            scenarios: vec![Scenario { name: "default".into(), ..Scenario::default() }],
             template: None,
+            show: Vec::new(),
             instructions: None,
             reply: ReplyKind::Auto,
             tag: "action".into(),
@@ -153,7 +187,7 @@ impl Default for Options {
             action_schema: None,
             legal_actions: None,
             end_on_answer: false,
-            reward_mode: RewardMode::Sum,
+            reward_mode: RewardModes::All(RewardMode::Auto),
             rewards: BTreeMap::new(),
             metrics: BTreeMap::new(),
             penalty: 1.0,
@@ -189,16 +223,27 @@ impl Options {
         require(!self.reset.contains_key(&self.seed_field), "reset", &fixed_seed)?;
         require(!self.scenarios.is_empty(), "scenarios", "name at least one, or leave the setting out")?;
         let weighted = self.scenarios.iter().any(|scenario| scenario.weight.is_some());
-        for (index, Scenario { name, reset, weight }) in self.scenarios.iter().enumerate() {
+        for (index, Scenario { name, reset, weight, train_tasks, eval_tasks }) in self.scenarios.iter().enumerate() {
             let is_new = self.scenarios.iter().take(index).all(|earlier| earlier.name != *name);
             require(is_new && !name.is_empty(), "scenarios", &format!("each needs a name of its own, not `{name}`"))?;
             require(!reset.contains_key(&self.seed_field), "scenarios", &fixed_seed)?;
+            let too_many = format!("`{name}` may have at most {MOST_TASKS} tasks in a split");
+            require(*train_tasks.max(eval_tasks) <= Some(MOST_TASKS), "scenarios", &too_many)?;
             let has_weight = weight.is_some_and(|weight| weight > 0.0 && weight.is_finite());
             require(
                 has_weight || !weighted,
                 "scenarios",
                 &format!("`{name}` needs a weight above 0, or none may have one"),
             )?;
+        }
+        let is_pair = |names: &Vec<String>| matches!(&names[..], [train, eval] if train != eval) || names.is_empty();
+        require(self.splits.as_ref().is_none_or(is_pair), "splits", "name one to train on and another to hold out")?;
+        if let RewardModes::Each(modes) = &self.reward_mode {
+            let names = || self.rewards.keys().map(String::as_str).chain([REWARD]);
+            for name in modes.keys() {
+                let near = nearest(name, names()).unwrap_or_default();
+                require(near == name, "reward_mode", &format!("there is no reward `{name}`; the nearest is `{near}`"))?;
+            }
         }
         let is_word = !self.tag.is_empty() && self.tag.chars().all(|c| c.is_alphanumeric() || "_-".contains(c));
         require(is_word, "tag", "must be a bare name, such as \"answer\"")?;
@@ -220,11 +265,45 @@ impl Options {
         let tasks = json!([self.reset, self.seed_field, self.train_tasks, self.eval_tasks, scenarios]);
         let turns =
             json!([self.template, self.instructions, self.reply, self.tag, self.action_field, self.action_schema]);
-        let scoring = json!([self.reward_mode, self.rewards, self.metrics, self.penalty, self.abandon_penalty]);
+        // What `auto` makes of a reward is the server's doing, which a replay sees and no hash can.
+        let is_last = |name: &str| self.reward_mode.of(name) == RewardMode::Last;
+        let (last, summed): (Vec<_>, Vec<_>) =
+            self.rewards.keys().map(String::as_str).chain([REWARD]).partition(|name| is_last(name));
+        let mode = match (last.is_empty(), summed.is_empty()) {
+            (true, _) => json!(RewardMode::Sum),
+            (_, true) => json!(RewardMode::Last),
+            _ => json!(last),
+        };
+        let [rewards, metrics] = [&self.rewards, &self.metrics]
+            .map(|paths| BTreeMap::from_iter(paths.iter().map(|(name, path)| (name, path.trim_end_matches('?')))));
+        let scoring = json!([mode, rewards, metrics, self.penalty, self.abandon_penalty]);
         let moves = json!([self.legal_actions, self.end_on_answer]);
         let mut fingerprint = Fingerprint::default();
         fingerprint.add(super::NAME).add(&json!([tasks, turns, moves, scoring]).to_string());
+        for counts in self.scenarios.iter().map(|it| (&it.name, it.train_tasks, it.eval_tasks)) {
+            if counts.1.or(counts.2).is_some() {
+                fingerprint.add(&json!(counts).to_string());
+            }
+        }
+        self.show.iter().fold(&mut fingerprint, |sum, field| sum.add(field));
         fingerprint
+    }
+
+    /// The credentials among the reset arguments.
+    pub fn reset_secrets(&self) -> Vec<&str> {
+        fn gather<'a>(fields: &'a Map<String, Value>, found: &mut Vec<&'a str>) {
+            for (name, value) in fields {
+                found.extend(value.as_str().filter(|value| secrets::is_secret(name, value)));
+                value.as_object().into_iter().for_each(|inner| gather(inner, found));
+            }
+        }
+        let mut found = Vec::new();
+        self.scenarios
+            .iter()
+            .map(|scenario| &scenario.reset)
+            .chain([&self.reset])
+            .for_each(|it| gather(it, &mut found));
+        found
     }
 }
 
@@ -239,5 +318,15 @@ pub fn remove_secrets(options: &mut toml::Table) {
     if let Some(toml::Value::Array(urls)) = options.get_mut("urls") {
         urls.retain(|url| url.as_str().is_some_and(|url| !url.contains(['@', '?'])));
     }
-    options.iter_mut().filter_map(|(_, value)| value.as_table_mut()).for_each(remove_secrets);
+    options.retain(|name, value| !value.as_str().is_some_and(|value| secrets::is_secret(name, value)));
+    // These hold the names of variables and fields.
+    let names = ["header_variables", "rewards", "metrics", "reward_mode"];
+    for (_, value) in options.iter_mut().filter(|(name, _)| !names.contains(&name.as_str())) {
+        match value {
+            toml::Value::Array(items) => {
+                items.iter_mut().filter_map(toml::Value::as_table_mut).for_each(remove_secrets)
+            }
+            other => other.as_table_mut().into_iter().for_each(remove_secrets),
+        }
+    }
 }

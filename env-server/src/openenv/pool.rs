@@ -4,12 +4,15 @@ use std::sync::Arc;
 
 use serde_json::Value;
 use tokio::time::Instant;
+use tracing::warn;
+use troupe_service::net::Backoff;
 
 use super::{
     capacity::Capacity,
     endpoint::Endpoint,
     queue::Queue,
     session::Session,
+    splits::Splits,
     wire::{Fault, Frame},
 };
 use crate::{EnvError, Place};
@@ -28,6 +31,30 @@ impl Pool {
         let servers = endpoints.iter().map(|endpoint| Capacity::new(endpoint.to_string(), max_sessions, now)).collect();
         let patience = endpoints.iter().map(|endpoint| endpoint.patience).max().unwrap_or_default();
         Self { queue: Queue::new(servers, patience), endpoints: endpoints.into_iter().map(Arc::new).collect() }
+    }
+
+    /// The splits of the first server that answers, which may yet have to start.
+    pub async fn splits(&self, named: Option<&[String]>) -> Result<Option<Splits>, EnvError> {
+        let (began, mut backoff) = (Instant::now(), Backoff::default());
+        loop {
+            let (mut causes, mut has_hope) = (Vec::new(), false);
+            for endpoint in &self.endpoints {
+                match endpoint.splits(named).await {
+                    Ok(splits) => return Ok(splits),
+                    Err(Fault::Invalid(problem)) => return Err(EnvError::Refused(problem)),
+                    Err(fault) => {
+                        has_hope |= !matches!(fault, Fault::Denied(_)) && began.elapsed() < endpoint.patience;
+                        causes.push(format!("{endpoint} is down: {fault}"));
+                    }
+                }
+            }
+            if !has_hope {
+                return Err(EnvError::Failed(causes.join("; ")));
+            } else if backoff.is_fresh() {
+                warn!("{}; it will be tried again", causes.join("; "));
+            }
+            backoff.wait().await;
+        }
     }
 
     /// Waits its turn for a session, and resets it with `arguments`.

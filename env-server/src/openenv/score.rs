@@ -1,16 +1,15 @@
 //! From a server's figures to named rewards, and the price of a reply that is no action.
-//!
-//! A score depends on its episode and the options alone. Where those make not playing pay, the log says so.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 
-use serde_json::Value;
 use troupe_proto::Observation;
 
 use super::{
+    figures::{self, Figures, Paths},
     notices::Notices,
-    options::{Options, RewardMode},
-    wire::{self, Frame},
+    options::{Options, RewardMode, RewardModes},
+    totals::Totals,
+    wire::Frame,
 };
 
 /// The server's own reward.
@@ -22,13 +21,12 @@ pub(super) const ERRORS: &str = "errors";
 /// The malformed replies that end an episode.
 pub(super) const STRIKES: u32 = 3;
 
-type Figures = BTreeMap<String, f64>;
-
-/// What all episodes share.
+/// What all episodes share. An error from it is a fault of the options.
 pub(super) struct Scoring {
-    mode: RewardMode,
-    rewards: BTreeMap<String, String>,
-    metrics: BTreeMap<String, String>,
+    modes: RewardModes,
+    totals: Totals,
+    rewards: Paths,
+    metrics: Paths,
     penalty: f64,
     /// What `format` comes to in an abandoned episode, its malformed replies included.
     abandon_penalty: f64,
@@ -44,13 +42,25 @@ pub(super) struct Tally {
     /// The latest action was malformed.
     is_astray: bool,
     errors: u32,
-    /// The server's rewards so far. Under `reward_mode = "last"` they are paid only at the end.
-    earned: Figures,
+    /// The server's rewards in each step.
+    steps: Vec<Figures>,
+    /// What has been paid of them. A total is paid only at the end.
+    paid: Figures,
+    /// In some step, `reward` was not what a field that is named like a running total held.
+    is_unlike_a_total: bool,
+    /// The paths that its observations had.
+    offered: BTreeSet<String>,
+    /// The server ended it.
+    is_whole: bool,
 }
 
 impl Tally {
     pub fn count_error(&mut self) {
         self.errors += 1;
+    }
+
+    fn has_earned(&self) -> bool {
+        self.steps.iter().any(|step| !step.is_empty())
     }
 
     pub fn report(&self, answer: &mut Observation) {
@@ -61,9 +71,10 @@ impl Tally {
 impl Scoring {
     pub fn new(options: &Options, weights: &Figures) -> Self {
         Self {
-            mode: options.reward_mode,
-            rewards: options.rewards.clone(),
-            metrics: options.metrics.clone(),
+            modes: options.reward_mode.clone(),
+            totals: Totals::default(),
+            rewards: Paths::new("rewards", &options.rewards),
+            metrics: Paths::new("metrics", &options.metrics),
             penalty: options.penalty,
             abandon_penalty: options.abandon_penalty.unwrap_or(options.penalty * f64::from(STRIKES)),
             end_on_answer: options.end_on_answer,
@@ -73,28 +84,34 @@ impl Scoring {
     }
 
     pub fn names(&self) -> Vec<String> {
-        [REWARD, FORMAT].into_iter().map(str::to_owned).chain(self.rewards.keys().cloned()).collect()
+        [REWARD, FORMAT]
+            .into_iter()
+            .map(str::to_owned)
+            .chain(self.rewards.iter().map(|(name, _)| name.clone()))
+            .collect()
     }
 
-    pub fn measure(&self, frame: &Frame, answer: &mut Observation) -> Result<(), String> {
-        answer.metrics.extend(figures(&self.metrics, frame)?);
+    pub fn measure(&self, frame: &Frame, tally: &mut Tally, answer: &mut Observation) -> Result<(), String> {
+        answer.metrics.extend(self.metrics.read(frame, &mut tally.offered)?);
         Ok(())
     }
 
     /// Books what a step earned.
     pub fn credit(&self, frame: &Frame, tally: &mut Tally, answer: &mut Observation) -> Result<(), String> {
-        let mut earned = figures(&self.rewards, frame)?;
+        let mut earned = self.rewards.read(frame, &mut tally.offered)?;
         earned.extend(frame.reward.map(|reward| (REWARD.to_owned(), reward)));
-        tally.is_astray = false;
-        for (name, value) in earned {
-            if self.mode == RewardMode::Sum {
-                pay(answer, &name, value);
-                *tally.earned.entry(name).or_default() += value;
-            } else {
-                tally.earned.insert(name, value);
+        (tally.is_astray, tally.is_whole) = (false, frame.done);
+        let is_twin =
+            |(path, value): (String, f64)| path.to_lowercase().contains("cumul") && Some(value) == frame.reward;
+        tally.is_unlike_a_total = tally.is_unlike_a_total || !figures::all_in(frame).into_iter().any(is_twin);
+        for (name, &value) in &earned {
+            if self.modes.of(name) != RewardMode::Last && !self.totals.is_known(name) {
+                pay(answer, name, value);
+                *tally.paid.entry(name.clone()).or_default() += value;
             }
         }
-        self.measure(frame, answer)
+        tally.steps.push(earned);
+        self.measure(frame, tally, answer)
     }
 
     /// Charges for a malformed reply. The one that uses up the last strike ends the episode.
@@ -110,8 +127,7 @@ impl Scoring {
     /// Ends the episode as abandoned.
     pub fn forfeit(&self, tally: &mut Tally, answer: &mut Observation) {
         pay(answer, FORMAT, self.penalty * f64::from(tally.strikes) - self.abandon_penalty);
-        self.advise(tally, 0);
-        self.settle(tally, answer);
+        (answer.done, answer.abandoned) = (true, true);
     }
 
     /// Ends the episode at a limit of the run's. Running into that with a malformed reply is a way of giving up.
@@ -119,54 +135,36 @@ impl Scoring {
         if tally.is_astray { self.forfeit(tally, answer) } else { self.close(tally, answer) }
     }
 
-    /// Ends the episode because the model has answered without a call.
-    pub fn conclude(&self, tally: &mut Tally, answer: &mut Observation) {
-        if tally.earned.is_empty() {
-            self.notices.warn(
-                "unscored answer",
-                "a plain answer ended an episode before the server gave any reward, so it is left unscored, which \
-                 beats playing badly; if the server only scores episodes that it ends, turn env.options.end_on_answer off",
-            );
-        }
-        self.close(tally, answer);
-    }
-
     /// Ends an episode that was played.
     pub fn close(&self, tally: &mut Tally, answer: &mut Observation) {
         // A clean episode with no reward has no advantage. One with nothing but penalties must have no more, so all of
         // those get the same, lowest score.
-        if tally.earned.is_empty() && tally.strikes > 0 {
+        if !tally.has_earned() && tally.strikes > 0 {
             return self.forfeit(tally, answer);
         }
-        self.advise(tally, tally.strikes);
-        self.settle(tally, answer);
+        // Stopping before the server has scored anything must not beat losing.
+        (answer.done, answer.abandoned) = (true, !tally.is_whole && !tally.has_earned());
     }
 
-    fn settle(&self, tally: &mut Tally, answer: &mut Observation) {
-        answer.done = true;
-        let Tally { earned, .. } = std::mem::replace(tally, Tally { errors: tally.errors, ..Tally::default() });
-        if self.mode == RewardMode::Last {
-            earned.into_iter().for_each(|(name, value)| pay(answer, &name, value));
-        }
-    }
-
-    /// Warns if the play in `tally`, with so many `strikes`, did worse than not playing would have.
-    fn advise(&self, tally: &Tally, strikes: u32) {
-        let weight = |name: &str| self.weights.get(name).copied().unwrap_or(1.0);
-        let earned: f64 = tally.earned.iter().map(|(name, value)| weight(name) * value).sum();
-        let total = earned - weight(FORMAT) * self.penalty * f64::from(strikes);
-        if total < -weight(FORMAT) * self.abandon_penalty {
-            let remedy = match weight(FORMAT) {
-                weight if weight > 0.0 => format!("env.options.abandon_penalty = {}", (-total / weight).ceil() + 1.0),
-                _ => format!("env.reward_weights.{FORMAT} = 1"),
+    /// Pays the totals of an episode that has ended, and checks its paths.
+    pub fn settle(&self, tally: &mut Tally, answer: &mut Observation) -> Result<(), String> {
+        [&self.rewards, &self.metrics].into_iter().try_for_each(|paths| paths.check(&tally.offered, tally.is_whole))?;
+        let is_labelled =
+            |path: &str| ["cumul", "total", "running"].iter().any(|word| path.to_lowercase().contains(word));
+        let named = self.rewards.iter().map(|(name, path)| (name.as_str(), is_labelled(path)));
+        let mut earned = 0.0;
+        for (name, is_labelled) in named.chain([(REWARD, !tally.is_unlike_a_total)]) {
+            let values = || tally.steps.iter().filter_map(|step| step.get(name));
+            let Some(&last) = values().next_back() else { continue };
+            let is_total = match self.modes.of(name) {
+                RewardMode::Auto => self.totals.judge(name, &tally.steps, is_labelled)?,
+                mode => mode == RewardMode::Last,
             };
-            self.notices.warn(
-                "giving up",
-                format_args!(
-                    "an episode's return of {total} is lower than that of giving up, which training may learn to do; \
-                     set {remedy}, or more if episodes can do worse"
-                ),
-            );
+            let (due, paid) = (if is_total { last } else { values().sum() }, tally.paid.get(name).copied());
+            if paid != Some(due) {
+                pay(answer, name, due - paid.unwrap_or(0.0));
+            }
+            earned += due * self.weights.get(name).unwrap_or(&1.0);
         }
         if self.end_on_answer && earned < 0.0 {
             self.notices.warn(
@@ -177,45 +175,10 @@ impl Scoring {
                 ),
             );
         }
+        Ok(())
     }
 }
 
 fn pay(answer: &mut Observation, name: &str, value: f64) {
     *answer = std::mem::take(answer).reward(name, value);
-}
-
-/// The figure at each of `paths`, where there is one.
-fn figures(paths: &BTreeMap<String, String>, frame: &Frame) -> Result<Figures, String> {
-    let mut figures = Figures::new();
-    for (name, path) in paths {
-        let mut parts = path.split('.');
-        let first = parts.next().and_then(|field| frame.observation.get(field));
-        let found = parts.fold(first, |value, part| match value? {
-            Value::Array(items) => items.get(part.parse::<usize>().ok()?),
-            value => value.get(part),
-        });
-        figures.extend(wire::number(found.unwrap_or(&Value::Null), path)?.map(|figure| (name.clone(), figure)));
-    }
-    Ok(figures)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_weighted_return_that_makes_not_playing_pay_is_warned_of() {
-        for (reward, weight, end_on_answer, topics) in [
-            (-2.0, 1.0, false, &[][..]),
-            (-2.0, 2.0, false, &["giving up"]),
-            (-9.0, 0.1, false, &[]),
-            (-1.0, 1.0, true, &["stopping early"]),
-        ] {
-            let options = Options { end_on_answer, ..Options::default() };
-            let scoring = Scoring::new(&options, &[(REWARD.into(), weight)].into());
-            let mut tally = Tally { earned: [(REWARD.into(), reward)].into(), ..Tally::default() };
-            scoring.close(&mut tally, &mut Observation::default());
-            assert_eq!(scoring.notices.topics(), topics);
-        }
-    }
 }

@@ -1,7 +1,7 @@
 //! One environment object on one server, over either protocol. It is never handed to another episode, so no idle
 //! connection holds a slot that another client could use.
 
-use std::{fmt::Display, sync::Arc};
+use std::{fmt::Display, sync::Arc, time::Duration};
 
 use serde_json::{Value, json};
 use tokio::time::Instant;
@@ -79,6 +79,10 @@ impl Session {
         // That may have counted as a step.
         *opening = self.reopen(arguments).await?;
         Ok(listing.as_ref().and_then(Value::as_array).cloned().unwrap_or_default())
+    }
+
+    pub fn patience(&self) -> Duration {
+        self.endpoint.patience
     }
 
     /// A failure that names this server.

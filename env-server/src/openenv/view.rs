@@ -3,12 +3,28 @@
 use minijinja::{UndefinedBehavior, value::Serde};
 use serde_json::{Map, Value, json};
 
-use super::{notices::Notices, wire::Frame};
+use super::{notices::Notices, options::Options, wire::Frame};
 
 /// Without an extension, so that nothing is escaped as HTML.
 const TEMPLATE: &str = "template";
 /// Nothing marks the field that is meant for a model. These are the usual names, and are shown first and bare.
 const TEXT_FIELDS: [&str; 7] = ["prompt", "question", "instruction", "text", "message", "observation", "content"];
+/// A field gives the answer away if its name is one of these, perhaps after one of the [`QUALIFIERS`].
+const ANSWERS: [&str; 7] = ["answer", "solution", "solutions", "groundtruth", "answerkey", "secret", "secretword"];
+const QUALIFIERS: [&str; 12] = [
+    "",
+    "correct",
+    "right",
+    "true",
+    "expected",
+    "reference",
+    "gold",
+    "golden",
+    "oracle",
+    "target",
+    "canonical",
+    "hidden",
+];
 /// A field is too large to read past the first of these sizes, or past the second if it has no spaces, as an image has.
 const MOST_TEXT_BYTES: usize = 256 << 10;
 const MOST_DATA_BYTES: usize = 16 << 10;
@@ -21,18 +37,45 @@ pub(super) struct View {
     jinja: Option<minijinja::Environment<'static>>,
     /// Making the default text may warn, which would mislead where a template does not use it.
     uses_default: bool,
+    /// The answers that the options list.
+    shown: Vec<String>,
     notices: Notices,
 }
 
 impl View {
-    pub fn new(template: Option<&str>) -> Result<Self, minijinja::Error> {
-        let Some(template) = template else { return Ok(Self::default()) };
+    pub fn new(options: &Options) -> Result<Self, minijinja::Error> {
+        let plain = Self { shown: options.show.clone(), ..Self::default() };
+        let Some(template) = &options.template else { return Ok(plain) };
         let mut jinja = minijinja::Environment::new();
         jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         // A misspelt field must not pass for an empty one.
         jinja.set_undefined_behavior(UndefinedBehavior::SemiStrict);
         jinja.add_template_owned(TEMPLATE, template.to_owned())?;
-        Ok(Self { jinja: Some(jinja), uses_default: template.contains("default_text"), ..Self::default() })
+        Ok(Self { jinja: Some(jinja), uses_default: template.contains("default_text"), ..plain })
+    }
+
+    /// The answer that `frame` has and the model is not shown, if there is one.
+    pub fn answer(&self, frame: &Frame) -> String {
+        let mut found = Vec::new();
+        self.hide_answers(&mut frame.observation.clone(), &mut found);
+        found.first().map(|(_, value)| text(value)).unwrap_or_default()
+    }
+
+    /// Moves them to `found`, from any depth.
+    fn hide_answers(&self, fields: &mut Fields, found: &mut Vec<(String, Value)>) {
+        let is_hidden = |name: &String| {
+            let word = name.to_lowercase().replace(['_', '-', ' '], "");
+            let is_answer = |qualifier| word.strip_prefix(qualifier).is_some_and(|rest| ANSWERS.contains(&rest));
+            QUALIFIERS.into_iter().any(is_answer) && !self.shown.contains(name)
+        };
+        for name in Vec::from_iter(fields.keys().filter(|name| is_hidden(name)).cloned()) {
+            found.extend(fields.shift_remove(&name).filter(|value| !value.is_null()).map(|value| (name, value)));
+        }
+        for value in fields.values_mut() {
+            let items =
+                if let Value::Array(items) = value { items.as_mut_slice() } else { std::slice::from_mut(value) };
+            items.iter_mut().filter_map(Value::as_object_mut).for_each(|inner| self.hide_answers(inner, found));
+        }
     }
 
     /// The text of `frame`, which answers reply number `turn`, or the reset if that is 0.
@@ -63,10 +106,17 @@ impl View {
     }
 
     fn plain(&self, frame: &Frame, previous: Option<&Frame>) -> String {
-        let fields = &frame.observation;
-        if fields.contains_key("tool_name") && fields.contains_key("result") {
-            let result =
-                frame.tool_error().map_or_else(|| tool_result(&fields["result"]), |(_, why)| format!("Error: {why}"));
+        let (mut fields, mut answers) = (frame.observation.clone(), Vec::new());
+        // What a tool gives is what the model asked for.
+        let result = fields.contains_key("tool_name").then(|| fields.shift_remove("result")).flatten();
+        self.hide_answers(&mut fields, &mut answers);
+        for (name, _) in answers {
+            let advice = "looks like the answer, so the model is not shown it; env.options.show can list it";
+            self.notices.warn(&name, format_args!("the observation's `{name}` {advice}"));
+        }
+        let fields = &fields;
+        if let Some(result) = result {
+            let result = frame.tool_error().map_or_else(|| tool_result(&result), |(_, why)| format!("Error: {why}"));
             let rest = self.readable(fields, &["metadata", "tool_name", "result", "error"]);
             return format!("{result}\n{}", lines(&rest, false)).trim_end().into();
         }

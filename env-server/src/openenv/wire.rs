@@ -1,11 +1,12 @@
 //! What a server's answers mean, whichever way they came.
 
-use std::time::Duration;
+use std::{borrow::Cow, time::Duration};
 
 use serde_json::{Map, Value};
+use troupe_service::secrets;
 
 /// A larger answer is refused before it is read.
-pub(super) const MAX_ANSWER_BYTES: usize = 16 << 20;
+pub(super) const MAX_ANSWER_BYTES: usize = 48 << 20;
 /// Of a server's own words, this many reach a log or the model.
 const MOST_QUOTED: usize = 400;
 
@@ -43,13 +44,21 @@ pub(super) enum Fault {
     Raised(String),
     #[error("steps that never returned hold all of its sessions; restart the server")]
     Stuck,
+    /// The answer was too late, too large or unreadable, because of the action or not.
+    #[error("{0}")]
+    Unanswered(String),
     #[error("{0}")]
     Broken(String),
 }
 
 impl Fault {
     pub fn too_large() -> Self {
-        Self::Broken(format!("its answer is larger than the limit of {} MiB", MAX_ANSWER_BYTES >> 20))
+        Self::Unanswered(format!("its answer is larger than the limit of {} MiB", MAX_ANSWER_BYTES >> 20))
+    }
+
+    /// Whether the action that met it may be its cause.
+    pub fn may_be_provoked(&self) -> bool {
+        matches!(self, Self::Refused | Self::Raised(_) | Self::Unanswered(_) | Self::Lost(_))
     }
 
     /// The meaning of an `error` message on /ws, in answer to a request that carried `sent`.
@@ -87,6 +96,7 @@ impl Frame {
             None => return Err(Fault::Broken("its answer has no `observation`".into())),
         };
         observation.shift_remove("episode_id");
+        observation.values_mut().for_each(scrub);
         let [reward, done] = ["reward", "done"].map(|name| {
             let inside = observation.shift_remove(name);
             answer.get(name).filter(|beside| !beside.is_null()).cloned().or(inside).unwrap_or_default()
@@ -102,6 +112,20 @@ impl Frame {
     }
 }
 
+/// An observation may echo a credential, which the model would then read and the transcripts keep.
+fn scrub(value: &mut Value) {
+    match value {
+        Value::String(text) => {
+            if let Cow::Owned(clean) = secrets::scrub(text) {
+                *text = clean;
+            }
+        }
+        Value::Array(items) => items.iter_mut().for_each(scrub),
+        Value::Object(fields) => fields.values_mut().for_each(scrub),
+        _ => {}
+    }
+}
+
 /// The figure in the field `name`. Null is missing, which is not zero.
 pub(super) fn number(value: &Value, name: &str) -> Result<Option<f64>, String> {
     match value {
@@ -114,12 +138,13 @@ pub(super) fn number(value: &Value, name: &str) -> Result<Option<f64>, String> {
 
 /// Parses an answer. The parser refuses more than 127 levels of nesting.
 pub(super) fn parse(bytes: &[u8]) -> Result<Value, Fault> {
-    serde_json::from_slice(bytes).map_err(|error| Fault::Broken(format!("its answer cannot be read as JSON: {error}")))
+    serde_json::from_slice(bytes)
+        .map_err(|error| Fault::Unanswered(format!("its answer cannot be read as JSON: {error}")))
 }
 
 /// Gives up on `call` after `patience`. Its connection must then be dropped, as the answer may still come.
 pub(super) async fn within<T>(patience: Duration, call: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
-    let late = |_| Fault::Broken(format!("no answer within env.timeout_seconds ({patience:?})"));
+    let late = |_| Fault::Unanswered(format!("no answer within env.timeout_seconds ({patience:?})"));
     tokio::time::timeout(patience, call).await.map_err(late)?
 }
 
@@ -133,8 +158,9 @@ pub(super) fn complaints(errors: &[Value]) -> String {
     shorten(&errors.iter().map(complaint).collect::<Vec<_>>().join("; "))
 }
 
-/// The start of `text`, on one line.
+/// The start of a server's words, on one line and without what it may have echoed of the request.
 pub(super) fn shorten(text: &str) -> String {
+    let text = secrets::scrub_echo(text);
     let mut chars = text.trim().chars().map(|c| if c.is_control() { ' ' } else { c });
     let start: String = chars.by_ref().take(MOST_QUOTED).collect();
     if chars.next().is_some() { start + "…" } else { start }

@@ -8,21 +8,20 @@ use serde::{
 };
 use serde_json::value::RawValue;
 
-use super::{Cell, Fields, Flaw, Rows, Value, find_field, is_field, list, quote};
+use super::{Cell, Fields, Flaw, check_unread, find_field, is_field, list, quote, span};
 
-pub(super) fn read(text: &str, fields: Fields) -> Result<Rows, Flaw> {
+pub(super) fn read(text: &str, fields: Fields) -> Result<Vec<[Cell; 2]>, Flaw> {
     let source = Source::new(text);
     let mut values = source.values()?;
     if let [only] = values[..] {
         values = source.unwrap_rows(only, fields)?;
     }
-    let rows = values.into_iter().map(|row| source.row(row, fields)).collect::<Result<_, _>>()?;
-    Ok(Rows { rows, semicolons: false })
+    values.into_iter().map(|row| source.row(row, fields)).collect()
 }
 
 /// What sort of value `raw` is, for a message.
-pub(crate) fn kind(raw: &RawValue) -> &'static str {
-    match raw.get().as_bytes().first() {
+pub(crate) fn kind(raw: &str) -> &'static str {
+    match raw.as_bytes().first() {
         Some(b'{') => "an object",
         Some(b'[') => "a list",
         Some(b'"') => "text",
@@ -57,7 +56,7 @@ impl<'a> Source<'a> {
     }
 
     fn line_of(&self, slice: &str) -> usize {
-        let offset = slice.as_ptr().addr() - self.text.as_ptr().addr();
+        let offset = span(self.text, slice).start;
         1 + self.newlines.partition_point(|&newline| newline < offset)
     }
 
@@ -121,17 +120,20 @@ impl<'a> Source<'a> {
     fn row(&self, row: &'a RawValue, fields: Fields) -> Result<[Cell; 2], Flaw> {
         let members = self.members(row)?;
         let names: Vec<&str> = members.iter().map(|(name, _)| name.as_str()).collect();
+        for (name, value) in members.iter().filter(|(name, _)| !fields.iter().any(|field| is_field(name, field))) {
+            check_unread(name, value.get()).map_err(|cause| Flaw::new(self.line_of(value.get()), cause))?;
+        }
         let [first, second] = fields.map(|field| {
             let place = find_field(&names, field).map_err(|cause| Flaw::new(self.line_of(row.get()), cause))?;
             let value = members[place].1;
-            Ok(Cell { line: self.line_of(value.get()), value: Value::Json(value.to_owned()) })
+            Ok(Cell { line: self.line_of(value.get()), span: span(self.text, value.get()), is_quoted: false })
         });
         Ok([first?, second?])
     }
 
     fn members(&self, row: &'a RawValue) -> Result<Vec<(String, &'a RawValue)>, Flaw> {
         if !row.get().starts_with('{') {
-            let cause = format!("a row must be an object, but {} is {}", quote(row.get()), kind(row));
+            let cause = format!("a row must be an object, but {} is {}", quote(row.get()), kind(row.get()));
             return Err(Flaw::new(self.line_of(row.get()), cause));
         }
         self.parse(row).map(|Members(members)| members)

@@ -1,41 +1,82 @@
 //! Reads named fields from a JSONL, JSON or CSV file, as people and spreadsheets save them.
 //!
-//! A file gives the rows that its author meant, or a [`Flaw`] with the line to look at. Time is linear in its size.
+//! A file gives the rows that its author meant, or a [`Flaw`] with the line to look at. Time is linear in its size,
+//! and the text is held once: a cell is a place in it.
 
 pub(crate) mod json;
+mod spill;
 mod table;
 #[cfg(test)]
 mod tests;
 pub(crate) mod text;
 
-use std::{fmt::Display, path::Path};
+use std::{borrow::Cow, fmt::Display, ops::Range, path::Path};
 
-use serde_json::value::RawValue;
 use troupe_service::{InputError, nearest};
 
 /// The two fields that are read from every row.
 pub(crate) type Fields<'a> = [&'a str; 2];
 
+/// Fields that TRL would put in a row's prompt.
+const FOR_THE_PROMPT: [&str; 4] = ["tools", "chat_template_kwargs", "image", "images"];
+
 /// A file's rows, each with its cells in the order of the fields asked for. There is at least one.
 #[derive(Debug)]
 pub(crate) struct Rows {
+    text: String,
     pub rows: Vec<[Cell; 2]>,
-    /// Spreadsheets separate by semicolons where the decimal mark is a comma, so `1,500` could mean either thing.
-    pub semicolons: bool,
+    /// `None` for JSON.
+    separator: Option<char>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Cell {
     pub line: usize,
-    pub value: Value,
+    /// With its quotes, if a table gave it any.
+    span: Range<usize>,
+    is_quoted: bool,
 }
 
 #[derive(Debug)]
-pub(crate) enum Value {
+pub(crate) enum Value<'a> {
     /// From a table, which has no types.
-    Untyped(String),
+    Untyped(Cow<'a, str>),
     /// Left as written, so that no number is rounded.
-    Json(Box<RawValue>),
+    Json(&'a str),
+}
+
+impl Rows {
+    pub fn value(&self, cell: &Cell) -> Value<'_> {
+        let written = &self.text[cell.span.clone()];
+        if self.separator.is_some() {
+            Value::Untyped(table::unquoted(written, cell.is_quoted))
+        } else {
+            Value::Json(written)
+        }
+    }
+
+    /// Spreadsheets avoid commas between cells where the decimal mark is one, so `1,500` could then mean either thing.
+    pub fn may_have_decimal_commas(&self) -> bool {
+        self.separator.is_some_and(|separator| separator != ',')
+    }
+}
+
+/// Where `part` is in `text`, of which it is a slice.
+fn span(text: &str, part: &str) -> Range<usize> {
+    let start = part.as_ptr().addr() - text.as_ptr().addr();
+    start..start + part.len()
+}
+
+/// Refuses a field that is not read, if its `value` is a list or an object that belongs in the prompt.
+fn check_unread(name: &str, value: &str) -> Result<(), String> {
+    let is_filled = || value.starts_with(['[', '{']) && value.contains(char::is_alphanumeric);
+    if FOR_THE_PROMPT.iter().any(|field| is_field(name, field)) && is_filled() {
+        return Err(format!(
+            "the field `{name}` would be left out of the prompt, which takes only messages of text; remove it, or \
+             serve these rows from Python"
+        ));
+    }
+    Ok(())
 }
 
 /// What is wrong with a file, and on which line.
@@ -50,25 +91,30 @@ impl Flaw {
         Self { line, cause: cause.to_string() }
     }
 
+    pub fn cause(self) -> String {
+        self.cause
+    }
+
     pub fn in_file(self, path: &Path) -> InputError {
         InputError(format!("{}:{}: {}", path.display(), self.line, self.cause))
     }
 }
 
-/// Reads `fields` from `bytes`, the content of `path`. An extension that names no format leaves it to the content.
-pub(crate) fn parse(path: &Path, bytes: &[u8], fields: Fields) -> Result<Rows, Flaw> {
-    let text = text::decode(path, bytes)?;
+/// Reads `fields` from `text`, the content of `path`. An extension that names no format leaves it to the content.
+pub(crate) fn parse(path: &Path, text: String, fields: Fields) -> Result<Rows, Flaw> {
     if text.trim().is_empty() {
         return Err(Flaw::new(1, "the file is empty"));
     }
-    let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
-    let read = match extension.to_str() {
-        Some("csv" | "tsv" | "tab") => table::read(&text, fields),
-        Some("json" | "jsonl" | "ndjson") => json::read(&text, fields),
-        _ if text.trim_start().starts_with(['{', '[']) => json::read(&text, fields),
-        _ => table::read(&text, fields),
-    }?;
-    if read.rows.is_empty() { Err(Flaw::new(1, "the file has no rows")) } else { Ok(read) }
+    let is_json = match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
+        Some("csv" | "tsv" | "tab") => false,
+        Some("json" | "jsonl" | "ndjson") => true,
+        _ => text.trim_start().starts_with(['{', '[']),
+    };
+    let (rows, separator) = match is_json {
+        true => (json::read(&text, fields)?, None),
+        false => table::read(&text, fields).map(|(rows, separator)| (rows, Some(separator)))?,
+    };
+    if rows.is_empty() { Err(Flaw::new(1, "the file has no rows")) } else { Ok(Rows { text, rows, separator }) }
 }
 
 /// Whether `name` is `field`, apart from case, surrounding space and how its words are joined.
@@ -111,9 +157,11 @@ fn list(names: &[&str]) -> String {
 /// A user's text for a message: on one line, and with its middle left out if it is long.
 pub(crate) fn quote(text: &str) -> String {
     const END: usize = 40;
-    let chars: Vec<char> = text.trim().chars().map(|c| if c.is_control() { ' ' } else { c }).collect();
-    if chars.len() <= 2 * END {
-        return format!("`{}`", String::from_iter(chars));
+    let (text, plain) = (text.trim(), |part: &str| part.replace(char::is_control, " "));
+    match (text.char_indices().nth(END), text.char_indices().nth_back(END - 1)) {
+        (Some((head, _)), Some((tail, _))) if head < tail => {
+            format!("`{}…{}`", plain(&text[..head]), plain(&text[tail..]))
+        }
+        _ => format!("`{}`", plain(text)),
     }
-    format!("`{}…{}`", String::from_iter(&chars[..END]), String::from_iter(&chars[chars.len() - END..]))
 }

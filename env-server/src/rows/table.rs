@@ -3,41 +3,94 @@
 //! The `csv` crate accepts any quoting, so one unclosed quote would swallow the rows after it in silence. It also
 //! splits a quoted cell that has a space before it. Hence the small scanner here, which the tests hold to that crate.
 
-use std::cmp::Reverse;
+use std::{borrow::Cow, cmp::Reverse};
 
-use super::{Cell, Fields, Flaw, Rows, Value, find_field, is_field, quote, text::newlines};
+use super::{Cell, Fields, Flaw, check_unread, find_field, is_field, quote, span, spill::Neighbour};
 
 const SEPARATORS: [char; 4] = [',', ';', '\t', '|'];
 /// How many lines of titles and notes may come before the header.
 const MAX_TITLE_LINES: usize = 50;
 
-pub(super) fn read(text: &str, fields: Fields) -> Result<Rows, Flaw> {
-    let mut scanner = find_header(text, fields);
-    let (header_line, header) = (scanner.line, scanner.record()?);
-    let names: Vec<&str> = header.iter().map(|name| name.trim()).collect();
-    let [first, second] = fields.map(|field| find_field(&names, field).map_err(|cause| Flaw::new(header_line, cause)));
-    let places = [first?, second?];
-    let named = names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
+/// A cell as it is written, with any space and quotes.
+#[derive(Clone, Copy)]
+struct Written<'a> {
+    text: &'a str,
+    is_quoted: bool,
+}
 
-    let mut rows = Vec::new();
+impl<'a> Written<'a> {
+    fn value(self) -> Cow<'a, str> {
+        unquoted(self.text.trim(), self.is_quoted)
+    }
+
+    fn is_blank(self) -> bool {
+        self.value().trim().is_empty()
+    }
+}
+
+pub(super) fn unquoted(written: &str, is_quoted: bool) -> Cow<'_, str> {
+    match written.get(1..written.len().saturating_sub(1)).filter(|_| is_quoted) {
+        Some(inside) if inside.contains('"') => inside.replace("\"\"", "\"").into(),
+        inside => inside.unwrap_or(written).into(),
+    }
+}
+
+struct Header {
+    /// Up to the last that is not empty.
+    names: Vec<String>,
+    places: [usize; 2],
+}
+
+impl Header {
+    fn new(cells: &[Written], line: usize, fields: Fields) -> Result<Self, Flaw> {
+        let named = cells.iter().rposition(|cell| !cell.is_blank()).map_or(0, |last| last + 1);
+        let names: Vec<String> = cells[..named].iter().map(|cell| cell.value().trim().into()).collect();
+        let listed: Vec<&str> = names.iter().map(String::as_str).collect();
+        let [first, second] = fields.map(|field| find_field(&listed, field).map_err(|cause| Flaw::new(line, cause)));
+        Ok(Self { places: [first?, second?], names })
+    }
+}
+
+/// How many of `fields` are named among `cells`.
+fn named_in(cells: &[Written], fields: Fields) -> usize {
+    fields.iter().filter(|field| cells.iter().any(|cell| is_field(&cell.value(), field))).count()
+}
+
+/// The rows, and what separates their cells.
+pub(super) fn read(text: &str, fields: Fields) -> Result<(Vec<[Cell; 2]>, char), Flaw> {
+    let mut scanner = find_header(text, fields);
+    let first_line = scanner.line;
+    let mut header = Header::new(&scanner.record()?, first_line, fields)?;
+    let (mut rows, mut neighbours) = (Vec::new(), <[Neighbour; 2]>::default());
     while !scanner.rest.is_empty() {
         let (start, cells) = (scanner, scanner.record()?);
-        // Joining exports repeats their header.
-        if is_blank(&cells) || cells == header {
+        let (named, line) = (header.names.len(), start.line);
+        let Some(last) = cells.iter().rposition(|cell| !cell.is_blank()) else { continue };
+        // Joining exports repeats their header, and not always in the same order.
+        if named_in(&cells, fields) == fields.len() {
+            header = Header::new(&cells, line, fields)?;
             continue;
         }
         // A cell under no name is most often the second half of one that lacks its quotes.
-        if !cells.get(named..).is_some_and(is_blank) {
-            let filled = cells.iter().rposition(|cell| !cell.trim().is_empty()).map_or(0, |last| last + 1);
-            return Err(start.ragged(if filled > named { filled } else { cells.len() }, named));
+        if last >= named || cells.len() < named {
+            return Err(start.ragged(if last >= named { last + 1 } else { cells.len() }, named));
         }
-        rows.push(places.map(|place| Cell { line: start.line, value: Value::Untyped(cells[place].clone()) }));
+        for (_, (name, cell)) in
+            header.names.iter().zip(&cells).enumerate().filter(|(at, _)| !header.places.contains(at))
+        {
+            check_unread(name, &cell.value()).map_err(|cause| Flaw::new(line, cause))?;
+        }
+        if scanner.separator == ',' && !header.places.contains(&(named - 1)) {
+            let row = (line, &start.rest[..start.rest.len() - scanner.rest.len()]);
+            for (neighbour, place) in neighbours.iter_mut().zip(header.places) {
+                neighbour.note(row, cells[place].text, cells[place + 1].text);
+            }
+        }
+        let cell = |Written { text: written, is_quoted }| Cell { line, span: span(text, written.trim()), is_quoted };
+        rows.push(header.places.map(|place| cell(cells[place])));
     }
-    Ok(Rows { rows, semicolons: scanner.separator == ';' })
-}
-
-fn is_blank(cells: &[String]) -> bool {
-    cells.iter().all(|cell| cell.trim().is_empty())
+    neighbours.iter().try_for_each(Neighbour::check)?;
+    Ok((rows, scanner.separator))
 }
 
 /// A scanner at the header: the first line that, split on some separator, names the most `fields`. If none does, the
@@ -54,8 +107,8 @@ fn find_header<'a>(text: &'a str, fields: Fields) -> Scanner<'a> {
     let likeness = |candidate: &Scanner| {
         let mut scanner = *candidate;
         let names = scanner.record().unwrap_or_default();
-        let found = fields.iter().filter(|field| names.iter().any(|name| is_field(name, field))).count();
-        let several = names.iter().filter(|name| !name.is_empty()).count() > 1;
+        let found = named_in(&names, fields);
+        let several = names.iter().filter(|name| !name.is_blank()).count() > 1;
         // A line with every field is the header even when the row below it is broken.
         let tops_a_table = found == fields.len() || scanner.record().is_ok_and(|next| next.len() == names.len());
         Reverse((several, found, tops_a_table))
@@ -82,7 +135,7 @@ impl<'a> Scanner<'a> {
         self.rest.split_once('\n').map(|(_, rest)| Self { rest, line: self.line + 1, ..*self })
     }
 
-    fn record(&mut self) -> Result<Vec<String>, Flaw> {
+    fn record(&mut self) -> Result<Vec<Written<'a>>, Flaw> {
         let mut cells = vec![self.cell()?];
         while let Some(rest) = self.rest.strip_prefix(self.separator) {
             self.rest = rest;
@@ -93,24 +146,25 @@ impl<'a> Scanner<'a> {
     }
 
     /// Reads up to the next separator or line end. Space around a cell counts only inside quotes.
-    fn cell(&mut self) -> Result<String, Flaw> {
+    fn cell(&mut self) -> Result<Written<'a>, Flaw> {
         let ends = [self.separator, '\n'];
         let skip_space = |text: &'a str| text.trim_start_matches(|c: char| c.is_whitespace() && !ends.contains(&c));
         if let Some(body) = skip_space(self.rest).strip_prefix('"') {
             let (inside, after) = split_at_closing_quote(body).ok_or_else(|| self.flaw("a quote is never closed"))?;
             let after = skip_space(after);
             if after.is_empty() || after.starts_with(ends) {
-                (self.rest, self.line) = (after, self.line + newlines(inside));
-                return Ok(inside.replace("\"\"", "\""));
+                let text = &self.rest[..self.rest.len() - after.len()];
+                (self.rest, self.line) = (after, self.line + inside.matches('\n').count());
+                return Ok(Written { text, is_quoted: true });
             }
             // Tab-separated files are often written with no quoting, so a cell there may just open with a quotation.
             if self.separator != '\t' || inside.contains(ends) {
                 return Err(self.flaw("a quote is not closed at the end of its cell (inside a cell, write \" as \"\")"));
             }
         }
-        let (cell, rest) = self.rest.split_at(self.rest.find(ends).unwrap_or(self.rest.len()));
+        let (text, rest) = self.rest.split_at(self.rest.find(ends).unwrap_or(self.rest.len()));
         self.rest = rest;
-        Ok(cell.trim().to_owned())
+        Ok(Written { text, is_quoted: false })
     }
 
     fn ragged(&self, cells: usize, columns: usize) -> Flaw {

@@ -11,12 +11,16 @@ use super::*;
 /// Each row as its line, prompt and answer.
 fn read(name: &str, bytes: impl AsRef<[u8]>) -> Result<Vec<(usize, String, String)>, String> {
     let path = Path::new(name);
-    let rows = parse(path, bytes.as_ref(), ["prompt", "answer"]).map_err(|flaw| flaw.in_file(path).0)?.rows;
-    let text = |cell: Cell| match cell.value {
-        Value::Untyped(text) => text,
-        Value::Json(raw) => serde_json::from_str(raw.get()).unwrap(),
+    let read = parsed(path, bytes.as_ref()).map_err(|flaw| flaw.in_file(path).0)?;
+    let text = |cell: &Cell| match read.value(cell) {
+        Value::Untyped(text) => text.into_owned(),
+        Value::Json(raw) => serde_json::from_str(raw).unwrap(),
     };
-    Ok(rows.into_iter().map(|[prompt, answer]| (prompt.line, text(prompt), text(answer))).collect())
+    Ok(read.rows.iter().map(|[prompt, answer]| (prompt.line, text(prompt), text(answer))).collect())
+}
+
+fn parsed(path: &Path, bytes: &[u8]) -> Result<Rows, Flaw> {
+    parse(path, text::decode(bytes.into(), encoding_rs::UTF_8)?, ["prompt", "answer"])
 }
 
 fn utf16(text: &str, order: fn(u16) -> [u8; 2]) -> Vec<u8> {
@@ -25,9 +29,9 @@ fn utf16(text: &str, order: fn(u16) -> [u8; 2]) -> Vec<u8> {
 
 #[test]
 fn untidy_files_read_like_clean_ones() {
-    let clean = "prompt,answer\n\"Café, €5?\",yes\n";
+    let clean = "\u{feff}prompt,answer\n\"Café, €5?\",yes\n";
     let files: Vec<(&str, Vec<u8>, usize)> = vec![
-        ("a.csv", b"prompt,answer\r\n\"Caf\xe9, \x805?\",yes\r\n\x1a".into(), 2),
+        ("a.csv", "prompt,answer\r\n\"Café, €5?\",yes\r\n\x1a".into(), 2),
         ("a.csv", utf16(clean, u16::to_le_bytes), 2),
         ("a.csv", utf16(clean, u16::to_be_bytes), 2),
         ("a.CSV", "sep=;\n ANSWER ;Prompt\nyes;Café, €5?".into(), 3),
@@ -68,6 +72,14 @@ fn a_broken_file_names_its_line_and_cause() {
         ("prompt\tanswer\n\"a\tb\n\"c\"\td\n".into(), "a.tsv:2:", "quote is not closed"),
         (b"prompt,answer\n\xc3\xa9,a\n\xe9,b\n".into(), "a.csv:3:", "not UTF-8"),
         (b"prompt,answer\n\xcf\xf0\xe8\xe2\xe5\xf2,a\n".into(), "a.csv:2:", "not UTF-8"),
+        (b"prompt,answer\nCaf\xe9,a\n".into(), "a.csv:2:", "set env.options.encoding"),
+        (utf16("prompt,answer\na,b\n", u16::to_le_bytes), "a.csv:1:", "set env.options.encoding"),
+        ("prompt,answer,notes\nA thousand?,1,000\nFive?,5,\n".into(), "a.csv:2:", "a comma seems to split"),
+        ("prompt,answer,notes\nFive?,5,easy\n3/2?,1,5\n".into(), "a.csv:3:", "a comma seems to split"),
+        ("prompt,answer,notes\nWhere?,Paris, Texas\nFive?,5,easy\n".into(), "a.csv:2:", "a comma seems to split"),
+        ("prompt,answer,notes\nSo, where?,Paris\nFive?,5,easy\n".into(), "a.csv:2:", "a comma seems to split"),
+        (r#"{"prompt": "a", "answer": "b", "tools": [{"name": "c"}]}"#.into(), "a.jsonl:1:", "`tools` would be left"),
+        ("prompt,answer,images\na,b,[]\na,b,['c.png']\n".into(), "a.csv:3:", "`images` would be left"),
         ("prompt,answer\na\0,b\n".into(), "a.csv:2:", "NUL"),
         (format!("[\n{row},\n]").into(), "a.json:3:", "comma comes just before"),
         (format!("{row}\n{{\"prompt\": \"é\", }}").into(), "a.jsonl:2:", "comma comes just before"),
@@ -86,6 +98,21 @@ fn a_broken_file_names_its_line_and_cause() {
     for (bytes, place, cause) in files {
         let error = read(place.split(':').next().unwrap(), bytes).unwrap_err();
         assert!(error.starts_with(place) && error.contains(cause), "wanted {place} {cause}, got {error}");
+    }
+}
+
+#[test]
+fn joined_tables_follow_their_own_headers_and_sound_neighbours_are_no_spill() {
+    for text in [
+        "prompt,answer\nFrance?,5\nid,Answer,PROMPT\n7,6,Italy?\n",
+        "prompt,answer,id\nFrance?,5,101\nItaly?,6,102\n",
+        "prompt,answer,level\nFrance?,5,1\nItaly?,6,\n",
+        "prompt,answer,notes\nFrance?, 5, easy\nItaly?,6,hard\n",
+        "prompt,answer,tools\nFrance?,\"5\",101\nItaly?,6,hammer\n",
+    ] {
+        let cells: Vec<_> =
+            read("a.csv", text).unwrap().into_iter().map(|(_, prompt, answer)| prompt + &answer).collect();
+        assert_eq!(cells, ["France?5", "Italy?6"], "{text}");
     }
 }
 
@@ -163,7 +190,7 @@ proptest! {
             *place.get_mut(&mut bytes) = byte;
         }
         let lines = 1..=1 + bytes.iter().filter(|byte| b"\r\n".contains(byte)).count();
-        match parse(Path::new(name), &bytes, ["prompt", "answer"]) {
+        match parsed(Path::new(name), &bytes) {
             Ok(read) => prop_assert!(read.rows.iter().flatten().all(|cell| lines.contains(&cell.line))),
             Err(flaw) => prop_assert!(lines.contains(&flaw.line), "{flaw:?}"),
         }

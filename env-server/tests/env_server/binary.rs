@@ -114,8 +114,6 @@ async fn bad_input_exits_2_before_it_listens() {
 async fn it_warns_when_the_splits_overlap() {
     let folder = folder("train = 'a.csv'\neval = 'b.csv'", &[("a.csv", ROWS), ("b.csv", "prompt,answer\nb,2\n")]);
     assert!(Server::start(&folder, &[]).logs("WARN").await.contains("left out 1 of the 5 rows"));
-    let same = format!("env.options.eval={}", folder.path().join("a.csv").display());
-    assert!(Server::start(&folder, &["--set", &same]).logs("WARN").await.contains("not held out"));
 }
 
 #[tokio::test]

@@ -18,7 +18,7 @@ fn open(folder: &TempDir, sets: &[&str]) -> Result<Env, String> {
 
 /// A dataset that trains and evaluates on the one file.
 fn load(name: &str, text: &str, options: &str) -> Result<Env, String> {
-    open(&folder(&format!("train = '{name}'\neval = '{name}'\n{options}"), &[(name, text)]), &[])
+    open(&folder(&format!("train = '{name}'\neval = '{name}'\n{options}"), &[(name, text)]), &["eval.every=0"])
 }
 
 fn with_answer(json: &str, options: &str) -> Env {
@@ -31,7 +31,7 @@ fn task(split: Split, seed: u64) -> Task {
 
 async fn score(env: &Env, text: &str, cut_off: bool) -> Result<f64, EnvError> {
     let (mut episode, _) = env.start(&task(Split::Train, 0)).await?;
-    let last = episode.step(Reply { cut_off, ..Reply::text(text) }).await?;
+    let last = episode.step(Reply { cut_off, ..Reply::written(text, false) }).await?;
     assert!(last.done && last.rewards.keys().eq(&env.describe().reward_names));
     Ok(last.rewards["correct"])
 }
@@ -61,6 +61,15 @@ async fn replies_are_scored_by_the_rule() {
         (r#"" Écu ""#, "", &["écu", "\nÉCU "], &["écu.", "ecu", ""]),
         (r#""pin""#, r"reply_pattern = '(?i)\b(pin|refund)\b'", &["It is PIN, not refund"], &["refund or pin", "spin"]),
         (r#""1+1=2\n#### 1,200""#, last_number, &["3 make 1,200 eggs."], &["1200", "1,200 or 3", "none"]),
+        (r#""cafe\u0301""#, "", &["caf\u{e9}", "CAFE\u{301}"], &["cafe"]),
+        (r#""caf\u00e9""#, r"reply_pattern = '\b(café|tea)\b'", &["A cafe\u{301}."], &["A cafe."]),
+        (r#""pin""#, r"reply_pattern = 'pin|cap'", &["<think>cap</think>pin", "cap</think>pin"], &["<think>pin"]),
+        (
+            "7",
+            r"reply_pattern = '^<think>.*</think>\s*(\d)'",
+            &["<think>8</think> 7", "8</think>7"],
+            &["7", "<think>7"],
+        ),
         (r#""18""#, "", &["18"], &["18.0"]),
         ("18", "", &["18"], &["180"]),
         ("18.0", "", &["18", "18.0"], &["1"]),
@@ -89,9 +98,24 @@ async fn replies_are_scored_by_the_rule() {
 }
 
 #[tokio::test]
-async fn a_pattern_that_gives_up_is_a_failure_and_not_a_zero() {
+async fn a_reply_that_a_pattern_gives_up_on_is_scored_and_marked() {
     let env = with_answer("1", r"reply_pattern = '((?:a|aa)+)\1b'");
-    assert!(matches!(score(&env, &"a".repeat(80), false).await, Err(EnvError::Failed(_))));
+    let (mut episode, opening) = env.start(&task(Split::Train, 0)).await.unwrap();
+    let last = episode.step(Reply::text("a".repeat(80))).await.unwrap();
+    assert_eq!((last.rewards["correct"], last.metrics["pattern_gave_up"], &*opening.expected), (0.0, 1.0, "1"));
+}
+
+#[tokio::test]
+async fn a_code_page_is_read_only_when_it_is_named_and_is_no_part_of_the_fingerprint() {
+    let folder = folder("train = 'a.csv'\neval_fraction = 0", &[("b.csv", "prompt,answer\nA city?,Łódź\n")]);
+    std::fs::write(folder.path().join("a.csv"), b"prompt,answer\nA city?,\xa3\xf3d\x9f\n").unwrap();
+    let with = |set| open(&folder, &["eval.every=0", set]);
+    assert!(with("seed=0").err().unwrap().contains("a.csv:2: this is not UTF-8 text"));
+    assert!(with("env.options.encoding=polish").err().unwrap().contains("`polish` is not an encoding"));
+    let env = with("env.options.encoding=cp1250").unwrap();
+    assert_eq!(score(&env, "Łódź", false).await, Ok(1.0));
+    let clean = format!("env.options.train={}", folder.path().join("b.csv").display());
+    assert_eq!(env.describe(), open(&folder, &["eval.every=0", &clean]).unwrap().describe());
 }
 
 #[tokio::test]
@@ -109,7 +133,7 @@ async fn prompts_are_text_or_messages_and_keep_their_own_system_message() {
 "[{""content"": ""own"", ""role"": ""system""}, {""role"": ""user"", ""content"": ""hi""}]",a
 "#;
     let folder = folder("train = 'a.csv'\neval = 'a.csv'", &[("a.csv", rows)]);
-    let env = open(&folder, &["env.system_prompt=shared"]).unwrap();
+    let env = open(&folder, &["env.system_prompt=shared", "eval.every=0"]).unwrap();
     let expected =
         [("shared", "[urgent] help"), ("shared", r#"[{"id": 1}]"#), ("shared", "hi"), ("shared\n\nown", "hi")];
     for (seed, (system, user)) in (0..).zip(expected) {
@@ -130,6 +154,8 @@ fn a_bad_row_names_its_line_and_cause() {
         ("7", "1", "", "is a number"),
         (r#"["hi"]"#, "1", "", "(number 1) that is not an object"),
         (r#"[{"role": "human", "content": "hi"}]"#, "1", "", "role `human`"),
+        (r#"[{"role": "user", "content": "a", "name": "b"}]"#, "1", "", "whose `name` would be left out"),
+        (&format!("{:?}", "a".repeat(5 << 20)), "1", "", "the limit is 4 MiB"),
         (r#"[{"role": "user"}]"#, "1", "", "no `content`"),
         (r#"[{"role": "system", "content": "hi"}]"#, "1", "", "no user message"),
         (r#"[{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]"#, "1", "", "ends with an"),
@@ -152,6 +178,7 @@ fn a_bad_row_names_its_line_and_cause() {
         let error = load("a.csv", &format!("prompt;answer\nb;2\n{row}\n"), numeric).err().unwrap();
         assert!(error.contains("a.csv:3: ") && error.contains(cause), "wanted {cause}, got {error}");
     }
+    assert!(load("a.tsv", "prompt\tanswer\na\t1,500\n", numeric).err().unwrap().contains("ambiguous"));
 }
 
 #[test]
@@ -167,6 +194,7 @@ fn a_bad_option_names_its_line_and_cause() {
         ("eval_fraction = 1", "just under 1"),
         ("eval_fraction = 0", "eval.every"),
         ("eval = 'absent.csv'", "cannot read"),
+        ("eval = 'a.csv'", "none would be held out"),
     ] {
         let folder = folder(&format!("train = 'a.csv'\n{option}"), &[("a.csv", "prompt,answer\na,1\nb,2\n")]);
         let error = open(&folder, &[]).err().unwrap();
@@ -227,8 +255,8 @@ fn the_fingerprint_follows_content_and_scoring_alone() {
         print("a.csv", clean, "reply_pattern = '.'"),
         print("a.csv", clean, "match = 'numeric'"),
         print("a.csv", clean, "match = 'numeric'\ntolerance = 1"),
-        open(&folder, &["env.system_prompt=one"]).unwrap().describe().fingerprint,
-        open(&folder, &["env.system_prompt=two"]).unwrap().describe().fingerprint,
+        open(&folder, &["env.system_prompt=one", "eval.every=0"]).unwrap().describe().fingerprint,
+        open(&folder, &["env.system_prompt=two", "eval.every=0"]).unwrap().describe().fingerprint,
     ];
     assert_eq!(BTreeSet::from_iter(&different).len(), different.len());
 }

@@ -86,26 +86,30 @@ pub fn tool_call_seeds() -> Vec<Vec<u8>> {
     [
         "<think>1 < 2</think>So <tool_call>\n{\"name\": \"add\", \"arguments\": {\"n\": [1.5, \"é\"]}}\n</tool_call>",
         r#"<|python_tag|>{"name": "a", "parameters": {"text": "\u00e9"}}; {"name": "b", "arguments": {}}"#,
+        "<tool_call>\n<function=add>\n<parameter=n>\n[1]\n</parameter>\n</function>\n</tool_call>",
+        "So:\n```json\n{\"name\": \"add\", \"arguments\": {}}\n```",
     ]
     .map(Vec::from)
     .into()
 }
 
-/// The calls that are read from a reply, in either syntax, are read again once they are written back.
+/// The calls that are read from a reply, in any syntax, are read again once they are written back.
 pub fn tool_calls(input: &[u8]) -> Result<()> {
     // As ids, the bytes also make replies that are not whole characters.
-    drop(HERMES.tool_calls(&Vec::from_iter(input.iter().map(|&byte| byte.into()))));
-    let ids = sampled(&text(input));
+    drop(HERMES.decode(&Vec::from_iter(input.iter().map(|&byte| byte.into()))));
+    let tools = [Tool { name: "add".into(), description: String::new(), parameters: json!({}) }];
+    let read =
+        |chat: &Chat, reply: &str| chat.tool_calls(&chat.decode(&sampled(reply)).expect("it has its ids"), &tools);
     let syntaxes = [(&*HERMES, "<tool_call>", "</tool_call>"), (&*LLAMA, "", ";")];
     let [hermes, llama] = syntaxes.map(|(chat, open, close)| {
-        let calls = chat.tool_calls(&ids)?;
+        let calls = read(chat, &text(input))?;
         assert!(calls.iter().all(|call| !call.name.is_empty()));
         let write = |ToolCall { name, arguments }: &ToolCall| {
             // Escaped, so that no string is sampled as a special token.
             let call = json!({ "name": name, "arguments": arguments }).to_string().replace('<', "\\u003c");
             format!("{open}{call}{close}")
         };
-        assert_eq!(chat.tool_calls(&sampled(&String::from_iter(calls.iter().map(write)))), Ok(calls));
+        assert_eq!(read(chat, &String::from_iter(calls.iter().map(write))), Ok(calls));
         Ok::<_, String>(())
     });
     hermes.or(llama).map_err(Error::msg)
@@ -147,7 +151,7 @@ pub fn reply_form(input: &[u8]) -> Result<()> {
     let reply = chat.decode(&ids).expect("a reply can be decoded");
     match form {
         Form::JsonSchema(_) => assert!(serde_json::from_str::<&RawValue>(&reply).is_ok(), "{reply}"),
-        Form::ToolCall(_) => match chat.tool_calls(&ids) {
+        Form::ToolCall(_) => match chat.tool_calls(&reply, &tools) {
             Ok(calls) => assert!(matches!(&calls[..], [call] if call.name == first), "{reply}"),
             // JSON puts no limit on an exponent, and so neither does the grammar.
             Err(problem) => assert!(problem.contains("number out of range"), "{reply}: {problem}"),

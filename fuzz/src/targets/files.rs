@@ -45,7 +45,8 @@ pub fn row_seeds() -> Vec<Vec<u8>> {
         ("json", br#"{"data": [{"prompt": "a", "answer": "b"}], "version": 1}"#.into()),
         ("numeric", br#"[{"prompt": "a", "answer": "$1,000.50"}, {"prompt": "b", "answer": 1e3}]"#.into()),
         ("csv", format!("Title\r\nid,prompt,answer\r\n1,\"{}\",2\r\n", messages.replace('"', "\"\"")).into()),
-        ("numeric", b"sep=;\nprompt;answer\n\"caf\xe9\nau lait\";2.5\n".into()),
+        ("numeric", "sep=;\nprompt;answer\n\"café\nau lait\";2.5\n".into()),
+        ("csv", "prompt,answer,notes\na,1,b\nnotes,answer,prompt\n,\"1,000\",c\n".into()),
         ("", utf_16("prompt\tanswer\n\"Hi\" there\t😀\n")),
     ]
     .map(|(kind, file): (&str, Vec<u8>)| joined([kind.as_bytes(), &file]))
@@ -112,7 +113,7 @@ pub fn pattern_seeds() -> Vec<Vec<u8>> {
 pub fn pattern(input: &[u8]) -> Result<()> {
     let [pattern, reply] = texts(input);
     let [earned] = earned(&format!("reply_pattern = {}", toml::Value::from(pattern)), "42", [&reply])?;
-    let earned = earned?;
+    let earned = earned.expect("any reply can be scored");
     assert!(earned == 0.0 || (earned == 1.0 && reply.contains("42")));
     Ok(())
 }

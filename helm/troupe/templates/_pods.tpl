@@ -98,6 +98,8 @@ TROUPE_TOKEN_FILE: /credentials/token
 TROUPE_TLS_CERT: /credentials/tls.crt
 TROUPE_TLS_KEY: /credentials/tls.key
 TROUPE_TLS_SERVER_CA: /credentials/ca.crt
+{{- else }}
+TROUPE_TOKEN_IN_CLEAR: "1"
 {{- end }}
 {{- if and .readsRun .root.Values.secrets.openenv.name }}
 OPENENV_API_KEY: {secretKeyRef: {{ toJson .root.Values.secrets.openenv }}}

@@ -14,7 +14,7 @@ use tracing::warn;
 
 use self::history::History;
 pub(crate) use self::{rules::Context, symptoms::Symptoms};
-use crate::output::{Estimate, write_atomically};
+use crate::output::{Counts, Estimate, Verdict, write_atomically};
 
 const FILE: &str = "diagnoses.json";
 const FORMAT: u32 = 1;
@@ -36,6 +36,10 @@ pub(crate) enum Cause {
     StarvedByEnvironment,
     StarvedByActors,
     NoBetterThanRandom,
+    DroppedGroups,
+    LeftOutTasks,
+    TrainedOnTasks,
+    NoToolCalls,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -77,13 +81,30 @@ impl Diagnoses {
         self.found.len() > known
     }
 
-    /// Takes in the trained policy's lift over the random one. A run that is trained further is judged again.
-    pub fn judge(&mut self, step: u64, lift: Estimate, context: &Context) {
-        let found = rules::against_random(&self.history, step, lift, context);
-        if found.is_empty() {
-            self.found.retain(|diagnosis| diagnosis.cause != Cause::NoBetterThanRandom);
+    /// Likewise for an evaluation, with the reason why its first task that failed did.
+    pub fn observe_evaluation(&mut self, step: u64, counts: Option<Counts>, failure: Option<&str>) -> bool {
+        let known = self.found.len();
+        counts.iter().flat_map(|counts| rules::evaluation(step, counts, failure)).for_each(|found| self.add(found));
+        self.found.len() > known
+    }
+
+    /// What a summary should say that is no problem.
+    pub fn remark(&self) -> Option<String> {
+        let remark = "The reward has risen to about the best that any episode earned, so more steps on these tasks \
+                      would teach little.";
+        rules::is_learned(&self.history).then(|| remark.into())
+    }
+
+    /// Forgets the last verdict, for a run that is trained further.
+    pub fn withdraw_verdict(&mut self) {
+        self.found.retain(|diagnosis| diagnosis.cause != Cause::NoBetterThanRandom);
+    }
+
+    /// Takes in the trained policy's lift over the random one.
+    pub fn judge(&mut self, step: u64, (lift, verdict): (Estimate, Verdict), context: &Context) {
+        if matches!(verdict, Verdict::Worse | Verdict::Unclear) {
+            rules::against_random(&self.history, step, lift, context).into_iter().for_each(|found| self.add(found));
         }
-        found.into_iter().for_each(|diagnosis| self.add(diagnosis));
     }
 
     /// Replaces the file in the run directory `folder`.

@@ -8,8 +8,12 @@ use troupe_service::{
 use super::{
     Cause, Diagnosis,
     history::{History, WINDOW},
+    symptoms::cause,
 };
-use crate::{output::Estimate, setup::Setup};
+use crate::{
+    output::{Counts, Estimate},
+    setup::Setup,
+};
 
 /// Steps before a pattern counts. A shorter run is judged at its end.
 const PATIENCE: usize = 5;
@@ -23,6 +27,11 @@ const FAILING: f64 = 0.25;
 const COLLAPSED: f64 = 0.1;
 /// Progress beyond which a policy is sure of itself because it is right.
 const SOLVED: f64 = 0.5;
+/// Progress from which uniform groups are the end of learning, and no fault.
+const LEARNED: f64 = 0.8;
+/// The share of groups that may be dropped before the rest say little of the run.
+const DROPPED: f64 = 0.1;
+const SEED_IN_RESET: &str = " (the server gets it in `reset`; see env.options.reset)";
 /// In nats a token. Rounding to int8 alone gives about 0.002.
 const DRIFTED: f64 = 0.05;
 /// The share of a step that a starved learner waits for, and the least wait that matters.
@@ -33,11 +42,23 @@ pub(crate) struct Context<'a> {
     /// Resolved.
     pub settings: &'a Settings,
     pub has_remote_actors: bool,
+    /// The environment's.
+    pub name: &'a str,
 }
 
 impl<'a> Context<'a> {
     pub fn of(setup: &'a Setup) -> Self {
-        Self { settings: &setup.settings, has_remote_actors: setup.serves_remote }
+        Self { settings: &setup.settings, has_remote_actors: setup.serves_remote, name: &setup.description.name }
+    }
+
+    /// Where the user tells the model things. The run file's setting does not reach a server.
+    fn prompt(&self) -> &'static str {
+        if self.settings.env.urls.is_empty() { "env.system_prompt" } else { "the environment's prompt" }
+    }
+
+    /// `advice` that only the bridge can follow.
+    fn for_openenv(&self, advice: &'static str) -> &'static str {
+        if self.name == "openenv" { advice } else { "" }
     }
 }
 
@@ -46,12 +67,13 @@ type Finding = Option<(String, String)>;
 type Rule = fn(&History, &Context) -> Finding;
 
 /// Causes come before the effects that they may have.
-const PATTERNS: [(Cause, Rule); 10] = [
+const PATTERNS: [(Cause, Rule); 11] = [
     (Cause::FailingActions, failing_actions),
     (Cause::MissingRewards, missing_rewards),
     (Cause::EndlessEpisodes, endless_episodes),
     (Cause::CutOffReplies, cut_off_replies),
     (Cause::MalformedReplies, malformed_replies),
+    (Cause::NoToolCalls, no_tool_calls),
     (Cause::EntropyCollapse, entropy_collapse),
     (Cause::UniformGroups, uniform_groups),
     (Cause::SamplerDrift, sampler_drift),
@@ -62,8 +84,9 @@ const PATTERNS: [(Cause, Rule); 10] = [
 /// Everything that shows after `step`.
 pub(super) fn apply(history: &History, step: u64, context: &Context) -> Vec<Diagnosis> {
     let mut findings = vec![
-        (Cause::DifferentStarts, different_starts(history)),
-        (Cause::DifferentAnswers, different_answers(history)),
+        (Cause::DroppedGroups, dropped_groups(history)),
+        (Cause::DifferentStarts, different_starts(history, context)),
+        (Cause::DifferentAnswers, different_answers(history, context)),
     ];
     if history.recent.len() >= PATIENCE || step == context.settings.train.steps {
         findings.extend(PATTERNS.map(|(cause, rule)| (cause, rule(history, context))));
@@ -80,44 +103,97 @@ fn percent(share: f64) -> String {
     format!("{:.0}%", 100.0 * share)
 }
 
-fn different_starts(history: &History) -> Finding {
+/// What shows in an evaluation. `failure` is why its first task that failed did.
+pub(super) fn evaluation(step: u64, counts: &Counts, failure: Option<&str>) -> Vec<Diagnosis> {
+    let Counts { tasks, left_out, trained_on, .. } = *counts;
+    let left_out = (left_out > 0).then(|| {
+        let reason = failure.map_or("they got no reward".into(), cause);
+        let advice = "The score is of the rest, and is too high if bad replies are what loses a task. Make the \
+                      environment score every episode, and confirm with `env-server check`.";
+        (format!("{left_out} of {} tasks were left out of the evaluation: {reason}", tasks + left_out), advice.into())
+    });
+    let trained_on = (trained_on > 0).then(|| {
+        let advice = "They say nothing of new tasks. Make the environment's two splits share none.";
+        (format!("{trained_on} of the evaluation's tasks are copies of tasks that were trained on"), advice.into())
+    });
+    diagnoses(step, [(Cause::LeftOutTasks, left_out), (Cause::TrainedOnTasks, trained_on)])
+}
+
+fn dropped_groups(history: &History) -> Finding {
+    let (dropped, reason) = (history.sum(|step| step.dropped), history.latest(|step| &step.dropped_example)?);
+    let drawn = dropped + history.sum(|step| step.groups);
+    let advice = "Other tasks took their places, so the run learns nothing of these, and its rewards are too high if \
+                  bad replies are what loses a group. Mend the cause; ledger.jsonl has each group's.";
+    Some((format!("{dropped} of {drawn} groups could not be played, and were dropped: {reason}"), advice.into()))
+}
+
+/// Whether so many groups are dropped that the rest look uniform or late for that reason.
+fn is_thinned(history: &History) -> bool {
+    history.share(|step| step.dropped, |step| step.dropped + step.groups) >= DROPPED
+}
+
+pub(super) fn is_learned(history: &History) -> bool {
+    history.progress() >= LEARNED
+}
+
+fn different_starts(history: &History, context: &Context) -> Finding {
     let example = history.latest(|step| &step.different_starts)?;
     Some((
         format!("a group's episodes started from different observations: {example}"),
-        "Their rewards compare luck, not replies. Make the environment draw everything from the task's seed (an \
-         OpenEnv server gets it in `reset`; see env.options.reset), and confirm with `env-server check`."
-            .into(),
+        format!(
+            "Their rewards compare luck, not replies. Make the environment draw everything from the task's seed{}, \
+             and confirm with `env-server check`.",
+            context.for_openenv(SEED_IN_RESET)
+        ),
     ))
 }
 
-fn different_answers(history: &History) -> Finding {
+fn different_answers(history: &History, context: &Context) -> Finding {
     let example = history.latest(|step| &step.different_answers)?;
     Some((
         format!("a group's episodes made the same replies and got different answers: {example}"),
-        "Either the environment ignores the task's seed for what it hides, or its steps draw from an unseeded \
-         generator or a clock, so rewards compare luck as well as replies. Draw everything from the seed (an OpenEnv \
-         server gets it in `reset`; see env.options.reset), and confirm with `env-server check --reply`."
-            .into(),
+        format!(
+            "Either the environment ignores the task's seed for what it hides, or its steps draw from an unseeded \
+             generator or a clock, so rewards compare luck as well as replies. Draw everything from the seed{}, and \
+             confirm with `env-server check --reply`.",
+            context.for_openenv(SEED_IN_RESET)
+        ),
     ))
 }
 
-fn failing_actions(history: &History, _: &Context) -> Finding {
+fn failing_actions(history: &History, context: &Context) -> Finding {
     let share = history.share(|step| step.failing, |step| step.episodes);
     let example = history.latest(|step| &step.failing_example).map(|it| format!(", such as {it}")).unwrap_or_default();
-    let advice = "These errors are scored as the model's doing. If it is not to blame, mend the environment or what \
-                  that relies on, and confirm with `env-server check`. If it is, say what is allowed in \
-                  env.system_prompt.";
-    (share >= FAILING)
-        .then(|| (format!("actions raised errors in {} of episodes{example}", percent(share)), advice.into()))
+    let advice = format!(
+        "These errors are scored as the model's doing. If it is not to blame, mend the environment or what that \
+         relies on, and confirm with `env-server check`. If it is, say what is allowed in {}.",
+        context.prompt()
+    );
+    (share >= FAILING).then(|| (format!("actions raised errors in {} of episodes{example}", percent(share)), advice))
 }
 
-fn missing_rewards(history: &History, _: &Context) -> Finding {
+fn missing_rewards(history: &History, context: &Context) -> Finding {
     let share = history.share(|step| step.unscored, |step| step.episodes);
-    let advice = "A missing reward is not 0, and teaches nothing. Make the environment score every episode, also one \
-                  that sampling.max_turns ends, or name the field that holds the reward in env.options. If bad \
-                  replies end episodes before they are scored, mend those first.";
+    let advice = format!(
+        "A missing reward is not 0, and teaches nothing. Make the environment score every episode, also one that \
+         sampling.max_turns ends{}. If bad replies end episodes before they are scored, mend those first.",
+        context.for_openenv(", or name the field that holds the reward in env.options")
+    );
     let problem = format!("{} of episodes had no reward, or only the `format` penalty", percent(share));
-    (share > 0.5).then(|| (problem, advice.into()))
+    let passed_over = history.share(|step| step.passed_over, |step| step.episodes);
+    (share > 0.5 || passed_over > 0.02).then_some((problem, advice))
+}
+
+fn no_tool_calls(history: &History, context: &Context) -> Finding {
+    let example = history.latest(|step| &step.uncalled_example).filter(|_| !is_learned(history))?;
+    let advice = format!(
+        "No reward can teach a call that is never tried. Ask for one in {}, have the environment require one with \
+         its reply form, or choose a model that was tuned to use tools.",
+        context.prompt()
+    );
+    let offered = history.sum(|step| step.with_tools);
+    let problem = format!("the model never called a tool, in {offered} episodes that had some; it said {example}");
+    (history.sum(|step| step.calling) == 0).then_some((problem, advice))
 }
 
 fn endless_episodes(history: &History, context: &Context) -> Finding {
@@ -144,29 +220,42 @@ fn cut_off_replies(history: &History, context: &Context) -> Finding {
         return None;
     }
     let example = history.latest(|step| &step.cut_example)?;
+    let cost = match history.range {
+        Some((worst, best)) if worst == best => format!("every episode scored {best}"),
+        _ => "lost by it".into(),
+    };
+    let mut advice = format!(
+        "Raise sampling.max_new_tokens from {} (and sampling.max_context, if the stop reason is context_limit), or \
+         ask for shorter replies in {}.",
+        context.settings.sampling.max_new_tokens,
+        context.prompt()
+    );
+    if history.sum(|step| step.cut_thinking) > 0 {
+        advice += " The model thinks first: lower sampling.thinking_budget, or turn that off with \
+                   model.template_args = { enable_thinking = false } if its template allows.";
+    }
     Some((
-        format!("{} of episodes ended in a reply that was cut off, and lost by it, such as {example}", percent(share)),
-        format!(
-            "Raise sampling.max_new_tokens from {} (and sampling.max_context, if the stop reason is context_limit), \
-             or ask for shorter replies in env.system_prompt.",
-            context.settings.sampling.max_new_tokens
-        ),
+        format!("{} of episodes ended in a reply that was cut off, and {cost}, such as {example}", percent(share)),
+        advice,
     ))
 }
 
 fn malformed_replies(history: &History, context: &Context) -> Finding {
     let share = history.share(|step| step.malformed, |step| step.replies);
     let example = history.latest(|step| &step.malformed_example).filter(|_| share >= LOST_REPLIES)?;
-    let advice = if context.settings.sampling.constrained {
-        "Show a valid reply in env.system_prompt, or have the environment declare a reply form that admits only \
-         what it can parse."
+    let remedy = if context.settings.sampling.constrained {
+        "have the environment declare a reply form that admits only what it can parse"
     } else {
-        "Set sampling.constrained = true, or show a valid reply in env.system_prompt."
+        "set sampling.constrained = true"
     };
-    Some((format!("{} of replies could not be parsed, such as {example}", percent(share)), advice.into()))
+    let advice = format!("Show a valid reply in {}, or {remedy}.", context.prompt());
+    Some((format!("{} of replies could not be parsed, such as {example}", percent(share)), advice))
 }
 
 fn uniform_groups(history: &History, context: &Context) -> Finding {
+    if is_learned(history) || is_thinned(history) {
+        return None;
+    }
     let train = &context.settings.train;
     let streak = history.recent.iter().rev().take_while(|step| step.uniform == step.groups).count();
     let share = history.share(|step| step.uniform, |step| step.groups);
@@ -238,7 +327,7 @@ fn sampler_drift(history: &History, context: &Context) -> Finding {
 fn starved(history: &History) -> Option<String> {
     let seconds = history.median(|step| Some(step.wait_seconds))?;
     let share = history.median(|step| Some(step.wait_seconds / (step.wait_seconds + step.train_seconds)))?;
-    (share >= STARVED.0 && seconds >= STARVED.1)
+    (share >= STARVED.0 && seconds >= STARVED.1 && !is_thinned(history))
         .then(|| format!("it waits {seconds:.1} s a step, {} of its time", percent(share)))
 }
 
@@ -270,7 +359,7 @@ fn starved_by_environment(history: &History, _: &Context) -> Finding {
 }
 
 fn starved_by_actors(history: &History, context: &Context) -> Finding {
-    let Context { settings, has_remote_actors } = context;
+    let Context { settings, has_remote_actors, .. } = context;
     let on_policy = settings.train.max_staleness == Some(0);
     // One process that samples and trains in turn leaves no core idle.
     let takes_turns = on_policy && !has_remote_actors && settings.device == Device::Cpu;
@@ -291,9 +380,6 @@ fn starved_by_actors(history: &History, context: &Context) -> Finding {
 
 /// What shows at the end of a run. `lift` is the trained policy's reward less the random one's, task by task.
 pub(super) fn against_random(history: &History, step: u64, lift: Estimate, context: &Context) -> Vec<Diagnosis> {
-    if lift.mean > lift.interval.unwrap_or(0.0) {
-        return Vec::new();
-    }
     let problem = format!("the trained policy is no better than random: its lift is {lift:+} on {} tasks", lift.tasks);
     let advice = "Mend any other diagnosis first. If reward_mean in metrics.jsonl is flat, raise train.learning_rate \
                   or train.steps, or ease the tasks. If it rose, raise eval.tasks to narrow the interval, and check \

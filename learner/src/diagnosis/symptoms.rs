@@ -1,7 +1,7 @@
 //! A step, reduced to the few figures that the rules read.
 
 use serde::{Deserialize, Serialize};
-use troupe_proto::{Episode, StopReason, Timing, Turn};
+use troupe_proto::{Episode, Reply, StopReason, Timing, Turn};
 use troupe_service::Settings;
 
 use super::signs;
@@ -33,9 +33,20 @@ pub(super) struct Spent {
 pub(crate) struct Symptoms {
     pub(super) groups: usize,
     pub(super) uniform: usize,
+    /// Groups that could not be played, and why the first could not.
+    pub(super) dropped: usize,
+    pub(super) dropped_example: Option<String>,
     pub(super) episodes: usize,
+    /// Episodes that were offered tools, and those that called one.
+    pub(super) with_tools: usize,
+    pub(super) calling: usize,
+    pub(super) uncalled_example: Option<String>,
+    /// Episodes whose cut-off reply had a thought.
+    pub(super) cut_thinking: usize,
     /// Episodes with no reward, or only a penalty for bad replies.
     pub(super) unscored: usize,
+    /// Those with no reward in a group where others have one, so that their replies decided it.
+    pub(super) passed_over: usize,
     /// Episodes whose actions raised errors.
     pub(super) failing: usize,
     /// Episodes that `sampling.max_turns` ended.
@@ -82,7 +93,23 @@ impl Symptoms {
         Self {
             groups: record.groups,
             uniform: record.groups_uniform,
+            dropped: record.groups_failed,
+            dropped_example: round.failures().next().map(cause),
             episodes: record.outcomes.episodes,
+            with_tools: count(&|episode| episode.has_tools),
+            calling: count(&calls_a_tool),
+            uncalled_example: round
+                .episodes()
+                .find(|episode| episode.has_tools && !calls_a_tool(episode))
+                .and_then(|episode| episode.turns.first())
+                .map(|turn| excerpt(text(turn))),
+            cut_thinking: count(&|episode| {
+                cut_turn(episode).and_then(|turn| turn.reply.as_ref()).is_some_and(|reply| !reply.whole.is_empty())
+            }),
+            passed_over: grouped()
+                .filter(|(_, episode)| reward::named(episode).is_empty())
+                .filter(|(group, _)| group.episodes.iter().any(|other| !reward::named(other).is_empty()))
+                .count(),
             unscored: grouped().filter(|(group, episode)| signs::is_unscored(group, episode)).count(),
             failing: failing().count(),
             unfinished: count(&|episode| episode.stop_reason() == StopReason::TurnLimit),
@@ -118,7 +145,16 @@ fn finite(value: f64) -> Option<f64> {
 }
 
 pub(super) fn text(turn: &Turn) -> &str {
-    turn.reply.as_ref().map_or("", |reply| &reply.text)
+    turn.reply.as_ref().map_or("", Reply::as_written)
+}
+
+fn calls_a_tool(episode: &Episode) -> bool {
+    episode.turns.iter().flat_map(|turn| &turn.reply).any(|reply| !reply.tool_calls.is_empty())
+}
+
+/// The start of a failure's reason.
+pub(super) fn cause(reason: &str) -> String {
+    reason.chars().take(4 * EXCERPT).collect()
 }
 
 fn is_cut(turn: &Turn) -> bool {

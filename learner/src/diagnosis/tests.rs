@@ -32,7 +32,7 @@ fn run(steps: u64, has_remote_actors: bool, symptoms: impl Fn(u64) -> Symptoms) 
     (settings.train.steps, settings.train.max_staleness) = (steps, Some(0));
     let mut diagnoses = Diagnoses::default();
     for step in 1..=steps {
-        diagnoses.observe(step, symptoms(step), &Context { settings: &settings, has_remote_actors });
+        diagnoses.observe(step, symptoms(step), &Context { settings: &settings, has_remote_actors, name: "" });
         let resumed = serde_json::from_str(&serde_json::to_string(&diagnoses).unwrap()).unwrap();
         assert_eq!(diagnoses, resumed);
     }
@@ -96,24 +96,28 @@ fn a_wait_is_blamed_on_whoever_took_the_time() {
 fn further_training_can_overturn_the_verdict_on_random() {
     let mut diagnoses: Diagnoses = serde_json::from_str("{}").unwrap();
     let lift = |mean| Estimate { mean, interval: Some(0.1), tasks: 50 };
-    let context = Context { settings: &Settings::default(), has_remote_actors: false };
-    diagnoses.judge(5, lift(0.05), &context);
-    diagnoses.judge(9, lift(-0.2), &context);
-    assert_eq!(diagnoses.found().iter().map(|found| found.step).collect::<Vec<_>>(), [5]);
-    diagnoses.judge(20, lift(0.3), &context);
+    let context = Context { settings: &Settings::default(), has_remote_actors: false, name: "" };
+    let steps = |diagnoses: &Diagnoses| diagnoses.found().iter().map(|found| found.step).collect::<Vec<_>>();
+    diagnoses.judge(5, (lift(0.05), Verdict::Unclear), &context);
+    diagnoses.withdraw_verdict();
+    diagnoses.judge(9, (lift(-0.2), Verdict::Worse), &context);
+    assert_eq!(steps(&diagnoses), [9]);
+    diagnoses.withdraw_verdict();
+    diagnoses.judge(20, (lift(0.3), Verdict::Better), &context);
+    diagnoses.judge(20, (lift(-0.3), Verdict::Withheld), &context);
     assert_eq!(diagnoses.found(), []);
 }
 
 #[test]
 fn settling_for_less_than_random_is_a_collapse_even_if_no_episode_did_better() {
-    let context = Context { settings: &Settings::default(), has_remote_actors: false };
+    let context = Context { settings: &Settings::default(), has_remote_actors: false, name: "" };
     let mut diagnoses = Diagnoses::default();
     for step in 1..=12 {
         let (entropy, reward) = if step < 4 { (0.5, -0.04) } else { (0.01, 0.0) };
         let (entropy, reward, range) = (Some(entropy), Some(reward), Some((-0.1, 0.0)));
         assert!(!diagnoses.observe(step, Symptoms { entropy, reward, range, ..healthy() }, &context));
     }
-    diagnoses.judge(12, Estimate { mean: -0.035, interval: Some(0.019), tasks: 60 }, &context);
+    diagnoses.judge(12, (Estimate { mean: -0.035, interval: Some(0.019), tasks: 60 }, Verdict::Worse), &context);
     let causes: Vec<_> = diagnoses.found().iter().map(|found| found.cause).collect();
     assert_eq!(causes, [EntropyCollapse, NoBetterThanRandom]);
 }

@@ -1,33 +1,38 @@
-//! What goes with an adapter's matrices: the tokenizer and template that it was trained with, its origin, and a card.
+//! What goes with an adapter's matrices: the tokenizer, template and end tokens of its training, its origin, and a card.
 
 use std::{fs, io, path::Path};
 
-use anyhow::{Context, bail};
+use anyhow::bail;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
-use troupe_chat::Format;
-use troupe_service::{InputError, Settings};
+use troupe_chat::standalone_template;
+use troupe_service::{InputError, Settings, text};
 
+use super::card::{Subject, card};
 use crate::base_model::BaseModel;
 
 pub(super) const TEMPLATE: &str = "chat_template.jinja";
 pub(super) const CARD: &str = "README.md";
+pub(super) const GENERATION: &str = "generation_config.json";
+const TOKENIZER: &str = "tokenizer.json";
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
-pub(super) const TOKENIZER_FILES: [&str; 4] = ["tokenizer.json", "special_tokens_map.json", TOKENIZER_CONFIG, TEMPLATE];
+pub(super) const TOKENIZER_FILES: [&str; 4] = [TOKENIZER, "special_tokens_map.json", TOKENIZER_CONFIG, TEMPLATE];
 
 const ORIGIN: &str = "troupe_adapter.json";
 const FORMAT: u32 = 1;
 
 /// How an adapter was trained.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Origin {
+pub(crate) struct Origin {
     format: u32,
     /// Whether the base was in NF4.
     pub nf4: bool,
     pub base_fingerprint: String,
-    environment: String,
+    #[serde(default)]
+    pub raw_prompts: bool,
+    pub environment: String,
     /// The settings that a card shows, by name.
-    settings: Map<String, Value>,
+    pub settings: Map<String, Value>,
 }
 
 impl Origin {
@@ -52,16 +57,20 @@ pub(crate) fn companions(
     settings: &Settings,
     environment: &str,
 ) -> anyhow::Result<Vec<(&'static str, Vec<u8>)>> {
-    let mut files = vec![(TEMPLATE, standalone_template(base.chat.format()).into_bytes())];
+    let format = base.chat.format();
+    let mut files = vec![
+        (TEMPLATE, standalone_template(&format.template, &format.arguments).into_bytes()),
+        (GENERATION, generation_config(base.checkpoint.folder(), &format.stop_ids)?),
+    ];
     for name in TOKENIZER_FILES.into_iter().filter(|name| *name != TEMPLATE) {
-        let path = base.checkpoint.folder().join(name);
+        let path = if name == TOKENIZER { base.tokenizer.path.clone() } else { base.token_names.join(name) };
         if !path.exists() {
             continue;
         }
-        let mut text = fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))?;
+        let mut text = text::read(&path)?;
         if name == TOKENIZER_CONFIG {
             // Some readers would prefer the template in here to the one that was trained with.
-            let mut config: Map<String, Value> = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
+            let mut config: Map<String, Value> = serde_json::from_str(&text)?;
             config.shift_remove("chat_template");
             text = serde_json::to_string_pretty(&config)?;
         }
@@ -83,50 +92,22 @@ pub(crate) fn companions(
         format: FORMAT,
         nf4: base.checkpoint.is_nf4(),
         base_fingerprint: base.fingerprint.clone(),
+        raw_prompts: format.raw_prompts,
         environment: environment.into(),
         settings: shown.into_iter().map(|key| (key.to_owned(), value(key))).collect(),
     };
-    files.push((CARD, card(&base.name, Some(&origin), None).into_bytes()));
+    files.push((CARD, card(&base.name, base.start.layout.rank, Some(&origin), Subject::Adapter).into_bytes()));
     files.push((ORIGIN, serde_json::to_vec_pretty(&origin)?));
     Ok(files)
 }
 
-/// The template with the run's arguments as its defaults, so that it renders as in training without being given them.
-fn standalone_template(format: &Format) -> String {
-    let default =
-        |(name, value)| format!("{{% if {name} is not defined %}}{{% set {name} = {value} %}}{{% endif %}}\n");
-    format.arguments.iter().map(default).chain([format.template.clone()]).collect()
-}
-
-/// A model card. For a merged model, `merged_into_nf4` says what the adapter was added to.
-pub(super) fn card(base: &str, origin: Option<&Origin>, merged_into_nf4: Option<bool>) -> String {
-    // The Hub refuses a card whose base is not one of its models, and a path is nobody else's business.
-    let is_local = Path::new(base).is_absolute() || Path::new(base).exists();
-    let shown = if is_local { Path::new(base).file_name().unwrap_or_default().to_string_lossy() } else { base.into() };
-    let (library, what, load) = match merged_into_nf4 {
-        None => ("peft", "A LoRA adapter for", "from peft import AutoPeftModelForCausalLM as Model"),
-        Some(_) => ("transformers", "A fine-tuned", "from transformers import AutoModelForCausalLM as Model"),
-    };
-    let mut card = format!("---\nlibrary_name: {library}\npipeline_tag: text-generation\ntags: [grpo, troupe]\n");
-    if !is_local {
-        card += &format!("base_model: {base}\n");
-    }
-    card += &format!("---\n\n{what} {shown}, trained with GRPO by Troupe");
-    card += &origin.map(|origin| format!(" on the environment `{}`", origin.environment)).unwrap_or_default();
-    card += ".";
-    if origin.is_some_and(|origin| origin.nf4) {
-        card += " It was trained against the base model in 4-bit NF4";
-        card += match merged_into_nf4 {
-            None => ".",
-            Some(true) => ", and is merged into those values.",
-            Some(false) => ", and is merged into the unquantized weights.",
-        };
-    }
-    card += &format!("\n\n```python\n{load}\nfrom transformers import AutoTokenizer\n\n");
-    card += "name = \"...\"  # this repository, or its folder\nmodel, tokenizer = Model.from_pretrained(name), AutoTokenizer.from_pretrained(name)\n```\n";
-    if let Some(origin) = origin {
-        card += "\n| Setting | Value |\n|---|---|\n";
-        card.extend(origin.settings.iter().map(|(key, value)| format!("| `{key}` | {value} |\n")));
-    }
-    card
+/// That of the model in `folder`, with every id that ended a reply in training.
+pub(super) fn generation_config(folder: &Path, stop_ids: &[u32]) -> anyhow::Result<Vec<u8>> {
+    let path = folder.join(GENERATION);
+    let mut config: Map<String, Value> =
+        if path.exists() { serde_json::from_str(&text::read(&path)?)? } else { Map::new() };
+    // Transformers would make it again from config.json.
+    config.shift_remove("_from_model_config");
+    config.insert("eos_token_id".into(), stop_ids.into());
+    Ok(serde_json::to_vec_pretty(&config)?)
 }

@@ -1,6 +1,8 @@
 //! `learner export`: a trained adapter as a merged model, or on the Hub.
 
 mod bundle;
+mod card;
+mod survival;
 
 use std::{
     fs, io,
@@ -9,6 +11,7 @@ use std::{
 
 use anyhow::{Context, bail};
 use tracing::{info, warn};
+use troupe_chat::Chat;
 use troupe_model::{
     Checkpoint, ModelError, Precision,
     hub::{Files, Hub},
@@ -17,12 +20,16 @@ use troupe_model::{
 };
 use troupe_service::InputError;
 
-pub(crate) use self::bundle::companions;
-use self::bundle::{CARD, Origin, TEMPLATE, TOKENIZER_FILES};
+pub(crate) use self::bundle::{Origin, companions};
+use self::{
+    bundle::{CARD, GENERATION, TEMPLATE, TOKENIZER_FILES},
+    card::Subject,
+    survival::Yardstick,
+};
 use crate::{base_model, output};
 
 /// Files of the base model that a merged one needs too, if they are there.
-const BASE_FILES: [&str; 3] = ["generation_config.json", "preprocessor_config.json", "processor_config.json"];
+const BASE_FILES: [&str; 2] = ["preprocessor_config.json", "processor_config.json"];
 
 /// What to export, and where.
 #[derive(clap::Args, Debug)]
@@ -37,7 +44,7 @@ pub struct Args {
     /// Merge into this model, such as the 16-bit original of a 4-bit base [default: the weights that were trained against]
     #[arg(long, value_name = "NAME_OR_DIR", requires = "merged")]
     base: Option<String>,
-    /// The merged model's [default: float16 for a float16 base, and otherwise bfloat16]
+    /// The merged model's [default: the smallest that keeps the training]
     #[arg(long, value_enum, requires = "merged")]
     precision: Option<Stored>,
     /// Upload the merged model, or without --merged the adapter, to this repository on the Hub
@@ -71,7 +78,6 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     }
     if let Some(out) = &args.merged {
         merge(args, &adapter, out)?;
-        output::print(format!("Merged model: {}", out.display()));
     }
     if let Some(name) = &args.push {
         let folder = args.merged.as_ref().unwrap_or(&adapter);
@@ -91,7 +97,7 @@ fn merge(args: &Args, adapter: &Path, out: &Path) -> anyhow::Result<()> {
     let (checkpoint, base) = open_base(args, adapter, origin.as_ref())?;
     let (layout, values) = peft::read(adapter, checkpoint.architecture())
         .map_err(|error| InputError(format!("the adapter does not fit {base}: {error}")))?;
-    let precision = args.precision.map(|stored| match stored {
+    let asked = args.precision.map(|stored| match stored {
         Stored::Bfloat16 => Precision::Bf16,
         Stored::Float16 => Precision::F16,
         Stored::Float32 => Precision::F32,
@@ -103,6 +109,19 @@ fn merge(args: &Args, adapter: &Path, out: &Path) -> anyhow::Result<()> {
         );
     }
 
+    let template = (tokenizer == adapter).then(|| troupe_chat::checkpoint_template(adapter)).transpose();
+    let chat = template
+        .and_then(|template| Chat::from_folders((checkpoint.folder(), tokenizer), template, Default::default()));
+    let chat =
+        chat.map_err(InputError::new)?.with_raw_prompts(origin.as_ref().is_some_and(|origin| origin.raw_prompts));
+    let generation = bundle::generation_config(checkpoint.folder(), &chat.format().stop_ids)?;
+    let precision = checkpoint.stored_precision().map_err(InputError::new)?;
+    let mut merge = Merge { checkpoint: &checkpoint, layout: &layout, values: &values, precision };
+    info!("measuring how much of the training survives the merge");
+    let yardstick = Yardstick::new(&merge, &chat, &adapter.join(".."))?;
+    let is_servable = choose_precision(&mut merge, asked, &yardstick).map_err(InputError::new)?;
+    let subject = Subject::Merged { precision: merge.precision, into_nf4: checkpoint.is_nf4(), is_servable };
+
     // Written beside its place and then renamed, so that a failure leaves no half of a model.
     let out = std::path::absolute(out)?;
     let parent = out.parent().unwrap_or(&out);
@@ -111,7 +130,7 @@ fn merge(args: &Args, adapter: &Path, out: &Path) -> anyhow::Result<()> {
         let scratch = tempfile::Builder::new().prefix(".merging-").tempdir_in(parent)?;
         let folder = scratch.path().join("model");
         fs::create_dir(&folder)?;
-        Merge { checkpoint: &checkpoint, layout: &layout, values: &values, precision }.write(&folder, SHARD_BYTES)?;
+        merge.write(&folder, SHARD_BYTES)?;
         let copied = TOKENIZER_FILES
             .iter()
             .map(|name| (tokenizer, name))
@@ -119,14 +138,53 @@ fn merge(args: &Args, adapter: &Path, out: &Path) -> anyhow::Result<()> {
         for (from, name) in copied.filter(|(from, name)| from.join(name).exists()) {
             fs::write(folder.join(name), fs::read(from.join(name))?)?;
         }
-        fs::write(folder.join(CARD), bundle::card(&base, origin.as_ref(), Some(checkpoint.is_nf4())))?;
+        fs::write(folder.join(GENERATION), &generation)?;
+        fs::write(folder.join(CARD), card::card(&base, layout.rank, origin.as_ref(), subject))?;
         fs::rename(folder, &out)
     };
     match write().map_err(io::Error::downcast::<ModelError>) {
-        Ok(()) => Ok(()),
+        Ok(()) => output::print(format!("Merged model: {}, in {}", out.display(), merge.precision.name())),
         Err(Ok(fault)) => bail!(InputError::new(fault)),
-        Err(Err(error)) => Err(error).with_context(|| format!("cannot write {}", out.display())),
+        Err(Err(error)) => return Err(error).with_context(|| format!("cannot write {}", out.display())),
     }
+    if !is_servable {
+        let command = card::serve_unmerged(&base, &adapter.to_string_lossy(), layout.rank, checkpoint.is_nf4());
+        output::print(format!(
+            "Servers load a model in 16 bits, and this one would lose much of its training so. Serve the adapter \
+             unmerged instead, as the model `trained`:\n  {command}"
+        ));
+    }
+    Ok(())
+}
+
+/// Gives `merge` the precision that was `asked` for, or else the smallest that keeps the training, and prints what
+/// each that it tried keeps. Says whether a server, which loads it in 16 bits, gets what was trained.
+fn choose_precision(merge: &mut Merge, asked: Option<Precision>, yardstick: &Yardstick) -> Result<bool, ModelError> {
+    if !yardstick.has_shift() {
+        output::print("The adapter changes nothing, so the merged model is the base model");
+        merge.precision = asked.unwrap_or(merge.precision);
+        return Ok(true);
+    }
+    let usual = if merge.precision == Precision::F16 { Precision::F16 } else { Precision::Bf16 };
+    // float16 has three more bits, but Gemma's activations overflow it.
+    let finer = merge.checkpoint.architecture().variant.embedding_scale.is_none().then_some(Precision::F16);
+    let mut candidates = match asked {
+        Some(Precision::F32) => vec![usual, Precision::F32],
+        Some(asked) => vec![asked],
+        None => [usual].into_iter().chain(finer).chain([Precision::F32]).collect(),
+    };
+    candidates.dedup();
+    let mut is_servable = false;
+    for precision in candidates {
+        merge.precision = precision;
+        let survival = yardstick.measure(merge)?;
+        output::print(format!("In {} the merged model {survival}", precision.name()));
+        is_servable |= survival.suffices() && precision != Precision::F32;
+        if is_servable && asked.is_none() {
+            break;
+        }
+    }
+    Ok(is_servable)
 }
 
 /// The weights to merge into, and their name.

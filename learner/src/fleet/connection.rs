@@ -46,6 +46,14 @@ pub(super) async fn admit(
         )));
     }
     let [name, release] = [&hello.name, &hello.release].map(|text| printable(text, MAX_NAME));
+    if let Some(held) = hello.max_context.filter(|&held| held < run.max_context.into()) {
+        let problem = format!(
+            "its KV cache holds {held} tokens, and the run's context is {}; raise its --kv-cache-mib in proportion",
+            run.max_context
+        );
+        warn!("turned actor {name} away: {problem}");
+        return Err(Status::failed_precondition(problem));
+    }
     info!("actor {name} joined");
     if !hello.reports {
         warn!("actor {name} is of an earlier release, which reports no progress, so its leases cannot expire");

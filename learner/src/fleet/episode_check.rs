@@ -45,7 +45,7 @@ fn check_tokens(episode: &Episode, sampling: &Sampling, vocab: usize) -> Result<
         "a mask is wider than the vocabulary",
     )?;
     let drawn_from = |(id, kept): (&u32, &Kept)| match kept.mask {
-        _ if kept.forced => sampling.constrained,
+        _ if kept.forced || kept.all => true,
         Some(index) => episode.masks.get(index as usize).is_some_and(|mask| mask.contains(*id)),
         None => kept.ids.len() <= MAX_KEPT && known(&kept.ids) && kept.ids.contains(id),
     };

@@ -83,7 +83,14 @@ impl Round {
     }
 
     pub fn failed(&self) -> usize {
-        self.groups.iter().filter(|group| matches!(group.fate, Fate::Failed(_))).count()
+        self.failures().count()
+    }
+
+    /// Why each group that failed did.
+    pub fn failures(&self) -> impl Iterator<Item = &str> {
+        self.groups
+            .iter()
+            .filter_map(|group| if let Fate::Failed(reason) = &group.fate { Some(&**reason) } else { None })
     }
 
     /// Those of refilled groups too, since leaving them out would skew every mean.

@@ -23,6 +23,7 @@ use std::{
     time::Duration,
 };
 
+use anyhow::bail;
 use tokio::{
     sync::{
         Notify,
@@ -33,10 +34,12 @@ use tokio::{
 };
 use tracing::warn;
 use troupe_proto::{Baseline, Hello, RunEnd, Split, learner_message::Message};
+use troupe_service::InputError;
 use troupe_weights::Weights;
 
 use self::{
     demand::{Cost, Demand},
+    ledger::Fatal,
     roster::ActorId,
     trails::Trails,
     version::{Traffic, Version},
@@ -82,7 +85,7 @@ impl State {
         }
     }
 
-    fn take(&mut self, id: RoundId) -> Result<Option<Round>, String> {
+    fn take(&mut self, id: RoundId) -> Result<Option<Round>, Fatal> {
         let round = self.ledger.take(id)?;
         if let Some(round) = round.as_ref().filter(|_| id.purpose == Split::Train) {
             self.trails.begin_step(round);
@@ -176,10 +179,13 @@ impl Fleet {
     /// Waits until every slot of the round is filled, or the run must stop.
     pub async fn take(&self, id: RoundId) -> anyhow::Result<Round> {
         loop {
-            if let Some(round) = self.lock().take(id).map_err(anyhow::Error::msg)? {
-                return Ok(round);
+            let taken = self.lock().take(id);
+            match taken {
+                Ok(Some(round)) => return Ok(round),
+                Ok(None) => self.news.notified().await,
+                Err(Fatal::Broken(reason)) => bail!(reason),
+                Err(Fatal::Refused(reason)) => bail!(InputError(reason)),
             }
-            self.news.notified().await;
         }
     }
 

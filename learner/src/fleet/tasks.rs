@@ -17,12 +17,15 @@ pub(super) struct Tasks {
 
 impl Tasks {
     /// At most `count` held-out tasks, from each scenario in turn. They do not depend on the run's seed,
-    /// so that runs are scored alike.
+    /// so that runs are scored alike. Only a dry run asks where there are none, and gets training tasks.
     pub fn held_out(&self, count: u64) -> Vec<Task> {
-        let most = self.scenarios.iter().map(|scenario| scenario.eval_tasks).max().unwrap_or(0);
-        let tasks = (0..most).flat_map(|place| {
-            let scenarios = self.scenarios.iter().filter(move |scenario| place < scenario.eval_tasks);
-            scenarios.map(move |scenario| task(scenario, Split::Eval, shuffle(place, scenario.eval_tasks, 0)))
+        let split =
+            if self.scenarios.iter().any(|scenario| scenario.eval_tasks > 0) { Split::Eval } else { Split::Train };
+        let size =
+            move |scenario: &Scenario| if split == Split::Eval { scenario.eval_tasks } else { scenario.train_tasks };
+        let tasks = (0..self.scenarios.iter().map(size).max().unwrap_or(0)).flat_map(|place| {
+            let scenarios = self.scenarios.iter().filter(move |scenario| place < size(scenario));
+            scenarios.map(move |scenario| task(scenario, split, shuffle(place, size(scenario), 0)))
         });
         tasks.take(count as usize).collect()
     }

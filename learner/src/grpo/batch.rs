@@ -78,7 +78,7 @@ impl<'a> MicroBatch<'a> {
                     node: batch.tree.node(first_sequence + sequence, start + offset - 1),
                     id: episode.sequences[sequence].ids[start + offset],
                     support: match turn.kept.get(offset) {
-                        None => Support::All,
+                        None | Some(Kept { all: true, .. }) => Support::All,
                         Some(Kept { mask: Some(mask), .. }) => Support::Mask(&episode.masks[*mask as usize].words),
                         Some(Kept { ids, .. }) => Support::Ids(ids),
                     },

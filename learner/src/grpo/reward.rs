@@ -8,6 +8,38 @@ use troupe_service::settings::ScaleRewards;
 /// Keeps a nearly uniform group's advantages bounded.
 const DEVIATION_FLOOR: f64 = 1e-4;
 
+/// Well below where the sum of a step's squared rewards overflows.
+const LARGEST: f64 = 1e100;
+
+/// The reward that ranks an abandoned episode below those that played.
+pub const GIVING_UP: &str = "giving_up";
+
+/// What an abandoned episode that earned `own` comes to, where the worst that played earned `worst`.
+pub fn after_giving_up(own: Option<f64>, worst: f64) -> f64 {
+    own.filter(|&own| own < worst).unwrap_or(worst - 1.0)
+}
+
+/// Charges each abandoned episode of a group whatever puts it below all that played. No fixed penalty could, since
+/// an environment does not say how much play can lose.
+pub fn charge_giving_up(group: &mut [&mut Episode], weights: &BTreeMap<String, f64>) {
+    let played = group.iter().filter(|episode| !episode.abandoned).filter_map(|episode| total(episode, weights));
+    let Some(worst) = played.reduce(f64::min) else { return };
+    for episode in group.iter_mut().filter(|episode| episode.abandoned) {
+        let own = total(episode, weights);
+        let due = after_giving_up(own, worst);
+        if let Some(turn) = episode.turns.last_mut().filter(|_| Some(due) != own) {
+            turn.rewards.insert(GIVING_UP.into(), due - own.unwrap_or(0.0));
+        }
+    }
+}
+
+/// A named reward that is too large to take a deviation of, alone or with its weight.
+pub fn outsized<'a>(episode: &'a Episode, weights: &BTreeMap<String, f64>) -> Option<(&'a str, f64)> {
+    let mut rewards = episode.turns.iter().flat_map(|turn| &turn.rewards).map(|(name, &reward)| (&**name, reward));
+    rewards
+        .find(|(name, reward)| reward.abs() * weights.get(*name).map_or(1.0, |weight| weight.abs().max(1.0)) > LARGEST)
+}
+
 /// Each named reward that the episode earned, summed over its turns.
 pub fn named(episode: &Episode) -> BTreeMap<&str, f64> {
     let mut sums = BTreeMap::new();

@@ -4,6 +4,7 @@ use std::{fs, path::Path};
 
 use serde::{Deserialize, Serialize};
 use tracing::warn;
+use troupe_model::peft;
 
 use super::{EvalRecord, PARTIAL, names_in, write_atomically, write_folder};
 
@@ -28,6 +29,17 @@ impl Best {
         label(folder) == Some(Some(self))
     }
 
+    /// Whether `folder` holds this version, with none of its `files` cut short and its weights unharmed.
+    pub(super) fn is_whole_in(self, folder: &Path, files: &[(&str, Vec<u8>)]) -> bool {
+        let is_whole = |(name, bytes): &(&str, Vec<u8>)| match fs::read(folder.join(name)) {
+            Ok(found) if *name == peft::WEIGHTS => found == *bytes,
+            // A user may have edited the others.
+            Ok(found) => found == *bytes || !bytes.starts_with(&found),
+            Err(_) => false,
+        };
+        self.is_in(folder) && files.iter().all(is_whole)
+    }
+
     /// The label is blanked first and filled in last, so that a crash never leaves it on other weights.
     pub(super) fn write(self, folder: &Path, files: &[(&str, Vec<u8>)]) -> anyhow::Result<()> {
         if !is_ours(folder) {
@@ -48,7 +60,14 @@ impl Best {
 /// Whether a learner wrote `folder`, or there is nothing in it to lose.
 pub(super) fn is_ours(folder: &Path) -> bool {
     let is_half_label = |name: &String| Path::new(name) == Path::new(LABEL).with_extension(PARTIAL);
-    !folder.exists() || label(folder).is_some() || names_in(folder).is_ok_and(|names| names.iter().all(is_half_label))
+    let is_cut_label = fs::read(folder.join(LABEL)).is_ok_and(|bytes| {
+        bytes.iter().zip(b"{\n  \"step\"").all(|(found, ours)| found == ours)
+            && serde_json::from_slice::<serde_json::Value>(&bytes).is_err_and(|error| error.is_eof())
+    });
+    !folder.exists()
+        || label(folder).is_some()
+        || is_cut_label
+        || names_in(folder).is_ok_and(|names| names.iter().all(is_half_label))
 }
 
 /// What the label says, if `folder` has one.

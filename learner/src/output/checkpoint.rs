@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use safetensors::{Dtype, SafeTensors, tensor::TensorView};
 use serde::{Deserialize, Serialize};
 use tracing::warn;
@@ -19,7 +19,7 @@ use crate::{
     grpo::{LossScale, TrainerState},
 };
 
-const FORMAT: &str = "1";
+const FORMAT: u32 = 1;
 const TENSORS: [&str; 3] = ["parameters", "first_statistic", "second_statistic"];
 
 /// How far a run has come. The step is also the task cursor and the place in the schedule. The ledger's closed
@@ -31,6 +31,7 @@ pub(crate) struct Progress {
     pub groups: usize,
     pub uniform_groups: usize,
     pub failed_groups: usize,
+    /// The best and the latest. With all of them, checkpoints would grow with the run.
     pub evaluations: Vec<EvalRecord>,
     /// Of the first evaluation and of the latest.
     pub scores: Vec<Scores>,
@@ -63,7 +64,9 @@ impl Progress {
         let earlier = || self.evaluations.iter().filter_map(Best::candidate);
         let better = Best::candidate(&record).filter(|new| earlier().all(|old| new.reward_mean > old.reward_mean));
         self.best = better.or(self.best);
-        self.evaluations.push(record);
+        let reward = |record: &EvalRecord| Best::candidate(record).map_or(f64::NEG_INFINITY, |best| best.reward_mean);
+        let best = self.evaluations.drain(..).max_by(|a, b| reward(a).total_cmp(&reward(b)));
+        self.evaluations.extend(best.into_iter().chain([record]));
         better.is_some()
     }
 }
@@ -98,7 +101,7 @@ pub(super) fn write(folder: &Path, saved: &Saved, keep: usize) -> anyhow::Result
         log_bytes: *log_bytes,
     })?;
     let data = state.vectors.each_ref().map(|values| bytemuck::cast_slice::<f32, u8>(values));
-    let metadata = [("troupe_checkpoint", FORMAT.into()), ("checksum", checksum(&header, data)), ("run", header)];
+    let metadata = [("troupe_checkpoint", FORMAT.to_string()), ("checksum", checksum(&header, data)), ("run", header)];
     let [adapter, mean, mean_square] = data.map(|bytes| TensorView::new(Dtype::F32, vec![bytes.len() / 4], bytes));
     let views = TENSORS.into_iter().zip([adapter?, mean?, mean_square?]);
     let bytes =
@@ -136,16 +139,20 @@ pub(super) fn read(path: &Path) -> anyhow::Result<Saved> {
     let field = |key: &str| {
         header.metadata().as_ref().and_then(|fields| fields.get(key)).with_context(|| format!("it has no {key}"))
     };
-    let format = field("troupe_checkpoint")?;
-    if format != FORMAT {
-        bail!(InputError(format!(
-            "{} has format {format}, from a newer Troupe; this one reads {FORMAT}",
-            path.display()
-        )));
-    }
-    let [adapter, mean, mean_square] = TENSORS.map(|name| tensors.tensor(name).map(|tensor| tensor.data()));
-    let data = [adapter?, mean?, mean_square?];
-    ensure!(checksum(field("run")?, data) == *field("checksum")?, "it does not match its checksum");
+    let checked = || {
+        let [adapter, mean, mean_square] = TENSORS.map(|name| tensors.tensor(name).map(|tensor| tensor.data()));
+        let data = [adapter?, mean?, mean_square?];
+        ensure!(checksum(field("run")?, data) == *field("checksum")?, "it does not match its checksum");
+        Ok(data)
+    };
+    // The checksum does not cover the format, and so outranks it. A later format must change how it is made.
+    let data = checked().map_err(|damage| match field("troupe_checkpoint") {
+        Ok(format) if format.parse::<u32>().is_ok_and(|number| number > FORMAT) => {
+            let path = path.display();
+            InputError(format!("{path} has format {format}, from a newer Troupe; this one reads {FORMAT}")).into()
+        }
+        _ => damage,
+    })?;
     let Header { progress, updates, loss_scale, log_bytes } = serde_json::from_str(field("run")?)?;
     Ok(Saved {
         progress,
@@ -190,5 +197,7 @@ mod tests {
         assert_eq!(progress.best, None);
         assert!(progress.count_evaluation(evaluation(3, 6.0)));
         assert_eq!(progress.best, Some(Best { step: 3, reward_mean: 6.0 }));
+        assert!((4..100).all(|step| !progress.count_evaluation(evaluation(step, (step % 7) as f64))));
+        assert_eq!(progress.evaluations.len(), 2);
     }
 }

@@ -1,7 +1,7 @@
 //! Several policies on the same held-out tasks: means, lift, and how sure each is.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     fmt,
     path::Path,
 };
@@ -10,9 +10,10 @@ use serde::{Deserialize, Serialize};
 use troupe_service::Settings;
 
 use super::write_atomically;
-use crate::{fleet::Round, grpo::reward};
+use crate::{fleet::Round, grpo::reward, held_out::Sorted};
 
 const FORMAT: u32 = 1;
+pub(super) const FILE: &str = "comparison.json";
 const OVERALL: &str = "all";
 /// The fewest tasks that agree by chance less than one time in twenty: a two-sided sign test.
 const UNANIMOUS: usize = 6;
@@ -23,6 +24,9 @@ pub(crate) struct Scores {
     pub policy: String,
     /// Scenario, seed and reward.
     tasks: Vec<(String, u64, f64)>,
+    /// The scenario and seed of each task that it gave up on.
+    #[serde(default)]
+    abandoned: Vec<(String, u64)>,
 }
 
 impl Scores {
@@ -31,12 +35,122 @@ impl Scores {
             let total = reward::total(group.episodes.first()?, &settings.env.reward_weights)?;
             Some((group.task.scenario.clone(), group.task.seed, total))
         });
-        Self { policy: policy.into(), tasks: tasks.collect() }
+        let abandoned = round.groups.iter().filter(|group| group.episodes.iter().any(|episode| episode.abandoned));
+        let abandoned = abandoned.map(|group| (group.task.scenario.clone(), group.task.seed)).collect();
+        Self { policy: policy.into(), tasks: tasks.collect(), abandoned }
     }
 
-    fn within(&self, scenario: Option<&str>) -> impl Iterator<Item = ((&str, u64), f64)> {
-        let tasks = self.tasks.iter().filter(move |(own, ..)| scenario.is_none_or(|scenario| scenario == own));
-        tasks.map(|(scenario, seed, reward)| ((scenario.as_str(), *seed), *reward))
+    /// The same, with each task that it gave up on below whichever of `all` played that task worst.
+    fn beside(&self, all: &[Self]) -> Self {
+        let mut worst = HashMap::new();
+        for Self { tasks, abandoned, .. } in all {
+            let abandoned: HashSet<_> = abandoned.iter().map(|(scenario, seed)| (scenario, *seed)).collect();
+            for (scenario, seed, reward) in tasks.iter().filter(|(name, seed, _)| !abandoned.contains(&(name, *seed))) {
+                worst.entry((scenario, *seed)).and_modify(|least| *least = reward.min(*least)).or_insert(*reward);
+            }
+        }
+        let mut own: HashMap<_, _> = self.tasks.iter().map(|(name, seed, reward)| ((name, *seed), *reward)).collect();
+        for task in self.abandoned.iter().map(|(scenario, seed)| (scenario, *seed)) {
+            own.extend(worst.get(&task).map(|&worst| (task, reward::after_giving_up(own.get(&task).copied(), worst))));
+        }
+        let tasks = own.into_iter().map(|((scenario, seed), reward)| (scenario.clone(), seed, reward)).collect();
+        Self { tasks, ..self.clone() }
+    }
+
+    /// The reward on each of the tasks that count: the mean over its copies.
+    fn on(&self, sorted: &Sorted) -> Vec<Option<f64>> {
+        let own: HashMap<_, _> =
+            self.tasks.iter().map(|(scenario, seed, reward)| ((scenario, *seed), *reward)).collect();
+        let mean = |(scenario, seeds): &(String, Vec<u64>)| {
+            reward::mean(seeds.iter().filter_map(|&seed| own.get(&(scenario, seed)).copied()))
+        };
+        sorted.tasks.iter().map(mean).collect()
+    }
+
+    /// Those of the tasks that count, and what became of the others.
+    pub fn counted(&self, sorted: &Sorted) -> (Vec<f64>, Counts) {
+        let rewards: Vec<_> = self.on(sorted).into_iter().flatten().collect();
+        let counts = Counts::new(sorted, rewards.len());
+        (rewards, counts)
+    }
+}
+
+/// What became of an evaluation's tasks.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Counts {
+    /// Those that count.
+    pub tasks: usize,
+    /// Those that could not be played, or got no reward.
+    pub left_out: usize,
+    /// Those that count as one with another.
+    pub copies: usize,
+    /// Those that were trained on. They do not count, unless there are no others.
+    pub trained_on: usize,
+    pub held_out: bool,
+}
+
+impl Counts {
+    fn new(sorted: &Sorted, tasks: usize) -> Self {
+        let Sorted { copies, trained_on, held_out, .. } = *sorted;
+        Self { tasks, left_out: sorted.tasks.len() - tasks, copies, trained_on, held_out }
+    }
+
+    /// What a reward on these tasks may be called.
+    pub fn title(&self) -> &'static str {
+        if self.held_out { "Held-out reward" } else { "Reward on tasks that were trained on" }
+    }
+
+    /// Each kind of task that does not count, in words.
+    pub fn remarks(&self) -> impl Iterator<Item = String> + use<> {
+        [
+            (self.left_out, "left out, as they could not be played or got no reward"),
+            (self.copies, "copies, counted once with their originals"),
+            (if self.held_out { self.trained_on } else { 0 }, "not counted, as they were trained on"),
+        ]
+        .into_iter()
+        .filter(|(count, _)| *count > 0)
+        .map(|(count, words)| format!("{count} {words}"))
+    }
+}
+
+/// What a lift shows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Verdict {
+    Better,
+    Worse,
+    Unclear,
+    TooFew,
+    Withheld,
+}
+
+impl Verdict {
+    fn words(self) -> &'static str {
+        match self {
+            Self::Better => "better",
+            Self::Worse => "worse",
+            Self::Unclear => "no clear difference",
+            Self::TooFew => "too few tasks to tell",
+            Self::Withheld => "withheld: the tasks left out could change it",
+        }
+    }
+
+    /// Of `own` rewards over `other`, task by task. It must hold whether those that are missing were the least or
+    /// the most of `range`, since a task's failure may be the policy's doing.
+    fn new(own: &[Option<f64>], other: &[Option<f64>], [least, most]: [f64; 2]) -> Self {
+        let pairs = || own.iter().zip(other);
+        let judge = |gaps: Vec<f64>| Estimate::of(gaps).map(|lift| lift.verdict());
+        let seen: Vec<_> = pairs().filter_map(|(own, other)| Some((*own)? - (*other)?)).collect();
+        let is_bounded = seen.len() == own.len() || least < most;
+        let extremes = [(least, most), (most, least)].map(|(ours, theirs)| {
+            judge(pairs().map(|(own, other)| own.unwrap_or(ours) - other.unwrap_or(theirs)).collect())
+        });
+        judge(seen).filter(|&verdict| is_bounded && extremes == [Some(verdict); 2]).unwrap_or(Self::Withheld)
+    }
+}
+
+impl Serialize for Verdict {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(self.words())
     }
 }
 
@@ -57,14 +171,15 @@ impl Estimate {
         }
     }
 
-    /// What a lift shows. `judge` in the report's `verdict.js` has the same rule.
-    fn verdict(&self) -> &'static str {
+    /// What it shows as a lift. `judge` in the report's `standings.js` has the same rule, for older tables.
+    fn verdict(&self) -> Verdict {
         // With no spread but rounding's, the interval says nothing.
         let telling = |interval: &f64| self.tasks >= UNANIMOUS || *interval > 1e-9 * self.mean.abs();
         match self.interval.filter(telling) {
-            Some(interval) if self.mean > interval => "better",
-            Some(interval) if -self.mean > interval => "worse",
-            _ => "no clear difference",
+            Some(interval) if self.mean > interval => Verdict::Better,
+            Some(interval) if -self.mean > interval => Verdict::Worse,
+            None if self.mean != 0.0 => Verdict::TooFew,
+            _ => Verdict::Unclear,
         }
     }
 
@@ -95,6 +210,7 @@ fn student_t(degrees: usize) -> f64 {
 #[derive(Debug, Serialize)]
 struct Row {
     scenario: String,
+    left_out: usize,
     rewards: BTreeMap<String, Estimate>,
     /// The subject's reward less each other policy's, task by task.
     lift: BTreeMap<String, Estimate>,
@@ -104,59 +220,74 @@ struct Row {
 pub(crate) struct Comparison {
     format: u32,
     policies: Vec<String>,
-    /// The adapter if there is one, and otherwise the first policy.
+    /// The adapter if there is one, or else the start, or else the first policy.
     subject: String,
-    /// Tasks that count for no policy, because one could not play them.
-    left_out: usize,
+    /// A task that one policy lacks counts for none.
+    #[serde(flatten)]
+    pub counts: Counts,
+    /// Of the subject's lift over each other policy.
+    verdicts: BTreeMap<String, Verdict>,
     overall: Row,
     scenarios: Vec<Row>,
 }
 
 impl Comparison {
-    pub fn new(all: &[Scores]) -> Self {
-        let mut players = HashMap::<_, usize>::new();
-        all.iter().flat_map(|scores| scores.within(None)).for_each(|(task, _)| *players.entry(task).or_default() += 1);
-        let mut scores = all.to_vec();
-        for scores in &mut scores {
-            scores.tasks.retain(|(scenario, seed, _)| players[&(scenario.as_str(), *seed)] == all.len());
-        }
-        let subject = scores.iter().find(|scores| scores.policy == "adapter").or(scores.first());
+    pub fn new(all: &[Scores], sorted: &Sorted) -> Self {
+        let columns: Vec<_> = all.iter().map(|scores| (scores.policy.clone(), scores.beside(all).on(sorted))).collect();
+        let named = |name: &str| columns.iter().find(|(policy, _)| policy == name);
+        let (subject, own) = named("adapter").or(named("start")).or(columns.first()).cloned().unwrap_or_default();
+        let others = || columns.iter().filter(|(policy, _)| *policy != subject);
         let row = |scenario: Option<&str>| {
-            let own: HashMap<_, _> = subject.iter().flat_map(|subject| subject.within(scenario)).collect();
-            let mean = |other: &Scores| {
-                Some((other.policy.clone(), Estimate::of(other.within(scenario).map(|(_, reward)| reward).collect())?))
+            let tasks =
+                (0..sorted.tasks.len()).filter(|&task| scenario.is_none_or(|name| sorted.tasks[task].0 == name));
+            let (whole, lacking): (Vec<_>, Vec<_>) =
+                tasks.partition(|&task| columns.iter().all(|(_, rewards)| rewards[task].is_some()));
+            let over = |figure: &dyn Fn(usize) -> Option<f64>| {
+                Estimate::of(whole.iter().filter_map(|&task| figure(task)).collect())
             };
-            let lift = |other: &Scores| {
-                let gaps = other.within(scenario).filter_map(|(task, reward)| Some(own.get(&task)? - reward));
-                Some((other.policy.clone(), Estimate::of(gaps.collect())?))
-            };
+            let rewards =
+                columns.iter().filter_map(|(policy, rewards)| Some((policy.clone(), over(&|task| rewards[task])?)));
+            let lift = others().filter_map(|(policy, rewards)| {
+                Some((policy.clone(), over(&|task| Some(own[task]? - rewards[task]?))?))
+            });
             Row {
                 scenario: scenario.unwrap_or(OVERALL).into(),
-                rewards: scores.iter().filter_map(mean).collect(),
-                lift: scores.iter().filter(|&other| Some(other) != subject).filter_map(lift).collect(),
+                left_out: lacking.len(),
+                rewards: rewards.collect(),
+                lift: lift.collect(),
             }
         };
         let mut scenarios: Vec<&str> = Vec::new();
-        for (scenario, ..) in scores.iter().flat_map(|scores| &scores.tasks) {
+        for (scenario, _) in &sorted.tasks {
             scenarios.extend((!scenarios.contains(&scenario.as_str())).then_some(scenario.as_str()));
         }
+        // With 0 in it, since the survivors may all have succeeded.
+        let seen = columns.iter().flat_map(|(_, rewards)| rewards.iter().flatten());
+        let range = seen.fold([0.0, 0.0], |[least, most]: [f64; 2], &reward| [least.min(reward), most.max(reward)]);
+        let overall = row(None);
         Self {
             format: FORMAT,
-            policies: scores.iter().map(|scores| scores.policy.clone()).collect(),
-            subject: subject.map(|subject| subject.policy.clone()).unwrap_or_default(),
-            left_out: players.values().filter(|&&count| count < all.len()).count(),
-            overall: row(None),
+            policies: all.iter().map(|scores| scores.policy.clone()).collect(),
+            counts: Counts::new(sorted, sorted.tasks.len() - overall.left_out),
+            verdicts: others().map(|(policy, rewards)| (policy.clone(), Verdict::new(&own, rewards, range))).collect(),
             scenarios: scenarios.into_iter().map(|scenario| row(Some(scenario))).collect(),
+            overall,
+            subject,
         }
+    }
+
+    /// A policy's reward over all tasks, if it played.
+    pub fn reward_of(&self, policy: &str) -> Option<Estimate> {
+        self.overall.rewards.get(policy).copied()
     }
 
     /// The subject's reward less `policy`'s, over all tasks, if that policy played.
-    pub fn lift_over(&self, policy: &str) -> Option<Estimate> {
-        self.overall.lift.get(policy).copied()
+    pub fn lift_over(&self, policy: &str) -> Option<(Estimate, Verdict)> {
+        self.overall.lift.get(policy).copied().zip(self.verdicts.get(policy).copied())
     }
 
     pub fn write(&self, folder: &Path) -> anyhow::Result<()> {
-        write_atomically(&folder.join("comparison.json"), &serde_json::to_vec_pretty(self)?)
+        write_atomically(&folder.join(FILE), &serde_json::to_vec_pretty(self)?)
     }
 }
 
@@ -176,36 +307,39 @@ impl fmt::Display for Comparison {
                 .map(|policy| row.rewards.get(policy).map_or("missing".into(), Estimate::to_string));
             let lifts =
                 rivals().map(|policy| row.lift.get(policy).map_or("missing".into(), |lift| format!("{lift:+}")));
-            [row.scenario.clone(), tasks.to_string()].into_iter().chain(rewards).chain(lifts).collect::<Vec<_>>()
+            let left_out = (self.counts.left_out > 0).then(|| row.left_out.to_string());
+            [row.scenario.clone(), tasks.to_string()]
+                .into_iter()
+                .chain(left_out)
+                .chain(rewards)
+                .chain(lifts)
+                .collect::<Vec<_>>()
         };
-        let header = ["scenario".into(), "tasks".into()].into_iter().chain(self.policies.iter().cloned());
+        let header = ["scenario".into(), "tasks".into()]
+            .into_iter()
+            .chain((self.counts.left_out > 0).then(|| "left out".into()))
+            .chain(self.policies.iter().cloned());
         let header = header.chain(rivals().map(|policy| format!("lift over {policy}"))).collect();
         let overall = (self.scenarios.len() != 1).then_some(&self.overall);
         let table: Vec<Vec<String>> =
             [header].into_iter().chain(self.scenarios.iter().chain(overall).map(cells)).collect();
 
-        writeln!(formatter, "Held-out reward, with 95% intervals:")?;
+        writeln!(formatter, "{}, with 95% intervals:", self.counts.title())?;
         for line in &table {
             let width = |column: usize| table.iter().map(|line| line[column].chars().count()).max().unwrap_or(0);
             let padded: Vec<_> =
                 line.iter().enumerate().map(|(column, cell)| format!("{cell:<0$}", width(column))).collect();
             write!(formatter, "\n  {}", padded.join("   ").trim_end())?;
         }
-        if self.left_out > 0 {
-            write!(formatter, "\n\nLeft out: {} tasks that not every policy could play.", self.left_out)?;
+        let mut notes: Vec<_> = self.counts.remarks().map(|remark| format!("Tasks: {remark}.")).collect();
+        if !self.counts.held_out {
+            notes.push("Every task is a copy of a training task, so this says nothing of new ones.".into());
         }
-        for (index, (policy, lift)) in
-            self.policies.iter().filter_map(|policy| Some((policy, self.overall.lift.get(policy)?))).enumerate()
-        {
-            let verdict = lift.verdict();
-            write!(
-                formatter,
-                "{}\nLift of {} over {policy}: {lift:+} ({verdict})",
-                if index == 0 { "\n" } else { "" },
-                self.subject
-            )?;
-        }
-        Ok(())
+        notes.extend(self.policies.iter().filter_map(|policy| {
+            let (lift, verdict) = self.lift_over(policy)?;
+            Some(format!("Lift of {} over {policy}: {lift:+} ({})", self.subject, verdict.words()))
+        }));
+        if notes.is_empty() { Ok(()) } else { write!(formatter, "\n\n{}", notes.join("\n")) }
     }
 }
 
@@ -220,29 +354,48 @@ mod tests {
         }
     }
 
-    #[test]
-    fn lift_is_paired_by_task_and_leaves_out_what_one_side_lacks() {
-        let scores = |policy: &str, tasks: &[(&str, u64, f64)]| Scores {
+    /// Task `n` of scenario "a" has the `n`th reward of each policy.
+    fn compare(base: &[Option<f64>], adapter: &[Option<f64>]) -> Comparison {
+        let scores = |policy: &str, rewards: &[Option<f64>]| Scores {
             policy: policy.into(),
-            tasks: tasks.iter().map(|&(scenario, seed, reward)| (scenario.into(), seed, reward)).collect(),
+            abandoned: Vec::new(),
+            tasks: rewards.iter().zip(0..).filter_map(|(reward, seed)| Some(("a".into(), seed, (*reward)?))).collect(),
         };
-        let comparison = Comparison::new(&[
-            scores("base", &[("a", 0, 0.0), ("b", 0, 10.0), ("a", 1, 20.0), ("a", 2, 99.0)]),
-            scores("adapter", &[("a", 1, 21.0), ("a", 0, 1.0), ("b", 0, 11.0)]),
-        ]);
+        let tasks = (0..base.len() as u64).map(|seed| ("a".into(), vec![seed])).collect();
+        Comparison::new(
+            &[scores("base", base), scores("adapter", adapter)],
+            &Sorted { tasks, held_out: true, ..Sorted::default() },
+        )
+    }
+
+    #[test]
+    fn lift_is_paired_by_task_and_leaves_out_what_either_side_lacks() {
+        let comparison = compare(
+            &[Some(0.0), Some(10.0), Some(20.0), Some(99.0), None],
+            &[Some(1.0), Some(11.0), Some(21.0), None, None],
+        );
         assert_eq!(comparison.overall.lift["base"], Estimate { mean: 1.0, interval: Some(0.0), tasks: 3 });
-        assert_eq!((comparison.overall.rewards["base"].mean, comparison.left_out), (10.0, 1));
+        assert_eq!((comparison.overall.rewards["base"].mean, comparison.counts.left_out), (10.0, 2));
         let text = comparison.to_string();
         assert!(
-            text.contains("11.000 ± 24.843")
-                && text.ends_with("adapter over base: +1.000 ± 0.000 (no clear difference)"),
+            text.contains("11.000 ± 24.843") && text.contains("2 left out") && text.contains("(withheld"),
             "{text}"
         );
-        let verdict = |mean, interval, tasks| Estimate { mean, interval: Some(interval), tasks }.verdict();
+    }
+
+    #[test]
+    fn a_verdict_is_given_only_if_the_tasks_left_out_cannot_change_it() {
+        let verdict = |wins, ties, lost| {
+            let runs = |rewards: [Option<f64>; 3]| {
+                [vec![rewards[0]; wins], vec![rewards[1]; ties], vec![rewards[2]; lost]].concat()
+            };
+            compare(&runs([Some(0.0), Some(0.0), None]), &runs([Some(1.0), Some(0.0), None])).verdicts["base"]
+        };
+        use Verdict::*;
+        assert_eq!([verdict(20, 20, 0), verdict(20, 20, 2), verdict(20, 20, 15)], [Better, Better, Withheld]);
         assert_eq!(
-            [verdict(-1.0, 1e-16, 5), verdict(-1.0, 0.0, 6), verdict(1.0, 0.5, 3)],
-            ["no clear difference", "worse", "better"]
+            [verdict(0, 40, 0), verdict(0, 40, 10), verdict(5, 0, 0), verdict(6, 0, 0)],
+            [Unclear, Withheld, TooFew, Better]
         );
-        assert_eq!(comparison.scenarios[1].rewards["base"], Estimate { mean: 10.0, interval: None, tasks: 1 });
     }
 }

@@ -1,7 +1,7 @@
 //! The run directory. One learner owns it at a time, and never overwrites another run's work.
 
 use std::{
-    fs::{File, TryLockError},
+    fs::{self, File, TryLockError},
     io::{self, ErrorKind, Write},
     path::{Path, PathBuf},
     time::Instant,
@@ -16,7 +16,8 @@ use troupe_service::{InputError, Settings};
 use super::{
     Bucket, EvalRecord, Identity, Progress, Saved, Setback, StepRecord,
     bucket::{Mirror, Snapshot, Stage},
-    checkpoint, json_lines, make_folder, manifest, sync, transcript, write_atomically, write_folder,
+    checkpoint, comparison, json_lines, make_folder, manifest, remove, sync, transcript, write_atomically,
+    write_folder,
 };
 use crate::{fleet::Round, grpo::StepReport, trainee::Trainee};
 
@@ -121,17 +122,27 @@ impl RunDirectory {
     /// Takes `trainee` to `saved`, and makes up for whatever the last learner had no time to write or upload.
     pub fn resume(&mut self, saved: &Saved, trainee: &mut dyn Trainee) -> anyhow::Result<()> {
         let folder = self.path.join(BEST);
-        if let Some(best) = saved.progress.best.filter(|best| !best.is_in(&folder)) {
+        if let Some(best) = saved.progress.best {
             match checkpoint::read(&self.checkpoint_path(best.step)) {
                 Ok(Saved { state, .. }) => {
                     trainee.restore(&state)?;
-                    best.write(&folder, &trainee.files()?)?;
+                    let files = trainee.files()?;
+                    if !best.is_whole_in(&folder, &files) {
+                        best.write(&folder, &files)?;
+                    }
                 }
+                Err(_) if best.is_in(&folder) => {}
                 Err(error) => warn!("the best version, of step {}, cannot be read: {error:#}", best.step),
             }
         }
         trainee.restore(&saved.state)?;
         self.upload(Stage::Running)
+    }
+
+    /// Takes away the verdict on a run that is to be trained further. That alone is worth no checkpoint.
+    pub fn withdraw_verdict(&mut self, progress: &mut Progress) -> anyhow::Result<()> {
+        [&mut self.saved.0, progress].into_iter().for_each(|progress| progress.diagnoses.withdraw_verdict());
+        remove(&self.path.join(comparison::FILE))
     }
 
     pub fn path(&self) -> &Path {
@@ -249,14 +260,15 @@ impl RunDirectory {
     }
 }
 
-/// Opens a log for appending, without whatever it has beyond `bytes`. If it has less, so then has `bytes`.
+/// Opens a log for appending, without whatever it has beyond `bytes`. If it has less, it keeps its whole lines, and
+/// `bytes` becomes their length.
 fn open_log(path: &Path, bytes: &mut u64) -> anyhow::Result<File> {
     let mut open = || -> io::Result<File> {
         let file = File::options().create(true).append(true).open(path)?;
         let length = file.metadata()?.len();
         if length < *bytes {
             warn!("{} is shorter than it was at the checkpoint, so it will have a gap", path.display());
-            *bytes = length;
+            *bytes = fs::read(path)?.iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end as u64 + 1);
         }
         file.set_len(*bytes)?;
         Ok(file)

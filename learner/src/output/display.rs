@@ -14,7 +14,7 @@ use troupe_service::{
     terminal::{self, Meter, Reading},
 };
 
-use super::{Comparison, EvalRecord, Progress, StepRecord, comparison::Estimate, directory::BEST, pace::Pace};
+use super::{Comparison, Counts, EvalRecord, Progress, StepRecord, comparison::Estimate, directory::BEST, pace::Pace};
 use crate::fleet::{Fleet, RoundId};
 
 pub(crate) struct Display {
@@ -68,7 +68,7 @@ impl Display {
 
     pub fn evaluation(&self, record: &EvalRecord) {
         self.advance(|pace| pace.count_evaluation(record.seconds));
-        let line = format!("held-out reward at step {}: {}", record.step, score(record));
+        let line = format!("{} at step {}: {}", title(record).to_lowercase(), record.step, score(record));
         if terminal::is_json() {
             info!(step = record.step, held_out_reward = record.outcomes.reward_mean, "{line}");
         } else {
@@ -124,17 +124,20 @@ impl Display {
         }
     }
 
-    /// Prints the result on standard output, or logs it if the log is JSON.
+    /// Prints the result on standard output, or logs it if the log is JSON. `is_news` unless the run had finished before.
     pub fn summarize(
         &self,
         progress: &Progress,
+        is_news: bool,
         remarks: Vec<String>,
         comparison: Option<&Comparison>,
         directory: &Path,
     ) {
         let Progress { step, wall_seconds, groups, uniform_groups, failed_groups, evaluations, .. } = progress;
+        let opening =
+            if is_news { "Trained" } else { "This run had already finished, so this command trained nothing. It took" };
         let mut lines = vec![format!(
-            "Trained {step} steps in {wall_seconds:.0} s, on {groups} groups, of which {uniform_groups} were uniform."
+            "{opening} {step} steps in {wall_seconds:.0} s, on {groups} groups, of which {uniform_groups} were uniform."
         )];
         if uniform_groups == groups {
             lines.push("No group had rewards that differed, so the rewards taught the model nothing.".into());
@@ -143,17 +146,21 @@ impl Display {
             lines
                 .push(format!("{failed_groups} more could not be played, and were not scored; ledger.jsonl says why."));
         }
-        if let [first, .., last] = &evaluations[..] {
-            let before = if first.step == 0 { "before".into() } else { format!("at step {}", first.step) };
-            lines.push(format!("Held-out reward {before}: {}", score(first)));
-            lines.push(format!("Held-out reward after:  {}", score(last)));
+        if let Some(comparison) = comparison {
+            // From the table, so that both are of the same tasks.
+            let before = comparison.reward_of("start").or(comparison.reward_of("base"));
+            for (when, reward) in [("before:", before), ("after: ", comparison.reward_of("adapter"))] {
+                let title = comparison.counts.title();
+                lines.extend(reward.map(|reward| format!("{title} {when} {reward} on {} tasks", reward.tasks)));
+            }
         }
         lines.extend(remarks);
         lines.push(format!("Adapter: {}", directory.join("adapter").display()));
         if let Some(best) = progress.best.filter(|best| best.step != *step) {
             let folder = directory.join(BEST);
             let place = if best.is_in(&folder) { format!(", in {}", folder.display()) } else { String::new() };
-            lines.push(format!("Best held-out reward: {:.3} at step {}{place}", best.reward_mean, best.step));
+            let title = evaluations.last().map_or("reward", title).to_lowercase();
+            lines.push(format!("Best {title}: {:.3} at step {}{place}", best.reward_mean, best.step));
         }
         if !progress.diagnoses.found().is_empty() {
             lines.push("\nDiagnoses:".into());
@@ -193,10 +200,14 @@ fn number(value: Option<f64>) -> String {
     value.map_or("missing".into(), |value| format!("{value:.3}"))
 }
 
-fn score(EvalRecord { outcomes, tasks_failed, .. }: &EvalRecord) -> String {
-    let estimate = outcomes
-        .reward_mean
-        .map(|mean| Estimate::from_moments(mean, outcomes.reward_std, outcomes.episodes).to_string());
-    let failed = (*tasks_failed > 0).then(|| format!(", without {tasks_failed} that could not be played"));
-    format!("{} on {} tasks{}", estimate.as_deref().unwrap_or("missing"), outcomes.episodes, failed.unwrap_or_default())
+fn title(record: &EvalRecord) -> &'static str {
+    record.counts.as_ref().map_or("Reward", Counts::title)
+}
+
+fn score(EvalRecord { outcomes, counts, .. }: &EvalRecord) -> String {
+    let tasks = counts.map_or(outcomes.episodes, |counts| counts.tasks);
+    let estimate =
+        outcomes.reward_mean.map(|mean| Estimate::from_moments(mean, outcomes.reward_std, tasks).to_string());
+    let remarks: String = counts.iter().flat_map(Counts::remarks).map(|remark| format!("; {remark}")).collect();
+    format!("{} on {tasks} tasks{remarks}", estimate.as_deref().unwrap_or("missing"))
 }

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, bail};
 use troupe_service::{InputError, Settings};
 
-use super::{EvalRecord, json_lines, manifest::MANIFEST, transcript};
+use super::{EvalRecord, comparison, json_lines, manifest::MANIFEST, remove, transcript};
 use crate::fleet::Round;
 
 pub(crate) struct EvalDirectory {
@@ -24,6 +24,7 @@ impl EvalDirectory {
         if path.join(MANIFEST).exists() {
             bail!(refuse(&"it holds a training run, whose logs would be overwritten; choose a folder inside it"));
         }
+        remove(&path.join(comparison::FILE)).map_err(|error| refuse(&error))?;
         let episodes = path.join("episodes");
         let log = fs::create_dir_all(&episodes).and_then(|()| File::create(path.join("eval.jsonl")));
         Ok(Self { episodes, log: log.map_err(|error| refuse(&error))? })

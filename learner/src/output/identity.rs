@@ -49,20 +49,26 @@ const OPTIONAL: [&str; 6] = [
     INITIAL_ADAPTER,
 ];
 const INITIAL_ADAPTER: &str = "the adapter of lora.init";
+const ENVIRONMENT: &str = "the environment's data or options";
+const CONTEXT: &str = "sampling.max_context";
+/// Whether the run file set the context limit. A run without this part settled none, and could not always hold it.
+const CONTEXT_GIVEN: &str = "context given";
 
 /// By the name that a user knows each part by.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Identity(BTreeMap<String, Value>);
 
 impl Identity {
+    /// Until the context is settled, `settings` have that of the run file.
     pub fn new(settings: &Settings, base: Option<&BaseModel>, environment: &Description) -> Self {
-        let mut parts = BTreeMap::new();
+        let mut parts = BTreeMap::from([(CONTEXT_GIVEN.into(), json!(settings.sampling.max_context.is_some()))]);
         flatten("", json!(settings), &mut parts);
         let defaults = defaults();
         parts.retain(|name, value| !OPTIONAL.contains(&name.as_str()) || defaults.get(name) != Some(value));
-        parts.insert("the environment's data or options".into(), json!(environment.fingerprint));
+        parts.insert(ENVIRONMENT.into(), json!(environment.fingerprint));
         if let Some(base) = base {
-            let template = blake3::hash(base.chat.format().template.as_bytes()).to_string();
+            let template = troupe_chat::template_without_tools(&base.chat.format().template);
+            let template = blake3::hash(template.as_bytes()).to_string();
             let hashes =
                 [("weights", &base.fingerprint), ("tokenizer", &base.tokenizer.hash), ("chat template", &template)];
             parts.extend(hashes.map(|(name, hash)| (format!("the model's {name}"), json!(hash))));
@@ -71,10 +77,36 @@ impl Identity {
         Self(parts)
     }
 
+    /// The same run, once its context is settled.
+    pub fn with_context(mut self, context: Option<u32>) -> Self {
+        self.0.insert(CONTEXT.into(), json!(context));
+        self
+    }
+
+    /// The context that a stored run goes on with, on a machine where one of `fits` tokens does.
+    pub fn context(&self, fits: u32) -> Option<u32> {
+        let stored = u32::try_from(self.0.get(CONTEXT)?.as_u64()?).ok()?;
+        Some(if self.is_settled() { stored } else { stored.min(fits) })
+    }
+
+    /// Whether a stored run's file set its context, which is otherwise at most the model's `limit`.
+    pub fn gave_context(&self, limit: Option<u32>) -> bool {
+        self.0.get(CONTEXT_GIVEN).and_then(Value::as_bool).unwrap_or_else(|| self.context(u32::MAX) != limit)
+    }
+
+    /// Whether a stored run settled its context. Only such a run had a fingerprint that covers all of a reward's code.
+    pub fn is_settled(&self) -> bool {
+        self.0.contains_key(CONTEXT_GIVEN)
+    }
+
+    pub fn has_fingerprint_of(&self, stored: &Self) -> bool {
+        self.0.get(ENVIRONMENT) == stored.0.get(ENVIRONMENT)
+    }
+
     /// Says how this differs from what a directory holds, if it does.
     /// A setting that is newer than the directory has nothing to differ from.
     pub fn difference(&self, stored: &Self) -> Option<String> {
-        let defaults = defaults();
+        let (defaults, settled) = (defaults(), stored.is_settled());
         let [ours, stored] = [self, stored].map(|Self(parts)| {
             let omitted = OPTIONAL.map(|name| (name, defaults.get(name).unwrap_or(&Value::Null)));
             omitted
@@ -82,7 +114,13 @@ impl Identity {
                 .chain(parts.iter().map(|(name, value)| (name.as_str(), value)))
                 .collect::<BTreeMap<_, _>>()
         });
+        // Fingerprints that were made in different ways, as their labels say, tell nothing of each other.
+        let label = |fingerprint: &Value| Some(fingerprint.as_str()?.split_once(':')?.0.to_owned());
         let changed = |(name, old): (&str, &Value)| match ours.get(name).filter(|new| **new != old)? {
+            _ if name == CONTEXT_GIVEN => None,
+            new if name == CONTEXT && (new.is_null() || !settled && new.as_u64() < old.as_u64()) => None,
+            new if name == ENVIRONMENT && !settled && label(new) != label(old) => None,
+            _ if name == ENVIRONMENT => Some(format!("{name} changed, or the code of its rewards")),
             _ if name.starts_with("the ") => Some(format!("{name} changed")),
             new => Some(format!("{name} was {old} and is now {new}")),
         };
@@ -90,7 +128,7 @@ impl Identity {
         (!changes.is_empty()).then(|| changes.join("; "))
     }
 
-    /// The same command finds its run again, and another command never meets it.
+    /// A name that another command never gets.
     pub fn default_folder(&self, run_file: &Path, settings: &Settings) -> PathBuf {
         let whole = json!([self, settings.train.steps, settings.train.max_staleness, settings.eval]).to_string();
         let run_file = std::path::absolute(run_file).unwrap_or_else(|_| run_file.into());

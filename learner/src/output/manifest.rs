@@ -41,6 +41,20 @@ pub(super) fn parse<T: for<'a> Deserialize<'a>>(name: &str, bytes: &[u8], format
     serde_json::from_value(fields).with_context(damaged)
 }
 
+impl Identity {
+    /// That of the run in `path`, if there is one that can be read.
+    pub fn stored_in(path: &Path) -> Option<Self> {
+        parse::<Manifest>(MANIFEST, &fs::read(path.join(MANIFEST)).ok()?, FORMAT).ok().map(|manifest| manifest.identity)
+    }
+}
+
+/// A run that failed before its first step has nothing to lose.
+pub(crate) fn has_steps(path: &Path) -> bool {
+    let [metrics, ..] = LOGS;
+    fs::metadata(path.join(metrics)).is_ok_and(|log| log.len() > 0)
+        || fs::read_dir(path.join(CHECKPOINTS)).is_ok_and(|mut files| files.next().is_some())
+}
+
 /// Says why this run may not write in `path`, if it may not.
 pub(super) fn check_owner(path: &Path, identity: &Identity) -> anyhow::Result<()> {
     let manifest: Manifest = match fs::read(path.join(MANIFEST)) {
@@ -49,12 +63,8 @@ pub(super) fn check_owner(path: &Path, identity: &Identity) -> anyhow::Result<()
         }
         bytes => parse(MANIFEST, &bytes?, FORMAT)?,
     };
-    // A run that failed before its first step has nothing to lose.
-    let [metrics, ..] = LOGS;
-    let has_steps = fs::metadata(path.join(metrics)).is_ok_and(|log| log.len() > 0)
-        || fs::read_dir(path.join(CHECKPOINTS)).is_ok_and(|mut files| files.next().is_some());
     match identity.difference(&manifest.identity) {
-        Some(difference) if has_steps => bail!("it holds another run: {difference}"),
+        Some(difference) if has_steps(path) => bail!("it holds another run: {difference}"),
         _ => Ok(()),
     }
 }

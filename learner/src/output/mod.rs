@@ -26,15 +26,15 @@ use anyhow::Context;
 pub(crate) use self::{
     bucket::Bucket,
     checkpoint::{Progress, Saved},
-    comparison::{Comparison, Estimate, Scores},
+    comparison::{Comparison, Counts, Estimate, Scores, Verdict},
     directory::{EPISODES, LOGS, RunDirectory, SETTINGS},
     display::{Display, print, watch_evaluation},
     eval_directory::EvalDirectory,
     identity::Identity,
     loggers::Loggers,
-    manifest::MANIFEST,
+    manifest::{MANIFEST, has_steps},
     records::{EvalRecord, StepRecord, Supply, Timing},
-    transcript::{file_name as transcript_name, readable},
+    transcript::{file_name as transcript_name, newest as newest_transcripts, readable},
 };
 
 /// The extension of a file that is still being written.

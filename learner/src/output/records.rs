@@ -9,9 +9,11 @@ use serde::{Deserialize, Serialize};
 use troupe_proto::Episode;
 use troupe_service::Settings;
 
+use super::{Counts, Scores};
 use crate::{
     fleet::{Fate, Round, Syncs},
     grpo::{StepReport, reward},
+    held_out::Sorted,
 };
 
 /// What a round's episodes did. A mean over nothing is `null`, never 0.
@@ -237,17 +239,24 @@ pub(crate) struct EvalRecord {
     pub outcomes: Outcomes,
     /// Tasks that could not be played, and count in no mean.
     pub tasks_failed: usize,
+    /// `reward_mean` and `reward_std` are over the tasks that count.
+    #[serde(flatten)]
+    pub counts: Option<Counts>,
     pub seconds: f64,
     /// When it ended, in seconds since 1970.
     pub unix_time: Option<f64>,
 }
 
 impl EvalRecord {
-    pub fn new(round: &Round, policy: &str, settings: &Settings, taken: Duration) -> Self {
+    pub fn new(round: &Round, policy: &str, sorted: &Sorted, settings: &Settings, taken: Duration) -> Self {
+        let (rewards, counts) = Scores::new(policy, round, settings).counted(sorted);
+        let (reward_mean, reward_std) =
+            (reward::mean(rewards.iter().copied()), reward::deviation(rewards.iter().copied()));
         Self {
             step: round.id.step,
             policy: policy.into(),
-            outcomes: Outcomes::new(round, settings),
+            outcomes: Outcomes { reward_mean, reward_std, ..Outcomes::new(round, settings) },
+            counts: Some(counts),
             tasks_failed: round.failed(),
             seconds: taken.as_secs_f64(),
             unix_time: Some(unix_time()),

@@ -12,6 +12,7 @@ use super::{json_lines, names_in, remove};
 use crate::{
     fleet::{Fate, Played, Round},
     grpo::{StepReport, reward},
+    held_out,
 };
 
 /// Each group with its index among those that filled the round's slots, if it is one of them.
@@ -94,7 +95,7 @@ impl Results {
 
 /// A line for each group. `report` is the step's, or `None` for an evaluation.
 pub(super) fn ledger(round: &Round, report: Option<&StepReport>, settings: &Settings) -> impl Iterator<Item = Value> {
-    indexed(round).map(move |(group, index)| {
+    indexed(round).zip(held_out::looks(round)).map(move |((group, index), look)| {
         let (fate, reason) = match (&group.fate, report.zip(index)) {
             (Fate::Failed(reason), _) => ("failed", Some(reason.as_str())),
             (Fate::Refilled, _) => ("refilled", Some("its rewards were all equal")),
@@ -107,7 +108,7 @@ pub(super) fn ledger(round: &Round, report: Option<&StepReport>, settings: &Sett
         let advantages = report.zip(index).map(|(report, index)| &report.advantages[index][..]);
         json!({
             "step": round.id.step, "group": group.id.to_string(), "task": task(group), "version": group.version,
-            "fate": fate, "reason": reason, "attempts_failed": group.failures,
+            "fate": fate, "reason": reason, "attempts_failed": group.failures, "look": look,
             "episodes": Results::new(group, advantages, settings),
         })
     })
@@ -154,20 +155,25 @@ pub(super) fn write(
     let messages = |messages: &[Message]| -> Value {
         messages.iter().map(|m| json!({"role": m.role, "content": m.content})).collect()
     };
-    let turn = |turn: &Turn, advantage: Option<f64>| {
+    let turn = |turn: &Turn, has_tools: bool, advantage: Option<f64>| {
         let reply = turn.reply.clone().unwrap_or_default();
-        json!({
+        let mut line = json!({
             "reply": reply.as_written(), "answer": (!reply.whole.is_empty()).then_some(&reply.text),
              "cut_off": reply.cut_off, "malformed": turn.malformed, "tokens": turn.log_probs.len(),
             "reward": (!turn.rewards.is_empty()).then(|| reward::of_turn(turn, &settings.env.reward_weights)),
             "rewards": turn.rewards, "advantage": advantage, "observation": messages(&turn.observation),
-        })
+        });
+        if has_tools {
+            let calls = reply.tool_calls.iter().map(|call| json!({"name": call.name, "arguments": call.arguments}));
+            (line["tool_calls"], line["tool_call_error"]) = (calls.collect(), json!(reply.tool_call_error));
+        }
+        line
     };
     let lines = indexed(round).flat_map(|(group, index)| {
         group.episodes.iter().enumerate().map(move |(place, episode)| {
             let advantage = report.zip(index).map(|(report, index)| report.advantages[index][place]);
             let own = report.and_then(|report| Some(&report.turn_advantages.as_ref()?[index?][place]));
-            let turns = episode.turns.iter().enumerate().map(|(at, it)| turn(it, own.map(|own| own[at]).or(advantage)));
+            let turns = episode.turns.iter().enumerate().map(|(at, it)| turn(it, episode.has_tools, own.map(|own| own[at]).or(advantage)));
             json!({
                 "step": round.id.step, "group": group.id.to_string(), "episode": place, "task": task(group),
                 "version": group.version,
@@ -188,6 +194,13 @@ pub(super) fn step_of(name: &str) -> Option<u64> {
         ("train" | "eval", number) => number.parse().ok(),
         _ => None,
     }
+}
+
+/// The last few of the training transcripts among `names`.
+pub(crate) fn newest(mut names: Vec<String>) -> Vec<String> {
+    names.retain(|name| name.starts_with("train") && step_of(name).is_some());
+    names.sort_by_key(|name| std::cmp::Reverse(step_of(name)));
+    names.into_iter().take(4).collect()
 }
 
 /// Deletes the transcripts of steps after `step`, which a resume plays again.

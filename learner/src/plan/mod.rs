@@ -33,6 +33,9 @@ const MOST_TOKENS: [usize; 2] = [4096, 16_384];
 /// NF4 is expanded once only if the KV cache then holds this many tokens.
 const AMPLE_KV_TOKENS: usize = 32_768;
 
+/// The blocks of a KV cache that the engine and its backend keep spare.
+const SPARE_TOKENS: usize = 3 * BLOCK_TOKENS;
+
 /// What a plan needs to know of a GPU.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Capacity {
@@ -78,6 +81,8 @@ pub(crate) struct Plan<'a> {
     /// A GPU's.
     memory: Option<usize>,
     guest: Guest,
+    /// The run's context, once it is settled.
+    context: usize,
 }
 
 impl<'a> Plan<'a> {
@@ -104,7 +109,7 @@ impl<'a> Plan<'a> {
         };
         let supported =
             gpu.is_some_and(|gpu| Program::supports(gpu.capability, &config.architecture, footprint.precision).is_ok());
-        let open = Self { settings, layout, footprint, memory: gpu.map(|gpu| gpu.memory), guest };
+        let open = Self { settings, layout, footprint, memory: gpu.map(|gpu| gpu.memory), guest, context: 0 };
         let trains = supported && settings.train.backend == TrainBackend::Auto;
         let [dense, plan] = [false, footprint.quantized].map(|quantized| open.taking(quantized, trains, supported));
         // Plain sampling would dequantize the whole model for every token, and the kernels are faster on dense weights.
@@ -121,6 +126,25 @@ impl<'a> Plan<'a> {
         Self { footprint: Footprint { budget, ..plan.footprint }, ..plan }
     }
 
+    /// The plan whose KV cache holds an episode of `context` tokens, unless the user has set its size.
+    pub fn holding(self, context: usize) -> Self {
+        Self { context, ..self }
+    }
+
+    /// The longest episode that the model, the KV cache and a GPU's learner all hold. `remote` actors count too, with
+    /// the cache that they have by default.
+    pub fn longest_context(&self, remote: bool) -> usize {
+        let away = Self { guest: Guest::Nobody, ..*self };
+        let cached = if remote { self.kv_tokens().min(away.kv_tokens()) } else { self.kv_tokens() };
+        let trained = self.longest().map_or(usize::MAX, |tokens| tokens.max(self.episode()));
+        cached.saturating_sub(SPARE_TOKENS).min(trained).min(self.footprint.architecture.max_positions)
+    }
+
+    /// The KV cache that an episode of `tokens` needs.
+    pub fn kv_cache_for(&self, tokens: usize) -> usize {
+        (tokens + SPARE_TOKENS) * self.kv_bytes_per_token()
+    }
+
     /// How large the learner's micro-batches may be.
     pub fn limits(&self) -> Limits {
         let (tokens, stretches) =
@@ -133,21 +157,19 @@ impl<'a> Plan<'a> {
     /// the user has set, if that then fits, but not to an episode that is only assumed.
     pub fn kv_cache(&self) -> usize {
         let Settings { actor, train, sampling, .. } = self.settings;
-        let Some(free) = self.free().filter(|_| actor.kv_cache_mib.is_none()) else {
-            return (actor.kv_cache_mib.unwrap_or(settings::CPU_KV_CACHE_MIB) as usize) << 20;
+        let floor = self.kv_cache_for(self.context);
+        let free = match (actor.kv_cache_mib, self.free().filter(|_| self.guest != Guest::Nobody)) {
+            (Some(given), _) => return (given as usize) << 20,
+            (None, None) => return floor.max((settings::CPU_KV_CACHE_MIB as usize) << 20),
+            (None, Some(free)) => free,
         };
         let budget = train.micro_batch_tokens.unwrap_or(STEP);
         let tokens = budget.max(sampling.max_context.unwrap_or(0) as usize);
         let needed =
             Footprint { budget, ..self.footprint }.activations(tokens, train.activation_checkpointing != Switch::Off);
-        let least = self.least_kv_cache();
+        let least = self.kv_cache_for(self.episode());
         let left = free.checked_sub(needed).filter(|&left| left >= least).unwrap_or(free);
-        left.min(free / 3).clamp(least, MAX_SEQUENCES * least)
-    }
-
-    /// One episode's, and the blocks that the engine keeps spare.
-    fn least_kv_cache(&self) -> usize {
-        (self.episode() + 3 * BLOCK_TOKENS) * self.kv_bytes_per_token()
+        left.min(free / 3).clamp(least, MAX_SEQUENCES * least).max(floor)
     }
 
     /// How a GPU is used, for people.
@@ -290,13 +312,6 @@ impl<'a> Plan<'a> {
             warnings.push(
                 "Gemma's activations may overflow float16. If they do, set model.precision = \"float32\".".into(),
             );
-        }
-        // The engine keeps two blocks spare.
-        if self.guest != Guest::Nobody && self.kv_tokens() < self.episode() + 2 * BLOCK_TOKENS {
-            let (held, episode) = (self.kv_tokens(), self.episode());
-            warnings.push(format!(
-                "The KV cache holds {held} tokens, too few for an episode of {episode}. Raise actor.kv_cache_mib."
-            ));
         }
         warnings
     }

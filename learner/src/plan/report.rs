@@ -63,6 +63,7 @@ pub fn print(run: &RunFile, options: &Options, gpu: Gpu) -> anyhow::Result<()> {
     let capacity = gpu.as_ref().map(|gpu| Capacity { memory: gpu.mebibytes << 20, capability: gpu.capability });
     let settings = options.with_staleness(run.settings.clone(), guest);
     let plan = Plan::new(&settings, (&config, &start.layout), capacity, guest);
+    let plan = plan.holding(settings.sampling.max_context.unwrap_or(0) as usize);
 
     let weights = match (plan.footprint.quantized, config.nf4 || run.settings.model.quantization != Quantization::None)
     {
@@ -72,7 +73,7 @@ pub fn print(run: &RunFile, options: &Options, gpu: Gpu) -> anyhow::Result<()> {
     };
     let device = gpu.as_ref().map_or("the CPU", |gpu| gpu.name);
     let mut text = format!("{} on {device}: {weights}computed in {}\n\n", found.name, plan.footprint.precision.name());
-    describe_memory(&plan, &mut text)?;
+    describe_memory(&plan, options.bind.is_some(), &mut text)?;
     if let Some(gpu) = gpu {
         describe_feeding(&plan, &gpu, &mut text)?;
     }
@@ -80,7 +81,7 @@ pub fn print(run: &RunFile, options: &Options, gpu: Gpu) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn describe_memory(plan: &Plan, text: &mut String) -> std::fmt::Result {
+fn describe_memory(plan: &Plan, remote: bool, text: &mut String) -> std::fmt::Result {
     let gibibytes = |bytes: usize| bytes as f64 / f64::from(1 << 30);
     let (tokens, episode) = (plan.tokens(), plan.episode());
     for (name, bytes) in plan.parts(tokens).into_iter().chain([("Total", plan.total(tokens))]) {
@@ -100,9 +101,12 @@ fn describe_memory(plan: &Plan, text: &mut String) -> std::fmt::Result {
     plan.summary().iter().try_for_each(|summary| writeln!(text, "As set, {summary}."))?;
     if plan.settings.sampling.max_context.is_none() {
         writeln!(text, "sampling.max_context is not set, so this assumes episodes of up to {episode} tokens.")?;
+        writeln!(text, "A new run would limit them to {}.", plan.longest_context(remote))?;
+    } else if plan.kv_cache() < plan.kv_cache_for(episode) {
+        writeln!(text, "The KV cache is too small for an episode of {episode} tokens. Raise actor.kv_cache_mib.")?;
     }
     plan.warnings().iter().try_for_each(|warning| writeln!(text, "{warning}"))?;
-    let lower_cache = if plan.kv_cache() > plan.least_kv_cache() { ", or lower actor.kv_cache_mib" } else { "" };
+    let lower_cache = if plan.kv_cache() > plan.kv_cache_for(episode) { ", or lower actor.kv_cache_mib" } else { "" };
     match (plan.fits(tokens), plan.budget()) {
         (None, _) => Ok(()),
         (Some(true), budget) => writeln!(

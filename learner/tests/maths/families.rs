@@ -238,7 +238,7 @@ fn transformers_4_describes_the_same_models() {
 fn a_model_merged_in_shards_computes_what_the_adapter_did() {
     let (family, folder) = (Family::read("gemma3-multimodal"), tempfile::tempdir().unwrap());
     let Family { checkpoint, layout, adapter: values, .. } = &family;
-    Merge { checkpoint, layout, values, precision: Some(Precision::F32) }.write(folder.path(), 50_000).unwrap();
+    Merge { checkpoint, layout, values, precision: Precision::F32 }.write(folder.path(), 50_000).unwrap();
     assert!(fs::read_dir(folder.path()).unwrap().count() > 4);
     let merged = Transformer::load(&Checkpoint::open(folder.path()).unwrap(), device()).unwrap();
     let logits = merged.logits(&PrefixTree::new(&[&family.ids]), None).slice(0, 0, None, STRIDE as i64);

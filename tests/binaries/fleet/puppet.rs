@@ -24,7 +24,8 @@ impl Puppet {
         let mut learner = LearnerClient::new(net::endpoint(url).unwrap().connect_lazy());
         let run = learner.describe_run(DescribeRunRequest { protocol: PROTOCOL }).await?.into_inner();
         let release = env!("CARGO_PKG_VERSION").into();
-        let hello = Hello { name: name.into(), capacity, incarnation: run.incarnation, release, reports };
+        let hello =
+            Hello { name: name.into(), capacity, incarnation: run.incarnation, release, reports, max_context: None };
         let (outbox, outgoing) = mpsc::channel(capacity as usize);
         outbox.try_send(ActorMessage { message: Some(actor_message::Message::Hello(hello)) }).unwrap();
         let inbox = learner.work(ReceiverStream::new(outgoing)).await?.into_inner();

@@ -6,12 +6,15 @@ use serde_json::{Map, Value, json};
 use super::failure;
 use crate::{
     ChatError, Tool,
-    calls::{CLOSE_CALL, CLOSE_THOUGHT, OPEN_CALL, Syntax},
+    calls::{CLOSE_CALL, OPEN_CALL, OPEN_FUNCTION, OPEN_PARAMETER, Syntax, takes_text},
     dialect::Dialect,
     vocabulary::Vocabulary,
 };
 
-/// What a whole reply must look like. JSON has `", "` and `": "` as separators, and no other space.
+/// Compiling takes time that grows faster than an object's properties do, and fails in the end.
+const MAX_PROPERTIES: usize = 500;
+
+/// What a reply's answer must look like. JSON has `", "` and `": "` as separators, and no other space.
 #[derive(Clone, Copy, Debug)]
 pub enum Form<'a> {
     /// JSON that is valid under this schema.
@@ -32,7 +35,7 @@ impl Form<'_> {
             Self::JsonSchema(text) => {
                 let schema =
                     serde_json::from_str(text).map_err(|error| failure(format!("the schema is not JSON: {error}")))?;
-                Ok(TopLevelGrammar::from_json_schema(with_fixed_layout(keywords(schema)?)))
+                Ok(TopLevelGrammar::from_json_schema(with_fixed_layout(keywords(schema)?)?))
             }
             Self::Regex("") => Err(failure("the regex is empty")),
             Self::Regex(regex) => Ok(TopLevelGrammar::from_regex(regex)),
@@ -52,23 +55,55 @@ fn tool_call(tools: &[Tool], dialect: &Dialect, vocabulary: &Vocabulary) -> Resu
         Some(id) if vocabulary.is_special(id) => format!("<[{id}]>"),
         _ => literal(text),
     };
-    // A call inside a think block would not count.
-    let lead = if dialect.opens_thought { format!(r#"{} "\n\n""#, tag(CLOSE_THOUGHT)) } else { String::new() };
     let call = match dialect.syntax {
         Syntax::Hermes => format!(r#"{} "\n" call "}}\n" {}"#, tag(OPEN_CALL), tag(CLOSE_CALL)),
         Syntax::Llama => r#"call "}""#.into(),
+        Syntax::Xml => format!(r#"{} "\n" call "</function>\n" {}"#, tag(OPEN_CALL), tag(CLOSE_CALL)),
     };
     let (mut calls, mut schemas) = (Vec::new(), String::new());
     for (index, tool) in tools.iter().enumerate() {
         if tool.name.is_empty() {
             return Err(failure("a tool has no name"));
         }
+        if dialect.syntax == Syntax::Xml {
+            calls.push(xml_call(tool, index, &mut schemas)?);
+            continue;
+        }
         let head = format!(r#"{{"name": {}, "{}": "#, json!(tool.name), dialect.syntax.arguments_key());
         calls.push(format!("{} arguments_{index}", literal(&head)));
         // A schema of its own keeps each tool's `$ref`s pointing where they did.
-        schemas += &format!("arguments_{index}: %json {}\n", with_fixed_layout(arguments(tool)?));
+        schemas += &format!("arguments_{index}: %json {}\n", with_fixed_layout(arguments(tool)?)?);
     }
-    Ok(format!("start: {lead} {call}\ncall: {}\n{schemas}", calls.join(" | ")))
+    Ok(format!("start: {call}\ncall: {}\n{schemas}", calls.join(" | ")))
+}
+
+/// The function's tag and its parameters, in the schema's order. The rule for each value is added to `rules`.
+fn xml_call(tool: &Tool, index: usize, rules: &mut String) -> Result<String, ChatError> {
+    const END: &str = "\n</parameter>\n";
+    let whole = with_fixed_layout(arguments(tool)?)?;
+    let mut call = literal(&format!("{OPEN_FUNCTION}{}>\n", tool.name));
+    for (place, (key, schema)) in whole["properties"].as_object().into_iter().flatten().enumerate() {
+        let rule = format!("value_{index}_{place}");
+        *rules += &match schema["enum"].as_array().filter(|_| takes_text(schema)) {
+            Some(choices) => {
+                let choices = choices.iter().filter_map(Value::as_str).map(|choice| literal(&format!("{choice}{END}")));
+                format!("{rule}: {}\n", Vec::from_iter(choices).join(" | "))
+            }
+            None if takes_text(schema) => format!("{rule}[lazy]: /(?s:.*)\\n<\\/parameter>\\n/\n"),
+            None => {
+                let mut schema = keywords(schema.clone())?;
+                schema.extend(whole.get("$defs").map(|definitions| ("$defs".into(), definitions.clone())));
+                format!("{rule}: json_{rule} {}\njson_{rule}: %json {}\n", literal(END), with_fixed_layout(schema)?)
+            }
+        };
+        let is_required = whole["required"].as_array().is_some_and(|names| names.iter().any(|name| name == key));
+        call += &format!(
+            " ({} {rule}){}",
+            literal(&format!("{OPEN_PARAMETER}{key}>\n")),
+            if is_required { "" } else { "?" }
+        );
+    }
+    Ok(call)
 }
 
 /// A tool's schema, narrowed to an object with no invented arguments.
@@ -94,10 +129,22 @@ fn keywords(schema: Value) -> Result<Map<String, Value>, ChatError> {
 }
 
 /// With no choice of spacing, punctuation and keys are forced.
-fn with_fixed_layout(mut schema: Map<String, Value>) -> Value {
+fn with_fixed_layout(mut schema: Map<String, Value>) -> Result<Value, ChatError> {
     let layout = json!({"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": false});
     schema.insert("x-guidance".into(), layout);
-    Value::Object(schema)
+    let schema = Value::Object(schema);
+    match most_properties(&schema) {
+        count if count > MAX_PROPERTIES => Err(failure(format!(
+            "an object of the schema has {count} properties, and the limit is {MAX_PROPERTIES}; \
+             sampling.constrained = false does without the form"
+        ))),
+        _ => Ok(schema),
+    }
+}
+
+fn most_properties(schema: &Value) -> usize {
+    let inner = schema.as_object().into_iter().flat_map(Map::values).chain(schema.as_array().into_iter().flatten());
+    inner.map(most_properties).fold(schema["properties"].as_object().map_or(0, Map::len), usize::max)
 }
 
 /// The grammar language quotes as JSON does, but for one more control character.

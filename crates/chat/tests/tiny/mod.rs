@@ -1,8 +1,9 @@
 //! Chats on the tiny model's tokenizer, one for each way of writing a call.
+#![allow(dead_code, reason = "each test crate uses some")]
 
 use serde_json::{Value, json};
 use tokenizers::{AddedToken, Tokenizer};
-use troupe_chat::{Chat, Format, Tool};
+use troupe_chat::{Chat, Format, Tool, ToolCall};
 
 pub const END_OF_TEXT: u32 = 0;
 pub const END: u32 = 2;
@@ -47,6 +48,20 @@ impl Model {
                         {{ {'name': c.function.name, 'parameters': c.function.arguments} | tojson }}\
                         {% endfor %}<|im_end|>{% endfor %}";
         Self::new(template, Some(true))
+    }
+
+    /// It writes calls as Qwen3-Coder does.
+    pub fn xml() -> Self {
+        let template = "{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}\
+                        <tool_call>\n<function={{ c.function.name }}>\n{% for k, v in c.function.arguments | items %}\
+                        <parameter={{ k }}>\n{{ v }}\n</parameter>\n{% endfor %}</function>\n</tool_call>\
+                        {% endfor %}<|im_end|>{% endfor %}";
+        Self::new(template, Some(false))
+    }
+
+    /// The calls in the reply `ids`.
+    pub fn calls(&self, ids: &[u32], tools: &[Tool]) -> Result<Vec<ToolCall>, String> {
+        self.chat.tool_calls(&self.chat.decode(ids).unwrap(), tools)
     }
 
     pub fn encode(&self, text: &str) -> Vec<u32> {

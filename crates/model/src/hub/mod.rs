@@ -114,6 +114,12 @@ impl Hub {
         }
     }
 
+    /// The folder of the model `name`, if all of it is in the cache. Nothing is fetched.
+    pub fn cached(&self, name: &str, revision: &str) -> Option<PathBuf> {
+        names::check(name, revision).ok()?;
+        Snapshot::cached(&Cache::new(&self.cache, name), revision, Files::All).map(|snapshot| snapshot.folder())
+    }
+
     /// Says why an upload to `name` could not even be tried, if it could not.
     pub fn check_upload(&self, name: &str) -> Result<(), HubError> {
         names::check(name, "main")?;

@@ -39,13 +39,16 @@ impl<'a> Remote<'a> {
         let endpoint = Url::parse(&hub.endpoint).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
         let endpoint = endpoint
             .ok_or_else(|| HubError::Invalid("HF_ENDPOINT is not an address such as https://huggingface.co".into()))?;
-        let authorization = hub.token.as_deref().map(bearer).transpose()?;
+        let host = endpoint.host_str().unwrap_or_default().trim_matches(['[', ']']);
+        let is_local = host == "localhost" || host.parse::<IpAddr>().is_ok_and(|host| host.is_loopback());
+        let token = hub.token.as_deref().filter(|_| is_local || endpoint.scheme() == "https");
+        let authorization = token.map(bearer).transpose()?;
         // The blocking client's time-out applies to each read, so it limits stalls and not a whole download.
         let mut builder = Client::builder()
             .user_agent(concat!("troupe/", env!("CARGO_PKG_VERSION")))
             .redirect(Policy::none())
             .timeout(hub.stall_limit);
-        if endpoint.host_str().and_then(|host| host.parse::<IpAddr>().ok()).is_some_and(|host| host.is_loopback()) {
+        if is_local {
             builder = builder.no_proxy();
         }
         let client = builder.build().map_err(|error| transfer(&endpoint, name, CONFIG, causes(&error)))?;

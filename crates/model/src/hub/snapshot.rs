@@ -11,8 +11,14 @@ use crate::Architecture;
 
 pub const CONFIG: &str = "config.json";
 const TOKENIZER: &str = "tokenizer.json";
-const OPTIONAL: [&str; 4] =
-    ["generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"];
+const OPTIONAL: [&str; 6] = [
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+];
 /// A merged multimodal model needs these to read images.
 const PROCESSOR: [&str; 2] = ["preprocessor_config.json", "processor_config.json"];
 const WEIGHTS: &str = "model.safetensors";

@@ -5,7 +5,7 @@ use std::ops::{
     RangeBounds,
 };
 
-use super::{MAX_KEPT, ModelKind, Settings};
+use super::{MAX_KEPT, MAX_ROUND, ModelKind, Settings};
 
 /// The finite numbers that a setting may take.
 #[derive(Clone, Copy)]
@@ -120,6 +120,17 @@ impl Settings {
             let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
             let mut numbers = items.iter().filter_map(|item| item.as_float().or(item.as_integer().map(|n| n as f64)));
             numbers.try_for_each(|number| range.check(key, number))?;
+        }
+        let episodes = u64::from(train.group_size) * u64::from(train.groups_per_step);
+        if episodes > MAX_ROUND {
+            let problem =
+                format!("times train.group_size it makes {episodes} episodes a step, and the limit is {MAX_ROUND}");
+            return Err(("train.groups_per_step".into(), problem));
+        } else if let Some(open) =
+            train.max_staleness.map(|steps| steps * episodes).filter(|&open| open > 4 * MAX_ROUND)
+        {
+            let problem = format!("it lets {open} episodes be played ahead, and the limit is {}", 4 * MAX_ROUND);
+            return Err(("train.max_staleness".into(), problem));
         }
         Range::new("from min_share to 1", Included(curriculum.min_share), Included(1.0))
             .check("curriculum.max_share", curriculum.max_share)?;

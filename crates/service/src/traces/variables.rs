@@ -64,6 +64,18 @@ impl Config {
         check_pairs(otlp("HEADERS"), |key, value| {
             HeaderName::try_from(key).is_ok() && !value.is_empty() && HeaderValue::try_from(value).is_ok()
         })?;
+        if let Some(headers) = otlp("HEADERS")
+            && endpoint.value.parse().is_ok_and(|uri: tonic::transport::Uri| {
+                uri.scheme_str() == Some("http") && !crate::secrets::is_loopback(uri.host().unwrap_or_default())
+            })
+            && headers
+                .value
+                .split(',')
+                .filter_map(|pair| pair.split_once('='))
+                .any(|(key, _)| crate::secrets::is_secret(key, ""))
+        {
+            return Err(headers.error("a key would cross the network in clear; give the collector's https:// address"));
+        }
         number(get("OTEL_BSP_SCHEDULE_DELAY"), DAY_IN_MILLISECONDS, "milliseconds")?;
         number(get("OTEL_BSP_MAX_EXPORT_BATCH_SIZE"), LONGEST_QUEUE, "spans")?;
         let file = |end| otlp(end).map(|variable| variable.read_pem()).transpose();

@@ -11,8 +11,10 @@ use std::{
 };
 
 /// How the CUDA allocator, cuBLAS, the CPU allocator, oneDNN and C++ itself say it.
-const PHRASES: [&str; 6] = [
+const PHRASES: [&str; 7] = [
     "out of memory",
+    // On MIG the allocator asks NVML who holds the memory, for that very message, and is refused.
+    "NVML_SUCCESS == r INTERNAL ASSERT FAILED",
     "CUBLAS_STATUS_ALLOC_FAILED",
     "can't allocate memory",
     "could not allocate",
@@ -79,6 +81,8 @@ mod tests {
         let options = (Kind::Float, Device::Cpu);
         assert_eq!(within(|| tch::no_grad(|| Tensor::empty([1 << 50], options))).unwrap_err(), OutOfMemory);
         assert!((Tensor::ones([1], options).set_requires_grad(true) * 2.0).requires_grad());
+        let on_mig = r#"NVML_SUCCESS == r INTERNAL ASSERT FAILED at "CUDACachingAllocator.cpp":1"#;
+        assert!(within(|| panic!("{:?}", Err::<(), _>(on_mig))).is_err());
         assert!(panic::catch_unwind(|| within(|| Tensor::ones([2], options) + Tensor::ones([3], options))).is_err());
     }
 }

@@ -65,7 +65,7 @@ fn how_programs_are_saved_makes_no_difference() {
     let expected = fingerprint(&[("p", list.as_bytes())]).unwrap();
     let windows = format!("\u{feff}{b}\n{a}\n").replace('\n', "\r\n");
     let little: Vec<_> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
-    let big: Vec<_> = list.encode_utf16().flat_map(u16::to_be_bytes).collect();
+    let big: Vec<_> = format!("\u{feff}{list}").encode_utf16().flat_map(u16::to_be_bytes).collect();
     for bytes in [windows.as_bytes(), &little, &big] {
         assert_eq!(fingerprint(&[("p", bytes)]).unwrap(), expected);
     }

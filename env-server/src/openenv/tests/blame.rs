@@ -77,13 +77,15 @@ async fn a_passing_or_a_general_failure_is_never_scored() {
 }
 
 #[tokio::test]
-async fn a_lost_connection_or_an_outlandish_answer_is_never_scored() {
+async fn a_lost_connection_or_an_outlandish_answer_is_scored_only_if_the_action_always_brings_it() {
     let mock = Mock::start(1);
-    let env = bridge(&mock, "");
-    for (text, cause) in [("drop", "connection was lost"), ("huge", "limit of 16 MiB"), ("deep", "recursion limit")] {
-        let error = failure(&*env, &[text]).await;
-        assert!(error.contains(cause) && error.contains(&mock.address), "{error}");
+    for (text, cause) in [("drop", "connection was lost"), ("huge", "limit of 48 MiB"), ("deep", "recursion limit")] {
+        let played = say(&*bridge(&mock, ""), &task(0), [text]).await;
+        assert!(played.latest().abandoned && last_text(&played).contains(cause), "{}", last_text(&played));
     }
+    mock.state().broken = true;
+    let error = failure(&*bridge(&mock, ""), &["drop"]).await;
+    assert!(error.contains("so did every other action") && error.contains(&mock.address), "{error}");
 }
 
 #[tokio::test]

@@ -47,7 +47,7 @@ async fn several_fields_are_asked_for_as_json_and_every_form_can_be_chosen() {
 
     let tag = "reply = 'tag'\ntag = 'do'";
     for (options, reply, sent) in [
-        ("".into(), Reply::text(format!("<think>{{}}</think>Here:\n```json\n{action}\n```")), &action),
+        ("".into(), Reply::text(format!("Here:\n```json\n{action}\n```")), &action),
         (tag.into(), Reply::text(format!("<do>x</do> no, <do>{action}</do>")), &action),
         (format!("{tag}\naction_field = 'say'"), Reply::text("so <do> a </do>"), &json!({ "say": "a" })),
         ("reply = 'text'\naction_field = 'say'".into(), Reply::text("a"), &json!({ "say": "a" })),
@@ -100,6 +100,9 @@ async fn a_tool_error_is_malformed_only_if_the_call_was() {
         let (mut episode, _) = env.start(&task(0)).await.unwrap();
         assert!(episode.step(failing(kind, text)).await.unwrap_err().to_string().contains(text));
     }
+    // Once the tool has worked for other arguments, a time-out that repeats is the model's.
+    let played = script(&*env, &task(0), [Reply::call("add", "{}"), failing("timeout", "x")]).await;
+    assert_eq!((last_text(&played), played.metrics["errors"]), ("Error: x", 1.0));
 }
 
 #[tokio::test]

@@ -47,6 +47,8 @@ pub struct State {
     pub cannot_reset: bool,
     /// Offered through a `list_tools` step alone.
     pub tools: Option<Value>,
+    /// What its task routes list. Each split has ten tasks for each letter of its name.
+    pub splits: Option<Value>,
     pub open: usize,
     pub refusals: usize,
     pub resets: Vec<Value>,
@@ -200,6 +202,11 @@ impl State {
             "flaky inside" if is_new => return invalid("total", "its own"),
             "validator" => return error("SESSION_ERROR", "Unable to serialize unknown type: <class 'ValueError'>"),
             "raise" => return error("EXECUTION_ERROR", "illegal move"),
+            "leak" => {
+                return error("EXECUTION_ERROR", &format!("server error, team turquoise: {:?}", self.resets.last()));
+            }
+            "echo" => json!({ "text": self.resets.last().unwrap().to_string() }),
+            _ if let Some(answer) = say.strip_prefix("give ") => return Ok(serde_json::from_str(answer).unwrap()),
             "flaky" if is_new => return error("EXECUTION_ERROR", "a hiccup"),
             _ if action["type"] == "list_tools" => json!({ "tools": self.tools }),
             _ if action["type"] == "call_tool" => {
@@ -215,6 +222,9 @@ impl State {
     fn route(&mut self, path: &str, body: &Value) -> (u16, Value) {
         let (id, answer) = match path {
             "/schema" => return self.schema.clone().map_or((404, json!({})), |it| (200, json!({ "action": it }))),
+            "/list_environments" if self.splits.is_some() => return (200, json!(["quiz"])),
+            "/quiz/splits" => return (200, json!(self.splits)),
+            "/quiz/num_tasks" => return (200, json!({ "num_tasks": 10 * body["split"].as_str().unwrap().len() })),
             "/reset" => {
                 self.episodes.push_front((self.resets.len(), 0));
                 self.episodes.truncate(self.capacity);

@@ -4,6 +4,7 @@ mod blame;
 mod forms;
 mod mock;
 mod queueing;
+mod rewards;
 
 use std::{sync::Arc, time::Duration};
 
@@ -73,9 +74,29 @@ async fn a_scenario_adds_its_arguments_and_the_splits_share_no_seed() {
 }
 
 #[tokio::test]
+async fn a_servers_own_splits_are_found_and_its_test_split_is_held_out() {
+    let mock = Mock::start(1);
+    mock.state().splits = Some(
+        json!([{ "name": "dev", "type": "validation" }, { "name": "fit", "type": "train" }, { "name": "exam", "type": "test" }]),
+    );
+    for (options, held) in [("", "exam"), ("splits = ['fit', 'dev']", "dev")] {
+        let env = bridge(&mock, options);
+        say(&*env, &task(2), ["end"]).await;
+        say(&*env, &held_out("default", 1), ["end"]).await;
+        let chosen: Vec<_> = mock.state().resets.drain(..).map(|it| json!([it["split"], it["index"]])).collect();
+        assert_eq!(chosen, [json!(["fit", 2]), json!([held, 1])]);
+        let scenario = env.describe().scenarios.remove(0);
+        assert_eq!((scenario.train_tasks, scenario.eval_tasks), (30, 10 * held.len() as u64));
+    }
+    say(&*bridge(&mock, "splits = []"), &task(2), ["end"]).await;
+    assert_eq!(mock.state().resets, [json!({ "seed": 2 })]);
+    assert!(failure(&*bridge(&mock, "splits = ['fit', 'tset']"), &[]).await.contains("[dev, fit, exam]"));
+}
+
+#[tokio::test]
 async fn rewards_are_summed_or_the_last_counts_and_null_stays_missing() {
     let mock = Mock::start(1);
-    let named = "rewards = { depth = 'metadata.steps.0', absent = 'no.such' }\nmetrics = { level = 'level' }";
+    let named = "rewards = { depth = 'metadata.steps.0', absent = 'no.such?' }\nmetrics = { level = 'level' }";
     for (mode, reward, depth) in [("sum", 3.5, 10.0), ("last", 2.0, 4.0)] {
         let env = bridge(&mock, &format!("reward_mode = '{mode}'\n{named}"));
         for last in ["null", "end null"] {
@@ -108,6 +129,24 @@ async fn credentials_are_sent_and_never_shown() {
 
     let refusal = failure(&*bridge(&mock, "headers = { X-Key = 'barley' }"), &[]).await;
     assert!(refusal.contains("refused the credentials") && !refusal.contains("barley"), "{refusal}");
+
+    let options = "reset = { api_key = 'sk-0123456789', level = 2 }\nheaders.X-Team = 'turquoise'";
+    for mock in [Mock::start(1), http_mock(1)] {
+        let env = bridge(&mock, &format!("{options}\naction_field = 'say'"));
+        let played = say(&*env, &task(0), ["echo"]).await;
+        let said = format!("{played:?} {} {}", failure(&*env, &["leak"]).await, env.options());
+        assert!(said.contains("[secret]") && !said.contains("0123456789") && !said.contains("turquoise"), "{said}");
+        assert_eq!(
+            (&mock.state().resets[0]["api_key"], &env.options()["reset"]["level"]),
+            (&json!("sk-0123456789"), &2.into())
+        );
+    }
+    // Building dials nothing.
+    let remote = |url: &str, more: &str| load(build, &format!("urls = ['{url}']\n{more}")).err();
+    for secret in [options, "headers.Authorization = 'Bearer sesame'"] {
+        assert!(remote("ws://envs.invalid", secret).unwrap().contains("would cross the network in clear"));
+        assert_eq!(remote("ws://envs.invalid", &format!("insecure = true\n{secret}")), None);
+    }
 
     let mut written = "[part.options]\nheaders.K = 'sesame'\nurls = ['ws://a', 'ws://u:sesame@b']".parse().unwrap();
     remove_secrets(&mut written);
@@ -150,6 +189,7 @@ fn bad_options_are_named_and_no_secret_is_quoted() {
         ("metrics.errors = 'x'", "`errors` is taken"),
         ("abandon_penalty = 2", "at least 3 times"),
         ("server_errors = ['(']", "server_errors: `(`"),
+        ("reward_mode.rewrad = 'last'", "the nearest is `reward`"),
         ("penalty = -1", "must be 0 or more"),
     ];
     let urls = urls.map(|(urls, cause)| (format!("urls = {urls}"), cause));

@@ -94,8 +94,10 @@ async fn a_dead_or_sick_server_costs_no_episode_and_is_used_once_it_is_well() {
 #[tokio::test]
 async fn when_no_server_works_the_error_says_why() {
     let mock = Mock::reserve(1);
-    let error = failure(&*bridge_under("[env]\ntimeout_seconds = 0.5", &mock, ""), &[]).await;
-    assert!(error.contains(&mock.address) && error.contains("has been down"), "{error}");
+    for (options, cause) in [("", "is down"), ("splits = []", "has been down")] {
+        let error = failure(&*bridge_under("[env]\ntimeout_seconds = 0.5", &mock, options), &[]).await;
+        assert!(error.contains(&mock.address) && error.contains(cause), "{error}");
+    }
     let mock = mock.listen();
     mock.state().cannot_reset = true;
     assert!(failure(&*bridge(&mock, ""), &[]).await.contains("could not reset: no tasks"));

@@ -6,7 +6,7 @@ use tracing::warn;
 use troupe_proto::{Baseline, Episode, EpisodeResult, Split, episode_result::Outcome};
 use troupe_service::{Settings, settings::UniformGroups};
 
-use super::{Ledger, open_group::OpenGroup};
+use super::{Fatal, Ledger, open_group::OpenGroup};
 use crate::{
     fleet::{
         episode_check::check,
@@ -60,6 +60,10 @@ impl Ledger {
         let (player, group) = (self.roster.get(actor)?, self.groups.get(&id)?);
         if group.seats[index].is_done() {
             return None;
+        }
+        if let Some(Outcome::Failure(reason)) = result.outcome.as_ref().filter(|_| result.refused) {
+            self.fatal =
+                Some(Fatal::Refused(format!("task {} of `{}`: {reason}", group.task.seed, group.task.scenario)));
         }
         let name = Arc::clone(&player.name);
         match self.judge(player, id, group, result) {
@@ -126,8 +130,10 @@ impl Ledger {
             return self.requeue(id);
         };
         let Settings { train, env, .. } = &self.rules.settings;
-        let episodes = group.seats.iter().flat_map(|seat| &seat.result);
-        let rewards = episodes.map(|(episode, _)| reward::total(episode, &env.reward_weights));
+        let mut episodes: Vec<_> =
+            group.seats.iter_mut().filter_map(|seat| Some(&mut seat.result.as_mut()?.0)).collect();
+        reward::charge_giving_up(&mut episodes, &env.reward_weights);
+        let rewards = episodes.iter().map(|episode| reward::total(episode, &env.reward_weights));
         let refills = id.round.purpose == Split::Train && train.uniform_groups == UniformGroups::Refill;
         let fate = if refills && group.slot.refills < train.max_refills && reward::is_uniform(rewards) {
             Fate::Refilled
@@ -174,9 +180,11 @@ impl Ledger {
         warn!("dropped group {id} (task {} of `{}`) after {attempts} attempts: {reason}", task.seed, task.scenario);
         group.slot.drops_in_a_row += 1;
         if group.slot.drops_in_a_row == MAX_DROPS_IN_A_ROW {
-            self.fatal = Some(format!("{MAX_DROPS_IN_A_ROW} groups in a row could not be played; the last: {reason}"));
+            self.fatal = Some(Fatal::Broken(format!(
+                "{MAX_DROPS_IN_A_ROW} groups in a row could not be played; the last: {reason}"
+            )));
         }
-        self.close(id, Fate::Failed(reason.clone()));
+        self.close(id, Fate::Failed(troupe_service::secrets::scrub(reason).into()));
     }
 
     /// An actor that should try a group before it is dropped, because those that it failed on may be at fault.

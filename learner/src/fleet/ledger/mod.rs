@@ -74,7 +74,15 @@ pub(crate) struct Ledger {
     /// What has happened since it was last read, if groups are traced.
     journal: Option<Vec<Event>>,
     next_id: u64,
-    fatal: Option<String>,
+    fatal: Option<Fatal>,
+}
+
+/// Why the run must stop.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Fatal {
+    Broken(String),
+    /// A mistake in its input.
+    Refused(String),
 }
 
 impl Ledger {
@@ -147,7 +155,7 @@ impl Ledger {
     }
 
     /// The round, once none of its groups is open. An error says why the run must stop.
-    pub(super) fn take(&mut self, id: RoundId) -> Result<Option<Round>, String> {
+    pub(super) fn take(&mut self, id: RoundId) -> Result<Option<Round>, Fatal> {
         if let Some(reason) = &self.fatal {
             return Err(reason.clone());
         } else if self.is_open(id) {

@@ -27,7 +27,7 @@ pub(super) use self::{
     mirror::Mirror,
     upload::{Snapshot, Stage},
 };
-use super::{Identity, loggers, manifest};
+use super::{EPISODES, Identity, loggers, manifest, transcript};
 use crate::report;
 
 /// Tries at taking a prefix whose index keeps changing.
@@ -62,6 +62,24 @@ impl Bucket {
         let nonce = troupe_service::process::random() as u32;
         runtime.block_on(store.probe(&format!("probe-{nonce}"))).with_context(|| format!("checkpoint.url {url}"))?;
         Ok(Some(Self { store, nonce, runtime }))
+    }
+
+    /// That of the run which it holds, if any.
+    pub fn identity(&self) -> anyhow::Result<Option<Identity>> {
+        let index = self.runtime.block_on(Index::read(&self.store));
+        Ok(index.with_context(|| format!("checkpoint.url {}", self.store.url))?.map(|(index, _)| index.identity))
+    }
+
+    /// The text of its last few transcripts.
+    pub fn transcripts(&self) -> anyhow::Result<Vec<String>> {
+        self.runtime.block_on(async {
+            let mut texts = Vec::new();
+            for name in transcript::newest(self.store.list(EPISODES).await?) {
+                let found = self.store.read(&format!("{EPISODES}/{name}")).await?;
+                texts.extend(found.map(|(bytes, _)| String::from_utf8_lossy(&bytes).into_owned()));
+            }
+            Ok(texts)
+        })
     }
 
     /// Makes the prefix this learner's. If it is further than the `step` of the run directory `path`, this brings

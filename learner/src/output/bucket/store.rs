@@ -2,7 +2,7 @@
 
 use std::{fs::File, io::Write, os::unix::fs::FileExt, sync::Arc, time::Duration};
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use bytes::Bytes;
 use object_store::{
     Error, ObjectStore, ObjectStoreExt, PutMode, RetryConfig, UpdateVersion,
@@ -12,7 +12,7 @@ use object_store::{
 };
 use tokio::task::JoinSet;
 use tonic::transport::Uri;
-use troupe_service::InputError;
+use troupe_service::{InputError, secrets};
 
 /// A larger file travels in parts of this size. S3 takes 10,000 parts of at least 5 MiB.
 const PART_BYTES: u64 = 8 << 20;
@@ -51,12 +51,21 @@ impl Store {
             let uri = endpoint.parse().ok().filter(is_host);
             let scheme = uri.as_ref().and_then(Uri::scheme_str).filter(|scheme| ["http", "https"].contains(scheme));
             if scheme.context("AWS_ENDPOINT_URL must be http://HOST[:PORT] or https://HOST[:PORT]")? == "http" {
+                let is_local = uri.as_ref().and_then(Uri::host).is_some_and(secrets::is_loopback);
+                let is_allowed =
+                    given(Key::Client(ClientConfigKey::AllowHttp)).is_some_and(|allowed| allowed == "true");
+                ensure!(
+                    is_local || is_allowed || given(Key::Token).is_none(),
+                    "AWS_SESSION_TOKEN would cross the network in clear; use https://, or set AWS_ALLOW_HTTP=true"
+                );
                 builder = builder.with_config(Key::Client(ClientConfigKey::AllowHttp), "true");
             }
         }
         // Enough for a hiccup. An outage is the uploader's to wait out.
         let retry = RetryConfig { max_retries: 3, retry_timeout: Duration::from_secs(10), ..RetryConfig::default() };
-        let objects = builder.with_bucket_name(bucket).with_retry(retry).build().map_err(plain)?;
+        // Objects are deleted one at a time, which some stores have no bulk request for.
+        let objects =
+            builder.with_bucket_name(bucket).with_retry(retry).with_disable_bulk_delete(true).build().map_err(plain)?;
         Ok(Self { objects: Arc::new(objects), prefix, url: url.trim_end_matches('/').into() })
     }
 
@@ -67,9 +76,11 @@ impl Store {
             objects.list_with_delimiter(Some(&self.prefix)).await?;
             objects.put(&path, "probe".into()).await?;
             objects.head(&path).await?;
-            objects.delete(&path).await
+            let stale = UpdateVersion { e_tag: Some(format!("\"{:032}\"", 0)), version: None };
+            let fenced = objects.put_opts(&path, "stale".into(), PutMode::Update(stale).into()).await;
+            objects.delete(&path).await.map(|()| fenced)
         };
-        attempt.await.map_err(|error| {
+        let fenced = attempt.await.map_err(|error| {
             let error = plain(error).to_string();
             // A listing's error has no kind, so the status is only to be had from its text.
             let advice = match error.split_once("status code: ").and_then(|(_, status)| status.get(..3)) {
@@ -83,7 +94,17 @@ impl Store {
                 }
             };
             InputError(format!("{advice}: {error}")).into()
-        })
+        })?;
+        let problem = match fenced {
+            // The second says that the user has turned conditional writes off.
+            Err(Error::Precondition { .. } | Error::NotImplemented { .. }) => return Ok(()),
+            Err(error) => format!("it refuses a conditional write ({})", plain(error)),
+            Ok(_) => "it ignores If-Match".into(),
+        };
+        bail!(InputError(format!(
+            "{problem}, so fencing is off and two learners could overwrite each other's checkpoints; if there will \
+             only be one at a time, set AWS_CONDITIONAL_PUT=disabled"
+        )))
     }
 
     /// The names of the objects and folders in `folder`.

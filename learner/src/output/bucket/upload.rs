@@ -20,6 +20,7 @@ use crate::output::{
     PARTIAL,
     best::{self, Best},
     checkpoint,
+    comparison::FILE as VERDICT,
     directory::{ADAPTER, BEST, CHECKPOINTS, EPISODES, LOGS, SETTINGS},
     loggers, names_in, transcript,
 };
@@ -204,10 +205,17 @@ impl Uploader {
     async fn copy_results(&mut self, snapshot: &Snapshot) -> anyhow::Result<()> {
         let mut folders = Vec::from_iter(best::is_ours(&self.folder.join(BEST)).then_some(BEST));
         let mut names = vec![SETTINGS.to_owned(), "diagnoses.json".into()];
+        // A verdict on a run that has since been trained further.
+        if snapshot.step > self.inherited
+            && !self.copied.contains_key(VERDICT)
+            && self.store.written_at(VERDICT).await?.is_some()
+        {
+            self.store.delete(VERDICT).await?;
+        }
         // Until then, those in the directory are of a shorter run.
         if snapshot.stage == Stage::Finished {
             folders.insert(0, ADAPTER);
-            names.push("comparison.json".into());
+            names.push(VERDICT.into());
             names.extend([loggers::TABLE, loggers::CURVE].map(String::from));
             if !report::is_foreign(&self.folder.join(report::FILE)) && !self.has_fuller_report().await? {
                 names.push(report::FILE.into());

@@ -118,6 +118,12 @@ impl Wandb {
 
 fn launch(folder: &Path, patience: Duration) -> anyhow::Result<(Sender<CancellationToken>, JoinHandle<()>)> {
     let mut command = Command::new(COMMAND);
+    for (name, _) in std::env::vars_os() {
+        let shown = name.to_string_lossy();
+        if troupe_service::secrets::is_secret(&shown, "") && !shown.starts_with("WANDB_") {
+            command.env_remove(name);
+        }
+    }
     // Its own limit is for when the learner is killed, so it comes after the learner's.
     command.args(["--attached", "--finish-seconds", &(patience + PATIENCE).as_secs().to_string(), "--"]).arg(folder);
     // In a group of its own, so that Ctrl-C leaves it to send the last step.

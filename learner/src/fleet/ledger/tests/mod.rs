@@ -10,6 +10,7 @@ use troupe_proto::{
 use troupe_service::{Settings, settings::UniformGroups};
 use troupe_weights::Weights;
 
+use super::Fatal;
 use crate::fleet::{ActorId, Fate, Ledger, RoundId, Rules};
 
 pub(in crate::fleet) fn ledger(change: impl FnOnce(&mut Settings)) -> Ledger {
@@ -48,12 +49,20 @@ fn episode(reward: f64) -> Episode {
 }
 
 pub(in crate::fleet) fn hello(name: &str, capacity: u32) -> Hello {
-    Hello { name: name.into(), capacity, incarnation: 1, release: "0".into(), reports: true }
+    Hello { name: name.into(), capacity, incarnation: 1, release: "0".into(), reports: true, max_context: None }
 }
 
 pub(in crate::fleet) fn result(lease: &Lease, index: u32, outcome: Outcome) -> EpisodeResult {
     let (version_hash, model_hash) = (lease.version.clone().unwrap().hash, "base".into());
-    EpisodeResult { lease: lease.id, index, outcome: Some(outcome), lost: false, version_hash, model_hash }
+    EpisodeResult {
+        lease: lease.id,
+        index,
+        outcome: Some(outcome),
+        lost: false,
+        refused: false,
+        version_hash,
+        model_hash,
+    }
 }
 
 fn answer(ledger: &mut Ledger, (actor, lease): &(ActorId, Lease), outcome: impl Fn(u32) -> Outcome) {
@@ -134,7 +143,10 @@ fn ten_drops_in_a_row_stop_the_run_with_the_reason() {
     let mut ledger = ledger(|_| ());
     ledger.join(hello("a", 64));
     play_out(&mut ledger, |_, _| Outcome::Failure("down".into()));
-    assert_eq!(ledger.take(step(1)).unwrap_err(), "10 groups in a row could not be played; the last: down");
+    assert_eq!(
+        ledger.take(step(1)).unwrap_err(),
+        Fatal::Broken("10 groups in a row could not be played; the last: down".into())
+    );
 }
 
 #[test]
@@ -194,7 +206,9 @@ fn an_impossible_episode_is_a_failure() {
         fault(&mut broken);
         ledger.join(hello("a", 64));
         play_out(&mut ledger, |_, _| Outcome::Episode(broken.clone()));
-        assert!(ledger.take(step(1)).unwrap_err().contains("the episode was refused"));
+        assert!(
+            matches!(ledger.take(step(1)), Err(Fatal::Broken(reason)) if reason.contains("the episode was refused"))
+        );
     }
 }
 

@@ -57,7 +57,9 @@ fn an_environment_that_breaks_for_every_actor_stops_the_run() {
             publish(&mut ledger, number);
         }
         play(&mut ledger, well, |_| true);
-        assert!(ledger.take(step(good_steps + 1)).unwrap_err().starts_with("10 groups in a row"));
+        assert!(
+            matches!(ledger.take(step(good_steps + 1)), Err(Fatal::Broken(reason)) if reason.starts_with("10 groups in a row"))
+        );
     }
 }
 

@@ -1,0 +1,180 @@
+//! Plays stored episodes again, to see whether the environment still scores them as it did.
+//!
+//! Rewards may be noisy, so a change counts only in a reward on which two replays always agree.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use serde::Deserialize;
+use tokio::time::timeout;
+use tracing::{info, warn};
+use troupe_chat::Chat;
+use troupe_env_server::{Environment, rollout};
+use troupe_proto::{Message, Reply, Split, Task, ToolCall};
+
+use crate::{environment, grpo::reward, setup::Setup};
+
+/// The episodes that are replayed once, and those that are replayed twice if one of them differs.
+const GLANCE: usize = 8;
+const SCRUTINY: usize = 32;
+
+/// A line of a transcript.
+#[derive(Deserialize)]
+struct Stored {
+    task: StoredTask,
+    prompt: Vec<StoredMessage>,
+    rewards: BTreeMap<String, f64>,
+    metrics: BTreeMap<String, f64>,
+    turns: Vec<StoredTurn>,
+}
+
+#[derive(Deserialize)]
+struct StoredTask {
+    scenario: String,
+    seed: u64,
+}
+
+#[derive(Deserialize)]
+struct StoredMessage {
+    role: String,
+    content: String,
+}
+
+#[derive(Deserialize)]
+struct StoredTurn {
+    reply: String,
+    answer: Option<String>,
+    cut_off: bool,
+    tool_calls: Option<Vec<StoredCall>>,
+    #[serde(default)]
+    tool_call_error: String,
+}
+
+#[derive(Deserialize)]
+struct StoredCall {
+    name: String,
+    arguments: String,
+}
+
+/// What an environment made of an episode.
+struct Outcome {
+    prompt: Vec<Message>,
+    rewards: BTreeMap<String, f64>,
+}
+
+impl Outcome {
+    fn prompt_differs(&self, other: &Self) -> bool {
+        self.prompt != other.prompt
+    }
+
+    /// The rewards that differ by more than the order of their sums explains.
+    fn differing<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = &'a String> {
+        self.rewards.keys().chain(other.rewards.keys()).filter(move |name| {
+            match [self, other].map(|it| it.rewards.get(*name)) {
+                [Some(a), Some(b)] => (a - b).abs() > 1e-9 * a.abs().max(b.abs()).max(1.0),
+                _ => true,
+            }
+        })
+    }
+}
+
+impl Stored {
+    fn record(&self) -> Outcome {
+        let prompt = self.prompt.iter().map(|message| Message::new(&message.role, &message.content)).collect();
+        let mut rewards = self.rewards.clone();
+        // The learner adds this one.
+        rewards.remove(reward::GIVING_UP);
+        Outcome { prompt, rewards }
+    }
+
+    /// `None` if it cannot be played, which says nothing of its score.
+    async fn replay(&self, env: &dyn Environment, chat: Option<&Chat>, patience: Duration) -> Option<Outcome> {
+        let task = Task { scenario: self.task.scenario.clone(), split: Split::Train.into(), seed: self.task.seed };
+        let playing = rollout::play(env, &task, |so_far, _| {
+            Some(self.turns.get(so_far.turns.len())?.sent(chat, &so_far.opening))
+        });
+        let played = timeout(patience.saturating_mul(self.turns.len() as u32 + 2), playing).await.ok()?.ok()?;
+        Some(Outcome { prompt: played.opening.messages, rewards: played.rewards })
+    }
+}
+
+impl StoredTurn {
+    /// The reply as the environment got it.
+    fn sent(&self, chat: Option<&Chat>, opening: &troupe_proto::Observation) -> Reply {
+        let mut reply = Reply::written(&self.reply, self.answer.as_deref() == Some(""));
+        (reply.text, reply.cut_off) = (self.answer.as_ref().unwrap_or(&self.reply).clone(), self.cut_off);
+        match (&self.tool_calls, chat) {
+            (Some(calls), _) => {
+                let call = |call: &StoredCall| ToolCall { name: call.name.clone(), arguments: call.arguments.clone() };
+                Reply {
+                    tool_calls: calls.iter().map(call).collect(),
+                    tool_call_error: self.tool_call_error.clone(),
+                    ..reply
+                }
+            }
+            (None, Some(chat)) => troupe_actor::with_calls(reply, chat, opening),
+            (None, None) => reply,
+        }
+    }
+}
+
+/// Episodes whose rewards differ come first, since a changed reward may leave the commonest score as it was.
+fn sample(transcripts: &[String]) -> Vec<Stored> {
+    let lines = transcripts.iter().flat_map(|transcript| transcript.lines());
+    let episodes = lines.filter_map(|line| serde_json::from_str::<Stored>(line).ok());
+    // An error that was scored may have passed.
+    let has_errors =
+        |(name, count): (&String, &f64)| *count > 0.0 && (name.ends_with("errors") || name.ends_with("failures"));
+    let mut seen = BTreeMap::<_, usize>::new();
+    let mut ranked: Vec<_> = (episodes.filter(|episode| !episode.metrics.iter().any(has_errors)))
+        .map(|episode| {
+            let kinds = [format!("{:?}", episode.rewards), format!("{} {}", episode.task.seed, episode.task.scenario)];
+            (kinds.map(|kind| *seen.entry(kind).and_modify(|count| *count += 1).or_default()), episode)
+        })
+        .collect();
+    ranked.sort_by_key(|([rewards, task], _)| (*rewards.min(&1), rewards + task));
+    ranked.into_iter().map(|(_, episode)| episode).take(SCRUTINY).collect()
+}
+
+/// Says how the environment scores the episodes of `transcripts` differently now, if it does. `with_prompts` says that
+/// nothing else vouches for its tasks either.
+pub(crate) fn change(setup: &Setup, transcripts: &[String], with_prompts: bool) -> anyhow::Result<Option<String>> {
+    let (episodes, _entered) = (sample(transcripts), setup.runtime.enter());
+    let env = setup.runtime.block_on(environment::reach(setup))?;
+    let (chat, patience) =
+        (setup.base().map(|base| &base.chat), Duration::from_secs_f64(setup.settings.env.timeout_seconds));
+    let replay = |episode: &Stored| setup.runtime.block_on(episode.replay(&*env, chat, patience));
+    info!("replaying stored episodes, to see that their rewards are as they were");
+
+    let glanced: Vec<_> =
+        episodes.iter().take(GLANCE).map_while(|episode| Some((episode.record(), replay(episode)?))).collect();
+    if glanced.is_empty() {
+        warn!("no stored episode could be replayed, so a change of the rewards would not be seen");
+    }
+    let differs = |(then, now): &(Outcome, Outcome)| {
+        then.differing(now).next().is_some() || with_prompts && then.prompt_differs(now)
+    };
+    if !glanced.iter().any(differs) {
+        return Ok(None);
+    }
+    let twice: Vec<_> =
+        episodes.iter().filter_map(|episode| Some((episode, replay(episode)?, replay(episode)?))).collect();
+    // Rewards of tasks that are drawn anew each time cannot be compared.
+    if twice.iter().any(|(_, first, second)| first.prompt_differs(second)) {
+        return Ok(None);
+    }
+    let noisy: BTreeSet<_> = twice.iter().flat_map(|(_, first, second)| first.differing(second)).collect();
+    Ok(twice.iter().find_map(|(episode, now, _)| {
+        let (then, StoredTask { scenario, seed }) = (episode.record(), &episode.task);
+        if with_prompts && then.prompt_differs(now) {
+            return Some(format!("the environment's tasks changed: task {seed} of `{scenario}` has another prompt"));
+        }
+        let name = then.differing(now).find(|name| !noisy.contains(name))?;
+        let [was, is] = [&then, now].map(|it| it.rewards.get(name).map_or("nothing".into(), f64::to_string));
+        Some(format!(
+            "the reward `{name}` changed: an episode of task {seed} of `{scenario}` earned {was}, and now earns {is}"
+        ))
+    }))
+}

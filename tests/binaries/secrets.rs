@@ -1,1 +1,0 @@
-//! Where secrets go, and where they do not.
