@@ -27,6 +27,6 @@ class CompileProtocol(BuildHookInterface):  # type: ignore[type-arg]  # Its arit
             files = ["troupe/v1/environment.proto", "troupe/v1/learner.proto"]
             protoc = [sys.executable, "-m", "grpc_tools.protoc", "--proto_path=.", "--include_imports"]
             subprocess.run([*protoc, *outputs, *files], cwd=protos, check=True)
-            stub = Path(stubs, "troupe/v1/environment_pb2.pyi").read_text()
+            stub = Path(stubs, "troupe/v1/environment_pb2.pyi").read_text("utf-8")
         # protoc leaves some of its generic types bare.
-        (wire / "messages.pyi").write_text(f"# mypy: disable-error-code=type-arg\n{stub}")
+        (wire / "messages.pyi").write_text(f"# mypy: disable-error-code=type-arg\n{stub}", "utf-8")

@@ -1,5 +1,6 @@
 """A client of the Environment service, and servers in processes of their own."""
 
+import functools
 import json
 import os
 import queue
@@ -78,10 +79,15 @@ class Stream:
     def say(self, text, **fields):
         return self.ask(reply=pb.Reply(text=text, **fields))
 
-    def use(self, *calls, prose="", **fields):
+    def think(self, thought, text, **fields):
+        """Replies after a thought, parted as an actor parts it."""
+        return self.say(text, thought=thought, whole=f"<think>\n{thought}\n</think>\n\n{text}", **fields)
+
+    def use(self, *calls, prose="", thought="", **fields):
         """Replies with calls, each a name and its arguments."""
         parsed = [pb.ToolCall(name=name, arguments=json.dumps(arguments)) for name, arguments in calls]
-        return self.say(prose + call_text(*calls), tool_calls=parsed, **fields)
+        say = functools.partial(self.think, thought) if thought else self.say
+        return say(prose + call_text(*calls), tool_calls=parsed, **fields)
 
     def baseline(self, policy=pb.BASELINE_RANDOM, seed=0):
         return self.ask(baseline=pb.BaselineTurn(policy=policy, seed=seed))

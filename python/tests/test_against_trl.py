@@ -15,6 +15,7 @@ import pytest
 
 from support import REPOSITORY, TINY_LLAMA, call_text, said
 from troupe import Tool, from_trl
+from troupe._trl.thoughts import names_tags
 
 trl = pytest.importorskip("trl", reason="NOT COMPARED WITH TRL: install requirements/peers.txt")
 datasets = pytest.importorskip("datasets")
@@ -102,6 +103,22 @@ def test_reward_functions_get_the_same_arguments_and_give_the_same_total(serve, 
     assert set(rewards) == set(names) and sum(rewards.values()) == pytest.approx(total)
 
 
+def test_trls_own_rewards_get_the_thought_if_they_look_for_it_and_otherwise_never(serve, tmp_path):
+    shipped, row = importlib.import_module("trl.rewards"), {"prompt": CHAT}
+    client = serve(from_trl(train_dataset=[row], reward_funcs=shipped.think_format_reward, eval_fraction=0))
+    replies = [
+        {"text": "Yes.", "thought": "Hm.", "whole": "<think>\nHm.\n</think>\n\nYes."},
+        {"text": "", "thought": "Hm.", "whole": "<think>\nHm."},
+    ]
+    for reply, right in zip(replies, [1, 0], strict=True):
+        _, total = through_trl(
+            tmp_path, load_tokenizer(), row, [reply["whole"]], reward_funcs=shipped.think_format_reward
+        )
+        assert client.start().say(**reply).rewards["think_format_reward"] == total == right
+    assert names_tags(shipped.reasoning_accuracy_reward)
+    assert not names_tags(shipped.accuracy_reward) and not names_tags(shipped.get_cosine_scaled_reward(100))
+
+
 class Abacus:
     def reset(self, start, **others):
         self.total = start
@@ -134,8 +151,8 @@ def shout(word: str) -> str:
 
 
 TURNS = [
-    ("<think>\nHm.\n</think>\n\nLet me see.\n", [("peek", {}), ("add", {"amount": 2}), ("shout", {"word": "hi"})]),
-    ("", [("add", {"amount": 0}), ("add", {"wrong": 1}), ("absent", {}), ("add", {"amount": 3})]),
+    ("Hm.", "Let me see.\n", [("peek", {}), ("add", {"amount": 2}), ("shout", {"word": "hi"})]),
+    ("", "", [("add", {"amount": 0}), ("add", {"wrong": 1}), ("absent", {}), ("add", {"amount": 3})]),
 ]
 
 
@@ -144,12 +161,13 @@ TURNS = [
 def test_an_environment_is_played_the_same(serve, tmp_path, rounds, ending):
     row, theirs, ours = {"prompt": CHAT, "start": 5}, Recorder(), Recorder()
     options = {"environment_factory": Abacus, "tools": [shout], "max_tool_calling_iterations": rounds}
-    texts = [prose + call_text(*calls) for prose, calls in TURNS] + [ending]
+    texts = [(it and f"<think>\n{it}\n</think>\n\n") + prose + call_text(*calls) for it, prose, calls in TURNS]
+    texts.append(ending)
     names, total = through_trl(tmp_path, load_tokenizer(), row, texts, reward_funcs=[theirs], **options)
 
     stream = serve(from_trl(train_dataset=[row], reward_funcs=ours, eval_fraction=0, **options)).start()
     assert [tool.name for tool in stream.opening.tools] == ["shout", "add", "peek"]
-    first, last = (stream.use(*calls, prose=prose) for prose, calls in TURNS)
+    first, last = (stream.use(*calls, prose=prose, thought=thought) for thought, prose, calls in TURNS)
     assert said(first) == [("tool", "{'total': 11}"), ("tool", "HI"), ("tool", "11")]
     if not last.done:
         last = stream.say(ending, tool_call_error="" if ending == "Done." else "unfinished")

@@ -30,7 +30,7 @@ class Counter:
             amount: How much.
         """
         if amount < 0:
-            raise ConnectionError("gone")
+            raise ValueError("gone")
         (self.total,) = self._database.execute("select ? + ?", [self.total, amount]).fetchone()
         return self.total
 
@@ -70,10 +70,10 @@ def test_a_tool_that_raises_is_read_by_the_model_unless_its_error_is_fatal(serve
     assert texts[:3] == ["{'error': 'gone'}", "{'error': 'gone'}", "{'error': 'Tool reset not found.'}"]
     assert "unexpected keyword argument" in texts[3]
     assert stream.say("").metrics == {"tools/calls": 4, "tools/failures": 4}
-    assert caplog.text.count("raised ConnectionError") == 1
+    assert caplog.text.count("raised ValueError") == 1
 
-    with pytest.raises(grpc.RpcError, match="ConnectionError: gone"):
-        serve(trl(fatal_errors=[ConnectionError])).start().use(("add", {"amount": -1}))
+    with pytest.raises(grpc.RpcError, match="ValueError: gone"):
+        serve(trl(fatal_errors=[ValueError])).start().use(("add", {"amount": -1}))
 
 
 def test_an_unreadable_call_or_the_last_round_ends_the_episode(serve):

@@ -146,6 +146,29 @@ def test_an_open_address_needs_a_credential_or_consent():
         check_address(address, may_be_open=True)
 
 
+def test_a_reward_that_one_reply_hangs_is_interrupted_and_costs_no_other_episode(spawn, script):
+    server = spawn(
+        script("""
+troupe._worker._GRACE_SECONDS = 0
+def spin():
+    print("it hangs", flush=True)
+    while True: pass
+def reward(completions, **_):
+    try: return [spin() if completions == ["loop"] else 1]
+    except Exception: return [0]
+env = troupe.from_trl(train_dataset=[{"prompt": "p"}], reward_funcs=reward, eval_fraction=0)
+""")
+    )
+    client = Client(server.url)
+    hung, behind = client.start(), client.start()
+    hung.send(reply=pb.Reply(text="loop"))
+    server.expect("it hangs")
+    behind.send(reply=pb.Reply(text="fine"))
+    hung.call.cancel()
+    assert behind.receive().rewards == {"reward": 1}
+    server.expect("(?s)is interrupted.*in spin")
+
+
 @pytest.mark.parametrize(
     ("suffix", "flags", "cause"),
     [

@@ -115,7 +115,7 @@ def test_functions_can_run_side_by_side(serve):
     assert {stream.receive().rewards["<lambda>"] for stream in streams} == {0, 1, 2, 3}
 
 
-def test_an_episode_hears_that_it_waits_while_the_main_threads_queue_moves(serve, monkeypatch):
+def test_an_episode_hears_that_it_waits_for_the_main_thread(serve, monkeypatch):
     monkeypatch.setattr("troupe._worker.NOTICE_EVERY_SECONDS", 0.01)
     entered, leave = threading.Semaphore(0), threading.Semaphore(0)
     client = serve(trl(lambda **_: [entered.release() or leave.acquire(timeout=PATIENCE)]))
@@ -123,9 +123,8 @@ def test_an_episode_hears_that_it_waits_while_the_main_threads_queue_moves(serve
     first.send(reply=pb.Reply())
     assert entered.acquire(timeout=PATIENCE)
     second.send(reply=pb.Reply())
-    leave.release()
     assert second.receive().waiting
-    leave.release()
+    leave.release(2)
     assert next(it for it in second.call if not it.waiting).rewards == {"<lambda>": 1}
 
 
@@ -205,6 +204,27 @@ def test_a_bad_line_is_named(tmp_path, line):
     (tmp_path / "rows.jsonl").write_bytes(b'{"prompt": "a"}\n\n' + line)
     with pytest.raises(InputError, match=r"rows\.jsonl:3: "):
         trl(train_dataset=tmp_path / "rows.jsonl")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+def test_an_encoding_is_never_guessed(tmp_path, encoding):
+    rows, path = [*ROWS, {"prompt": "é€", "answer": "1"}], tmp_path / "rows.jsonl"
+    path.write_bytes("\r".join(json.dumps(row, ensure_ascii=False) for row in rows).encode(encoding))
+    with pytest.raises(InputError, match=rf"rows\.jsonl:{11 if encoding != 'utf-32' else 1}: .*encoding="):
+        trl(train_dataset=path)
+    if encoding != "utf-32":
+        assert trl(train_dataset=path, encoding=encoding).scenarios[0].train == rows
+
+
+def test_a_mark_outranks_the_setting_and_a_nul_is_refused(tmp_path):
+    path = tmp_path / "rows.jsonl"
+    path.write_bytes('{"prompt": "é"}'.encode("utf-8-sig"))
+    assert splits(trl(train_dataset=path, encoding="cp1252"))[0] == ["é"]
+    path.write_bytes('{"prompt": "e"}'.encode("utf-16-le"))
+    with pytest.raises(InputError, match=r"rows\.jsonl:1: .*NUL.*encoding="):
+        trl(train_dataset=path)
+    with pytest.raises(InputError, match="encoding is 'klingon'"):
+        trl(train_dataset=path, encoding="klingon")
 
 
 def test_the_fingerprint_follows_the_data_and_the_scoring():

@@ -34,11 +34,11 @@ def learner(tmp_path):
     assert (BIN / "learner").exists(), f"{BIN} has no learner; run `make build`, or set BIN"
     (tmp_path / "run.toml").write_text(RUN)
 
-    def run(server, *flags, config=tmp_path / "run.toml", binary="learner"):
+    def run(server, *flags, config=tmp_path / "run.toml", binary="learner", code=0):
         command = [BIN / binary, *flags, "--config", config, "--set", f"env.urls={server.url}"]
         env = variables(XDG_CACHE_HOME=str(tmp_path / "cache"))
         done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, cwd=tmp_path, env=env)
-        assert done.returncode == 0, done.stdout + done.stderr + server.output
+        assert done.returncode == code, done.stdout + done.stderr + server.output
         return done.stdout + done.stderr
 
     return run
@@ -139,6 +139,45 @@ env = troupe.from_trl(train_dataset=rows, environment_factory=Flaky)
     dropped = [line for line in lines(tmp_path / "out/ledger.jsonl") if line["fate"] == "failed"]
     assert dropped and all("ZeroDivisionError" in line["reason"] for line in dropped)
     assert [line["reward_mean"] for line in lines(tmp_path / "out/metrics.jsonl")] == [1, 1, 1]
+
+
+def test_rewards_that_are_refused_one_time_in_three_lose_no_group(spawn, script, learner, tmp_path):
+    source = """
+import random
+def flaky():
+    if random.randrange(3) == 0: raise ConnectionError("refused")
+    return 1
+class Remote:
+    def reset(self, **_): flaky()
+    def get_reward(self): return flaky()
+async def judge(**_): return [flaky()]
+env = troupe.from_trl(train_dataset=rows, environment_factory=Remote, reward_funcs=judge)
+"""
+    learner(spawn(script(DIGITS + source)), "--out", "out", "--set", "train.steps=3", "--set", "eval.every=0")
+    steps = lines(tmp_path / "out/metrics.jsonl")
+    assert [(line["reward_mean"], line["attempts_failed"]) for line in steps] == [(2, 0)] * 3
+
+
+def test_an_edited_helper_is_a_new_run_and_so_is_an_edited_data_file(spawn, script, learner, tmp_path):
+    source = """
+import pathlib
+def points(): return %d * int(pathlib.Path(__file__).with_name("scale").read_text())
+env = troupe.from_trl(train_dataset=rows, reward_funcs=lambda **_: [points()])
+"""
+    for factor, scale in [(1, 1), (1, 1), (20, 1), (20, 3)]:
+        (tmp_path / "scale").write_text(str(scale))
+        learner(spawn(script(DIGITS + source % factor)), "--set", "train.steps=1", "--set", "eval.every=0")
+    assert sorted(lines(path)[0]["reward_mean"] for path in tmp_path.glob("runs/*/metrics.jsonl")) == [1, 20, 60]
+
+
+def test_a_prompt_that_has_been_templated_is_refused_unless_prompts_are_raw(spawn, script, learner):
+    source = """
+rows = [{"prompt": f"<|im_start|>user\\nSay {n}.<|im_end|>\\n<|im_start|>assistant\\nSure:"} for n in range(9)]
+env = troupe.from_trl(train_dataset=rows, reward_funcs=lambda **_: [1])
+"""
+    server, short = spawn(script(source)), ("--set", "train.steps=1", "--set", "eval.every=0")
+    assert "model.raw_prompts" in learner(server, "--out", "refused", *short, code=2)
+    learner(server, "--out", "raw", *short, "--set", "model.raw_prompts=true")
 
 
 @pytest.mark.parametrize(("name", "shown"), [("sums", "What is"), ("shelf", "The order is"), ("guess", "my number")])

@@ -3,10 +3,12 @@
 import argparse
 import importlib
 import sys
+import traceback
 from pathlib import Path
 
 from ._environment import Environment
-from ._errors import InputError
+from ._errors import InputError, describe
+from ._secrets import hide
 from ._server import DEFAULT_BIND, serve, show_log
 
 
@@ -58,11 +60,14 @@ def main() -> int:
         try:
             serve(environment, **arguments)
         except OSError as error:
-            print(f"error: {error}", file=sys.stderr)
+            print(f"error: {describe(error)}", file=sys.stderr)
             return 1
     except InputError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {describe(error)}", file=sys.stderr)
         return 2
+    except Exception:
+        print(hide(traceback.format_exc()), end="", file=sys.stderr)
+        return 1
     return 0
 
 

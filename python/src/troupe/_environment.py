@@ -8,8 +8,10 @@ from math import isfinite
 from random import Random
 from typing import Any, Literal
 
+from ._code import LABEL, code_version
 from ._errors import InputError
-from ._fingerprint import code_digest, digest, unwrap
+from ._fingerprint import digest, unwrap
+from ._identity import normal_digest
 from ._turns import Observation, Reply, Rewards, Transcript
 
 Split = Literal["train", "eval"]
@@ -45,7 +47,8 @@ class Episode(abc.ABC):
     """One play of a task. Each gets an instance of its own.
 
     Any method may be `async`. The others run on a thread that the episode has to itself. An exception is never
-    scored: the episode is played again, and its group is dropped if it keeps failing.
+    scored. After an outage, a new instance is given the same task and replies. After any other, the model plays
+    again, and the group is dropped and counted if it keeps failing.
     """
 
     @abc.abstractmethod
@@ -86,7 +89,7 @@ class Environment:
         name: For logs. By default, the class's.
         choices: Every valid reply, if there is a fixed list of them.
         max_episodes: How many episodes may be open at once. The others wait.
-        version: Stands for the code in the fingerprint. By default, a hash of the class's source.
+        version: Stands for the code in the fingerprint. By default, a hash of the modules that the class uses.
     """
 
     def __init__(
@@ -113,9 +116,12 @@ class Environment:
         self.scenarios, self.rewards, self.choices = tuple(scenarios), tuple(rewards), tuple(choices)
         self.name = name or kind.__name__
         self.max_episodes = max_episodes
-        self.version = code_digest(episode) if version is None else version
+        self.version = code_version([episode]) if version is None else version
+        # Data files and services are beyond a hash's sight. Whoever gives a version answers for them.
+        self.opaque = version is None
         tasks = [_checked_tasks(scenario) for scenario in scenarios]
-        self.fingerprint = digest([self.name, self.version, self.rewards, self.choices, tasks])
+        label = LABEL if str(self.version).startswith(LABEL) else ""
+        self.fingerprint = label + digest([self.name, self.version, self.rewards, self.choices, tasks])
 
     def defines(self, method: str) -> bool:
         """Whether the episode's class overrides `method`."""
@@ -150,8 +156,8 @@ def _checked_tasks(scenario: Scenario) -> object:
     if isinstance(train, range):
         shared = (item for item in held_out if isinstance(item, int) and item in train)
     else:
-        trained = set(keys[0])
-        shared = (item for item in held_out if digest(item) in trained)
+        trained = set(map(normal_digest, train)) if len(held_out) else set()
+        shared = (item for item in held_out if normal_digest(item) in trained)
     for item in shared:
         raise InputError(f"{where} has {item!r:.80} in both `train` and `eval`")
     return [scenario.name, scenario.weight, keys]

@@ -7,7 +7,6 @@ import enum
 import fractions
 import functools
 import hashlib
-import inspect
 import json
 import pathlib
 import uuid
@@ -22,11 +21,6 @@ _SPELLED = (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, f
 def digest(data: object) -> str:
     """A hash of plain data, in which the order of a mapping's keys does not matter."""
     return hashlib.blake2b(json.dumps(_plain(data)).encode(), digest_size=16).hexdigest()
-
-
-def code_digest(*callables: Callable[..., Any]) -> str:
-    """A hash of the source of functions and classes, and of the plain data that `functools.partial` gives them."""
-    return digest([_code(it) for it in callables])
 
 
 def unwrap(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -52,29 +46,3 @@ def _plain(data: Any) -> object:
     if hasattr(data, "tolist"):
         return _plain(data.tolist())
     raise InputError(f"a task holds a {type(data).__name__}, which cannot be fingerprinted; use plain data")
-
-
-def _code(function: Any) -> object:
-    if isinstance(function, functools.partial):
-        keywords = {name: _argument(value) for name, value in function.keywords.items()}
-        return [_code(function.func), [_argument(value) for value in function.args], keywords]
-    function = inspect.unwrap(function)
-    if inspect.isroutine(function):
-        return _source(function)
-    classes = (function if isinstance(function, type) else type(function)).__mro__
-    # This package's own are left out, so that upgrading it does not stop a run from resuming.
-    return [_source(it) for it in classes if it.__module__.partition(".")[0] not in ("troupe", "typing", "abc")]
-
-
-def _argument(value: object) -> str:
-    try:
-        return digest(value)
-    except InputError:
-        return type(value).__name__
-
-
-def _source(code: Any) -> str:
-    try:
-        return inspect.getsource(code)
-    except (OSError, TypeError):
-        return str(getattr(code, "__name__", ""))

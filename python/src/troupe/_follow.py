@@ -1,13 +1,14 @@
 """How a server that was started for a run learns that the run is over."""
 
 import asyncio
+import os
 from typing import Any
 from urllib.parse import urlsplit
 
 import grpc
 
 from ._errors import InputError, log
-from ._security import Tls, Token
+from ._security import Tls, Token, is_loopback
 from ._wire import message_class
 
 _RETRY_SECONDS = 0.5
@@ -35,6 +36,12 @@ class Learner:
                 raise ValueError(url)
         except ValueError:
             raise InputError(f"`{url}` is not a learner's address of the form http://HOST:PORT") from None
+        allowed = os.environ.get("TROUPE_TOKEN_IN_CLEAR") == "1"
+        if token and parts.scheme == "http" and not (allowed or is_loopback(parts.hostname)):
+            raise InputError(
+                f"the token would go to {parts.netloc} in clear. Use https:// or, if this network is encrypted "
+                "already, set TROUPE_TOKEN_IN_CLEAR=1."
+            )
         self._address, self._token = parts.netloc, token
         self._credentials = tls.client() if parts.scheme == "https" else None
 

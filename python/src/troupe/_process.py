@@ -1,22 +1,22 @@
-"""Handles SIGTERM and SIGINT, and keeps the server out of the processes that users' code forks from it."""
+"""Handles signals, and keeps the server out of the processes that users' code forks from it."""
 
 import contextlib
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
-_STOPS = (signal.SIGTERM, signal.SIGINT)
+STOPS = (signal.SIGTERM, signal.SIGINT)
 _replaced: dict[signal.Signals, Any] = {}
 _forking = threading.local()
 
 
 @contextlib.contextmanager
-def on_stop(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
-    """Gives both signals to `handler` meanwhile. Only for the main thread."""
-    _replaced.update({number: signal.signal(number, handler) for number in _STOPS})
+def handling(handlers: Mapping[signal.Signals, Callable[[int, FrameType | None], None]]) -> Iterator[None]:
+    """Gives each signal to its handler meanwhile. Only for the main thread."""
+    _replaced.update({number: signal.signal(number, handler) for number, handler in handlers.items()})
     try:
         yield
     finally:
@@ -29,7 +29,7 @@ def _restore() -> None:
 
 
 def _hold() -> None:
-    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOPS)
 
 
 def _release() -> None:

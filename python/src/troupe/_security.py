@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import grpc
 
 from ._errors import InputError
+from ._secrets import remember
 
 StrPath = str | os.PathLike[str]
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
@@ -24,6 +25,7 @@ class Token:
         if not all("!" <= character <= "~" for character in secret):
             raise InputError("the token must be printable ASCII, without spaces")
         self._secret = secret
+        remember(secret)
 
     def __bool__(self) -> bool:
         return bool(self._secret)
@@ -74,6 +76,14 @@ class Tls:
     def client(self) -> grpc.ChannelCredentials:
         """For dialling the learner. Without an authority, the public ones are trusted."""
         return grpc.ssl_channel_credentials(self._ca, self._key, self._cert)
+
+
+def is_loopback(host: str) -> bool:
+    """Whether a host is this machine, whatever a name server says."""
+    try:
+        return host.lower() == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
 
 
 def check_address(bind: str, *, may_be_open: bool) -> None:

@@ -21,7 +21,7 @@ from ._follow import Learner
 from ._security import StrPath, Tls, Token, check_address
 from ._service import Service
 from ._wire import ENVIRONMENT_SERVICE
-from ._worker import Worker
+from ._worker import INTERRUPT, Worker
 
 DEFAULT_BIND = "127.0.0.1:50052"
 # At shutdown, open episodes get this long to end, and as long again to close.
@@ -75,7 +75,9 @@ def serve(
     server = Server(environment, bind, secret, tls, None if learner is None else Learner(learner, secret, tls))
     if threading.current_thread() is not threading.main_thread():
         return server.run()
-    with _process.on_stop(server.on_signal):
+    with _process.handling(
+        dict.fromkeys(_process.STOPS, server.on_signal) | {INTERRUPT: server.main_thread.on_interrupt}
+    ):
         server.run(interrupt=True)
 
 
@@ -100,7 +102,7 @@ class Server:
         if not isinstance(environment, Environment):
             raise InputError(f"expected a troupe.Environment, but got {environment!r:.80}")
         self._environment, self._bind, self._token, self._tls, self._learner = environment, bind, token, tls, learner
-        self._main_thread = Worker(own_thread=False)
+        self.main_thread = Worker(own_thread=False)
         self._loop = asyncio.new_event_loop()
         self._stopping = asyncio.Event()
         self._ended: Future[None] = Future()
@@ -112,7 +114,7 @@ class Server:
         thread = threading.Thread(target=self._run_loop, args=[interrupt], name="troupe-server", daemon=True)
         with contextlib.suppress(_Interrupted):
             thread.start()
-            self._main_thread.run()
+            self.main_thread.run()
         thread.join()
         self._ended.result()
 
@@ -123,7 +125,7 @@ class Server:
 
     def on_signal(self, _number: int, _frame: FrameType | None) -> None:
         """Interrupts only when no client is left, since a bare `except` could turn that into a reward."""
-        if self._ended.done() and self._main_thread.busy:
+        if self._ended.done() and self.main_thread.busy:
             raise _Interrupted
         self.stop()
 
@@ -134,12 +136,12 @@ class Server:
             self._ended.set_result(None)
         except BaseException as error:
             self._ended.set_exception(error)
-        self._main_thread.stop()
-        if interrupt and self._main_thread.busy:
+        self.main_thread.stop()
+        if interrupt and self.main_thread.busy:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
     async def _serve(self) -> None:
-        service = Service(self._environment, self._token, self._main_thread)
+        service = Service(self._environment, self._token, self.main_thread)
         server = grpc.aio.server(handlers=[service.handler()], options=_OPTIONS)
         # It needs no token, as probes send none.
         checks = health.aio.HealthServicer()

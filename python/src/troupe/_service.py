@@ -5,13 +5,14 @@ another episode. Every episode that was made is closed.
 """
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 import grpc
 
 from ._environment import Environment, Task
 from ._errors import log, status_text
+from ._game import DivergedError, Record
 from ._play import Play
 from ._seats import NOTICE_EVERY_SECONDS, Seats, notice, send_notices_with
 from ._security import Context, Token
@@ -35,6 +36,7 @@ class Service:
         self._environment, self._token, self._main_thread = environment, token, main_thread
         self._description = convert.description(environment)
         self._seats = Seats(environment.max_episodes)
+        self._record = Record()
         self._closing: set[asyncio.Task[None]] = set()
 
     def handler(self) -> grpc.GenericRpcHandler:
@@ -66,11 +68,15 @@ class Service:
         first = await anext(requests, pb.PlayRequest())
         # A client that gives no rank would take a notice for an answer.
         if first.HasField("rank"):
-            send_notices_with(lambda: context.write(pb.Observation(waiting=True)))
+            send_notices_with(_notifier(context))
         try:
             await self._episode(self._task(first), first.rank, requests, context)
         except _Refusal as refusal:
             await context.abort(refusal.code, str(refusal)[:500])
+        except DivergedError as error:
+            # The learner allows an episode more losses than failures.
+            log.warning("an episode of `%s`, seed %d, is played anew: %s", first.task.scenario, first.task.seed, error)
+            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
         except (Exception, asyncio.CancelledError) as error:
             # The user's code can raise CancelledError too, by awaiting something that was cancelled.
             if context.done() or ((task := asyncio.current_task()) and task.cancelling()):
@@ -87,7 +93,7 @@ class Service:
             raise _Refusal(grpc.StatusCode.NOT_FOUND, str(error)) from error
 
     async def _episode(self, task: Task, rank: int, requests: AsyncIterator[pb.PlayRequest], context: Context) -> None:
-        play, ticket = Play(self._environment), self._seats.request(rank)
+        play, ticket = Play(self._environment, self._record), self._seats.request(rank)
         try:
             while not ticket.done():
                 await notice()
@@ -119,7 +125,16 @@ class Service:
     async def _close(self, play: Play, ticket: asyncio.Future[None]) -> None:
         try:
             await play.close()
-        except Exception:
-            log.exception("closing an episode failed")
         finally:
             self._seats.release(ticket)
+
+
+def _notifier(context: Context) -> Callable[[], Awaitable[None]]:
+    # Several of an episode's calls may wait at once, and a stream takes one write at a time.
+    writing = asyncio.Lock()
+
+    async def notify() -> None:
+        async with writing:
+            await context.write(pb.Observation(waiting=True))
+
+    return notify

@@ -1,7 +1,7 @@
 """What passes between the model and an episode."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Self, TypedDict
 
@@ -34,11 +34,19 @@ class Reply:
     """What the model said in one turn."""
 
     text: str
+    """The answer: what follows the thought, if there was one. Empty if the thought was never closed."""
     cut_off: bool = False
     """The token limit ended the reply, and with it the episode."""
     tool_calls: Sequence[ToolCall] = ()
     tool_call_error: str = ""
     """Why `text` holds a call that could not be read, in words for the model."""
+    thought: str = ""
+    """What the model thought first, without its tags. It is no part of the answer."""
+    whole: str = ""
+    """All that the model wrote, tags included. By default, `text`."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "whole", self.whole or self.text)
 
     @classmethod
     def call(cls, name: str, /, **arguments: Any) -> Self:
@@ -94,6 +102,10 @@ class Observation:
     """The last reply could not be parsed."""
     metrics: Mapping[str, float | None] = field(default_factory=dict)
     """Figures that are logged but not trained on. An episode keeps the last value of each."""
+    task_key: str | None = None
+    """In the opening only: equal for two tasks exactly when they are copies. By default, a hash of a row."""
+    expected: str | None = None
+    """In the opening only: the right answer, for reports. By default, a row's `answer` or the like."""
 
 
 @dataclass
@@ -101,23 +113,23 @@ class Transcript:
     """An episode so far."""
 
     messages: list[Message] = field(default_factory=list)
-    """Every message from the prompt on, the model's included."""
+    """Every message from the prompt on, the model's answers included."""
     replies: list[Reply] = field(default_factory=list)
     done: bool = False
     """The episode ended itself, rather than at one of the run's limits."""
 
 
 def read_messages(given: object) -> list[Message]:
-    """Checks a prompt or an observation's messages, and keeps what the protocol carries."""
+    """Checks a prompt or an observation's messages. What the protocol cannot carry is refused, not dropped."""
     if isinstance(given, str):
         return [Message(role="user", content=given)]
     if not isinstance(given, Sequence):
         raise InputError(f"expected text or a list of messages, but got {given!r:.80}")
     for message in given:
+        if isinstance(message, Mapping):
+            _refuse_others(message, "a message", "role", "content")
         if not isinstance(message, Mapping) or message.get("role") not in _ROLES or "content" not in message:
             raise InputError(f"a message needs a `role` ({', '.join(_ROLES)}) and `content`, but got {message!r:.80}")
-        if message.get("tool_calls"):
-            raise InputError("a message cannot carry `tool_calls`; write the calls in its `content`")
     return [Message(role=message["role"], content=read_content(message["content"])) for message in given]
 
 
@@ -125,6 +137,24 @@ def read_content(content: object) -> str:
     """The text of a message, which may be a list of blocks as transformers writes them."""
     if isinstance(content, str):
         return content
-    if isinstance(content, list) and all(isinstance(it, Mapping) and it.get("type") == "text" for it in content):
-        return "".join(block["text"] for block in content)
-    raise InputError(f"a message's `content` must be text, but got {content!r:.80}")
+    if not isinstance(content, list) or not all(isinstance(block, Mapping) for block in content):
+        raise InputError(f"a message's `content` must be text, but got {content!r:.80}")
+    for block in content:
+        if block.get("type") != "text" or not isinstance(block.get("text"), str):
+            raise InputError(f"a message's `content` must be text, but has a part of the type {block.get('type')!r}")
+        _refuse_others(block, "a part of a message", "type", "text")
+    return "".join(block["text"] for block in content)
+
+
+def encodable(text: str) -> str:
+    """A model can make a tool echo half of a surrogate pair, which UTF-8 cannot hold."""
+    return text.encode(errors="replace").decode()
+
+
+def _refuse_others(fields: Mapping[str, Any], what: str, *carried: str) -> None:
+    # `datasets` gives every message the fields of any, as None.
+    for name, value in fields.items():
+        if name not in carried and value is not None and not (isinstance(value, Sized) and not len(value)):
+            raise InputError(
+                f"{what} has `{name}`, which would not reach the prompt; write it in the `{carried[-1]}`, or remove it"
+            )

@@ -4,11 +4,14 @@ import asyncio
 import functools
 import inspect
 import queue
+import signal
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextvars import ContextVar
+from types import FrameType
 from typing import Any
 
 from ._errors import log
@@ -16,6 +19,10 @@ from ._fingerprint import unwrap
 from ._seats import NOTICE_EVERY_SECONDS, notice
 
 _LONG_WAIT_SECONDS = 15
+# How long a call whose client has left may keep others from the main thread.
+_GRACE_SECONDS = 5
+INTERRUPT = signal.SIGURG
+"""A process that has no handler for it ignores it."""
 
 
 def is_async(function: Callable[..., Any]) -> bool:
@@ -35,7 +42,8 @@ class Worker:
         self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any], float] | None] = queue.SimpleQueue()
         self._needs_thread = own_thread
         self._shared = self._watch_waits = not own_thread
-        self._calls_made = 0
+        self._running: Future[Any] | None = None
+        self._abandoned: tuple[Future[Any], float] | None = None
         self.busy = False
 
     async def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -71,16 +79,31 @@ class Worker:
         self._jobs.put((future, job, time.monotonic()))
         return future
 
+    def on_interrupt(self, _number: int, frame: FrameType | None) -> None:
+        """Breaks into a call that nobody waits for, so that a reply which hangs it costs no other episode."""
+        if self._is_stuck():
+            where = "".join(traceback.format_stack(frame, limit=4))
+            log.warning("a call outlasted its episode, and is interrupted to free the main thread, at\n%s", where)
+            raise _Abandoned
+
+    def _is_stuck(self) -> bool:
+        future, since = self._abandoned or (None, 0.0)
+        return future is not None and future is self._running and time.monotonic() - since > _GRACE_SECONDS
+
     async def _result(self, job: Callable[[], Any]) -> Any:
-        """Time in a queue that moves does not count against the episode's time-out. Time behind a hung call does."""
-        seen, result = self._calls_made, asyncio.wrap_future(self.submit(job))
+        """Time in the queue does not count against the episode's time-out, but behind a call that cannot be ended."""
+        future = self.submit(job)
+        result = asyncio.wrap_future(future)
         try:
             while not (await asyncio.wait([result], timeout=NOTICE_EVERY_SECONDS))[0]:
-                if self._shared and seen != self._calls_made:
-                    seen = self._calls_made
+                if self._is_stuck() and self._shared:
+                    signal.pthread_kill(threading.main_thread().ident or 0, INTERRUPT)
+                elif self._shared and not future.running():
                     await notice()
             return result.result()
         finally:
+            if future.running():
+                self._abandoned = future, time.monotonic()
             result.cancel()
 
     def _run_one(self, future: Future[Any], job: Callable[[], Any], queued: float) -> None:
@@ -94,14 +117,22 @@ class Worker:
         self.busy = True
         try:
             if future.set_running_or_notify_cancel():
-                self._calls_made += 1
-                future.set_result(job())
+                try:
+                    self._running = future
+                    value = job()
+                finally:
+                    self._running = None
+                future.set_result(value)
         except BaseException as error:
             # The others would stop the event loop, or be refused by its futures, rather than fail one episode.
             ordinary = isinstance(error, Exception) and not isinstance(error, StopIteration)
             future.set_exception(error if ordinary else _Escaped(error))
         finally:
             self.busy = False
+
+
+class _Abandoned(BaseException):
+    """Passes the `except Exception` of the call that it ends."""
 
 
 class _Escaped(RuntimeError):

@@ -5,9 +5,10 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, get_args
 
+from .._code import code_version
 from .._environment import Environment, Scenario
 from .._errors import InputError, log
-from .._fingerprint import code_digest, digest
+from .._identity import ANSWER_COLUMNS, expected, normal_digest, task_key
 from .._tools import Tool
 from . import rewards, rows
 from .episode import EMPTY_PROMPT, MainThread, Setup, TrlEpisode
@@ -16,9 +17,6 @@ from .rewards import RewardFunction, Scorer
 from .rows import Data, Row
 
 Factory = Callable[[], Any]
-
-# The columns that the random policy takes its guesses from, likeliest first.
-_ANSWER_COLUMNS = ("answer", "solution", "ground_truth", "label", "target", "completion")
 
 
 def from_trl(
@@ -31,6 +29,7 @@ def from_trl(
     environment_factory: Factory | Mapping[str, Factory] | None = None,
     max_tool_calling_iterations: int | None = None,
     eval_fraction: float = 0.2,
+    encoding: str = "utf-8",
     tokenizer: Any = None,
     trainer_state: object | None = None,
     fatal_errors: Sequence[type[Exception]] = (),
@@ -51,15 +50,16 @@ def from_trl(
         environment_factory: A class whose public methods are tools, or several by the `environment` column.
         max_tool_calling_iterations: How many replies' calls are run.
         eval_fraction: The share of `train_dataset` to hold out when there is no `eval_dataset`.
+        encoding: That of a JSONL file which has no byte-order mark.
         tokenizer: One from transformers, to make `completion_ids` from the text. Without it, using them is an error.
         trainer_state: Passed to reward functions as it is. Without it, using that argument is an error.
-        fatal_errors: Exceptions of tools that are no fault of the model's, and fail the episode instead.
+        fatal_errors: Exceptions of tools that are never the model's fault, and so are never shown to it or scored.
         main_thread: The synchronous code that runs one call at a time on the main thread, as all of it does in TRL:
             "rewards" for the reward functions, "all" for tools and environments too, or "none".
         check_batches: Scores the first three pairs of episodes again, to find functions that compare completions.
         name: For logs.
         max_episodes: How many episodes may be open at once. The others wait.
-        version: Stands for the code in the fingerprint. By default, a hash of the source of all the above.
+        version: Stands for the code in the fingerprint. By default, a hash of the modules that all the above use.
 
     Raises:
         InputError: A row or an argument is wrong.
@@ -78,7 +78,7 @@ def from_trl(
     elif environment_factory is not None:
         factories[None] = environment_factory
 
-    scenarios = _scenarios(train_dataset, eval_dataset, eval_fraction, list(factories))
+    scenarios = _scenarios(train_dataset, eval_dataset, eval_fraction, list(factories), encoding)
     standalone = list(tools or ())
     schemas = [Tool.from_function(function) for function in standalone]
     pools = {key: Pool(it, schemas, on_main_thread=main_thread == "all") for key, it in factories.items()}
@@ -100,19 +100,34 @@ def from_trl(
         main_thread=main_thread,
         tokenizer=tokenizer,
         guesses=_guesses([row for scenario in scenarios for row in scenario.train]),
+        task_key=task_key if factories else _asked,
     )
+    opaque = version is None
     if version is None:
-        code = code_digest(*functions, *standalone, *factories.values(), *(pool.kind for pool in pools.values()))
         weights = [1.0] * len(functions) if reward_weights is None else [float(it) for it in reward_weights]
-        version = digest([code, weights, max_tool_calling_iterations])
+        settings = [weights, max_tool_calling_iterations]
+        version = code_version(
+            [*functions, *standalone, *factories.values(), *(it.kind for it in pools.values())], settings
+        )
     episode = functools.partial(TrlEpisode, setup)
-    return Environment(
+    environment = Environment(
         episode, scenarios=scenarios, rewards=names, name=name, max_episodes=max_episodes, version=version
     )
+    environment.opaque = opaque
+    return environment
+
+
+def _asked(row: Row) -> str:
+    """With no environment, the model can tell tasks apart by nothing but their prompts."""
+    return normal_digest([rows.prompt_key(row), expected(row)])
 
 
 def _scenarios(
-    train_data: Data | None, eval_data: Data | Mapping[str, Data] | None, fraction: float, factories: list[str | None]
+    train_data: Data | None,
+    eval_data: Data | Mapping[str, Data] | None,
+    fraction: float,
+    factories: list[str | None],
+    encoding: str,
 ) -> list[Scenario]:
     """One scenario for each environment, and one for each named set of held-out rows."""
     routed = bool(factories) and None not in factories
@@ -123,7 +138,7 @@ def _scenarios(
             raise InputError(f"its `environment` is {row.get('environment')!r}, and must be one of {factories}")
 
     if train_data is not None:
-        train = rows.read(train_data, "train_dataset", check)
+        train = rows.read(train_data, "train_dataset", check, encoding)
     elif factories == [None]:
         log.warning(
             "with no train_dataset, nothing makes a group's episodes start alike and no task is held out. Pass rows "
@@ -133,13 +148,13 @@ def _scenarios(
     else:
         raise InputError("train_dataset is required, unless there is a single environment_factory")
     named = {} if eval_data is None else eval_data if isinstance(eval_data, Mapping) else {"": eval_data}
-    held_out = {name: rows.read(data, f"eval_dataset {name}".strip(), check) for name, data in named.items()}
+    held_out = {name: rows.read(data, f"eval_dataset {name}".strip(), check, encoding) for name, data in named.items()}
     every_held_out = [row for part in held_out.values() for row in part]
     rows.fill_columns(train + every_held_out)
 
     # An environment's tasks often share their prompts, and differ in the columns that `reset` reads.
     by_prompt = not factories or rows.prompts_mostly_differ(train + every_held_out)
-    key = rows.prompt_key if by_prompt else digest
+    key = rows.prompt_key if by_prompt else normal_digest
     if held_out:
         train = rows.without(train, every_held_out, key)
     else:
@@ -153,7 +168,7 @@ def _scenarios(
 
 
 def _guesses(train: list[Row]) -> list[str]:
-    for column in _ANSWER_COLUMNS:
+    for column in ANSWER_COLUMNS:
         if answers := [str(row[column]) for row in train if isinstance(row.get(column), str | int | float)]:
             return answers
     return []

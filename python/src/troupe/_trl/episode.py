@@ -1,6 +1,6 @@
 """An episode as TRL plays it: the prompt, tool calls until the model makes none, and then the reward functions."""
 
-import asyncio
+import contextlib
 import copy
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -9,10 +9,12 @@ from random import Random
 from typing import Any, Literal
 
 from .._environment import Episode, Task
-from .._errors import log
+from .._errors import describe, log
+from .._game import Game, Move, Outcome, Record
 from .._tools import Tool
-from .._turns import Message, Observation, Reply, ToolCall, Transcript, read_content, read_messages
+from .._turns import Message, Observation, Reply, Transcript, read_content, read_messages
 from .._worker import MAIN_THREAD, Worker, is_async
+from . import thoughts
 from .instances import Instance, Pool
 from .rewards import Sample, Scorer
 from .rows import Row
@@ -20,8 +22,9 @@ from .rows import Row
 MainThread = Literal["rewards", "all", "none"]
 
 EMPTY_PROMPT = [{"role": "user", "content": ""}]
-_CALL = re.compile(r"\n?<tool_call>.*?\}\s*</tool_call>\s*", re.DOTALL)
-_THOUGHT = re.compile(r"<think>(.*?)(?:</think>\s*|\Z)", re.DOTALL)
+_CALL = re.compile(r"\n?<tool_call>.*?(?:\}|</function>)\s*</tool_call>\s*", re.DOTALL)
+# An instance's own connection may be what is broken, so one is begun again only so often in an episode.
+_RESETS = 4
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,9 @@ class Setup:
     main_thread: MainThread
     tokenizer: Any
     guesses: Sequence[str]
+    task_key: Callable[[Row], str]
+    record: Record = field(default_factory=Record)
+    """For episodes that have no environment."""
     reported: set[tuple[str, type]] = field(default_factory=set)
 
 
@@ -52,6 +58,7 @@ class TrlEpisode(Episode):
         self._own_thread = Worker()
         self._worker = MAIN_THREAD.get() if setup.main_thread == "all" else self._own_thread
         self._functions = dict(setup.functions)
+        self._game = Game(setup.record, self._perform, fatal=setup.fatal_errors)
         self._tools = setup.tools
         self._borrowed: tuple[Pool, Instance] | None = None
         # False while the user's code runs, and so after it has raised or been interrupted.
@@ -59,26 +66,27 @@ class TrlEpisode(Episode):
         self._row: Row = {}
         self._prompt: Any = None
         self._completion: list[dict[str, Any]] = []
-        self._rounds = self._calls = self._failures = 0
+        self._rounds = self._calls = self._failures = self._resets = 0
 
     async def start(self, task: Task) -> Observation:
         self._row = task.item
         self._prompt = EMPTY_PROMPT if self._row.get("prompt") is None else self._row["prompt"]
         if pools := self._setup.pools:
-            await self._reset(pools[None if None in pools else self._row["environment"]])
+            await self._open(pools[None if None in pools else self._row["environment"]])
         self._sound = True
-        return Observation(read_messages(self._prompt), tools=self._tools)
+        return Observation(read_messages(self._prompt), tools=self._tools, task_key=self._setup.task_key(task.item))
 
     async def step(self, reply: Reply) -> Observation:
-        self._completion.append(_parsed(reply) if self._tools else {"role": "assistant", "content": reply.text})
+        self._completion.append(_parsed(reply, has_tools=bool(self._tools)))
         if not reply.tool_calls or not self._tools or self._rounds == self._setup.max_rounds:
             return Observation(done=True, malformed=bool(reply.tool_call_error))
         self._rounds += 1
         self._sound = False
         # As in TRL: the synchronous ones in order, and then the others together.
-        later = [it for it in reply.tool_calls if it.name in self._functions and is_async(self._functions[it.name])]
-        results = [await self._run(call) for call in reply.tool_calls if call not in later]
-        results += await asyncio.gather(*map(self._run, later))
+        moves = [Move(call.name, call.arguments, is_tool=True) for call in reply.tool_calls]
+        later = [it for it in moves if it.name in self._functions and is_async(self._functions[it.name])]
+        results = [self._result(move, await self._run(move)) for move in moves if move not in later]
+        results += map(self._result, later, await self._game.act_together(later))
         self._sound = True
         if reply.cut_off:
             return Observation(done=True)
@@ -88,15 +96,15 @@ class TrlEpisode(Episode):
     async def score(self, transcript: Transcript) -> Observation:
         setup, self._sound = self._setup, False
         worker = self._worker if setup.main_thread == "none" else MAIN_THREAD.get()
-        environment = self._borrowed[1].value if self._borrowed else None
+        environment = self._environment()
         ids = None if setup.tokenizer is None else await worker.call(self._tokenize, transcript)
-        completion: Any = self._completion
-        if isinstance(self._prompt, str):
-            completion = "".join(reply.text for reply in transcript.replies)
-        score = await setup.scorer.score(Sample(self._row, self._prompt, completion, ids, environment), worker)
+        sample = Sample(
+            self._row, self._prompt, *self._completions(transcript.replies), transcript.replies, ids, environment
+        )
+        score = await setup.scorer.score(sample, worker)
         rewards, metrics = dict(score.rewards), dict(score.metrics)
         if environment is not None and (name := setup.own_rewards.get(type(environment))):
-            rewards[name] = await self._worker.call(environment.get_reward)
+            rewards[name] = (await self._game.act(Move("get_reward"))).value
         if self._tools:
             metrics |= {"tools/calls": self._calls, "tools/failures": self._failures}
         self._sound = True
@@ -108,17 +116,20 @@ class TrlEpisode(Episode):
 
     async def close(self) -> None:
         self._own_thread.stop()
-        if self._borrowed:
-            pool, instance = self._borrowed
-            await pool.give_back(instance, sound=self._sound)
+        await self._give_back(sound=self._sound)
 
-    async def _reset(self, pool: Pool) -> None:
-        instance = await pool.take()
-        self._borrowed, self._worker, self._tools = (pool, instance), instance.worker, pool.tools
-        self._functions |= {name: getattr(instance.value, name) for name in pool.methods}
-        routed = None not in self._setup.pools
-        columns = {name: value for name, value in self._row.items() if not (routed and name == "environment")}
-        addition = await self._worker.call(instance.value.reset, **columns)
+    def _environment(self) -> Any:
+        return self._borrowed[1].value if self._borrowed else None
+
+    async def _give_back(self, *, sound: bool) -> None:
+        if self._borrowed:
+            (pool, instance), self._borrowed = self._borrowed, None
+            await pool.give_back(instance, sound=sound)
+
+    async def _open(self, pool: Pool) -> None:
+        self._tools = pool.tools
+        self._game = Game(pool.record, self._perform, self._environment, fatal=self._setup.fatal_errors)
+        addition = (await self._game.act(Move("reset", pool))).value
         if addition is None:
             return
         if isinstance(self._prompt, str):
@@ -127,22 +138,53 @@ class TrlEpisode(Episode):
             *earlier, last = self._prompt
             self._prompt = [*earlier, {**last, "content": read_content(last["content"]) + read_content(addition)}]
 
-    async def _run(self, call: ToolCall) -> dict[str, Any]:
+    async def _reset(self, pool: Pool) -> Any:
+        self._resets += 1
+        if self._resets % _RESETS == 0:
+            await self._give_back(sound=False)
+        if not self._borrowed:
+            instance = await pool.take()
+            self._borrowed, self._worker = (pool, instance), instance.worker
+            self._functions |= {name: getattr(instance.value, name) for name in pool.methods}
+        routed = None not in self._setup.pools
+        columns = {name: value for name, value in self._row.items() if not (routed and name == "environment")}
+        return await self._worker.call(self._environment().reset, **copy.deepcopy(columns))
+
+    async def _perform(self, move: Move) -> Any:
+        if move.is_tool:
+            result = await self._worker.call(self._functions[move.name], **copy.deepcopy(move.arguments))
+            # Here, so that a result which cannot be spelt is the tool's error, and does not lose the episode.
+            text = str(result)
+            with contextlib.suppress(Exception):
+                return copy.deepcopy(result) if isinstance(result, list) else text
+            return text
+        if move.name == "reset":
+            return await self._reset(move.arguments)
+        return await self._worker.call(self._environment().get_reward)
+
+    async def _run(self, move: Move) -> Outcome | None:
+        return await self._game.act(move) if move.name in self._functions else None
+
+    def _result(self, move: Move, outcome: Outcome | None) -> dict[str, Any]:
         """The message that answers a call. A tool's exception is shown to the model, in TRL's words."""
         self._calls += 1
-        if call.name not in self._functions:
-            self._failures += 1
-            result: Any = {"error": f"Tool {call.name} not found."}
+        self._failures += outcome is None or outcome.error is not None
+        if outcome is None:
+            content = str({"error": f"Tool {move.name} not found."})
+        elif outcome.error is not None:
+            self._report(move.name, outcome.error)
+            content = str({"error": describe(outcome.error)})
         else:
-            try:
-                result = await self._worker.call(self._functions[call.name], **call.arguments)
-            except self._setup.fatal_errors:
-                raise
-            except Exception as error:
-                self._failures += 1
-                self._report(call.name, error)
-                result = {"error": str(error)}
-        return {"role": "tool", "name": call.name, "content": result if isinstance(result, list) else str(result)}
+            content = outcome.value
+        return {"role": "tool", "name": move.name, "content": content}
+
+    def _completions(self, replies: Sequence[Reply]) -> tuple[Any, Any]:
+        """For a function that does not name the tags of a thought, and for one that does."""
+        if isinstance(self._prompt, str):
+            return "".join(reply.text for reply in replies), "".join(map(thoughts.tagged, replies))
+        # With tools, TRL itself moves thoughts out of the content.
+        tagged = [{"role": "assistant", "content": thoughts.tagged(reply)} for reply in replies]
+        return self._completion, self._completion if self._tools else tagged
 
     def _report(self, tool: str, error: Exception) -> None:
         if (tool, type(error)) not in self._setup.reported:
@@ -158,20 +200,19 @@ class TrlEpisode(Episode):
         tokenizer, replies = self._setup.tokenizer, iter(transcript.replies)
         ids: list[int] = []
         for message in transcript.messages[len(read_messages(self._prompt)) :]:
-            ids += tokenizer.encode(message["content"], add_special_tokens=False)
-            if message["role"] == "assistant" and not next(replies).cut_off and tokenizer.eos_token_id is not None:
+            reply = next(replies) if message["role"] == "assistant" else None
+            ids += tokenizer.encode(reply.whole if reply else message["content"], add_special_tokens=False)
+            if reply and not reply.cut_off and tokenizer.eos_token_id is not None:
                 ids.append(tokenizer.eos_token_id)
         return ids
 
 
-def _parsed(reply: Reply) -> dict[str, Any]:
+def _parsed(reply: Reply, *, has_tools: bool) -> dict[str, Any]:
     """A reply as transformers parses one for a trainer with tools: thoughts and calls apart from the content."""
     message: dict[str, Any] = {"role": "assistant", "content": reply.text}
-    if reply.tool_call_error:
-        return message
-    if thought := _THOUGHT.search(reply.text):
-        message |= {"reasoning_content": thought[1].strip(), "content": _THOUGHT.sub("", reply.text, count=1)}
-    if reply.tool_calls:
+    if reply.whole != reply.text:
+        message["reasoning_content"] = reply.thought
+    if has_tools and reply.tool_calls and not reply.tool_call_error:
         prose, tagged = _CALL.subn("", message["content"])
         # In Llama's form, the calls are the whole reply.
         message["content"] = prose if tagged else ""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._errors import InputError
+from .._game import Record
 from .._tools import Tool
 from .._worker import MAIN_THREAD, Worker
 
@@ -31,6 +32,7 @@ class Pool:
         worker = None if on_main_thread else Worker()
         probe = factory() if worker is None else worker.submit(factory).result()
         self._idle: list[tuple[Any, Worker | None]] = [(probe, worker)]
+        self.record = Record()
         self.kind: type = type(probe)
         # Read from the class, so that no property is evaluated.
         methods = [name for name, _ in inspect.getmembers(self.kind, inspect.isfunction)]

@@ -1,7 +1,9 @@
 """Calls reward functions as TRL does, on a batch of one episode."""
 
 import asyncio
+import contextlib
 import copy
+import inspect
 import math
 import statistics
 from collections import defaultdict
@@ -11,9 +13,11 @@ from typing import Any
 
 from .._errors import InputError, log
 from .._fingerprint import digest, unwrap
-from .._turns import Observation
+from .._game import Game, Move, Record
+from .._turns import Observation, Reply
 from .._wire.convert import number
 from .._worker import Worker, is_async
+from . import thoughts
 from .rows import Row
 from .unavailable import Unavailable, UnavailableError
 
@@ -31,6 +35,9 @@ class Sample:
     row: Row
     prompt: Any
     completion: Any
+    tagged: Any
+    """The completion for a function that names the tags of a thought."""
+    replies: Sequence[Reply]
     ids: list[int] | None
     environment: object | None
 
@@ -51,7 +58,11 @@ class Scorer:
         if len(weights) != len(functions) or not all(map(math.isfinite, weights)):
             raise InputError(f"reward_weights must be {len(functions)} finite numbers, one for each reward function")
         self._functions, self._weights, self._names = functions, weights, names
-        self._trainer_state = trainer_state
+        self._trainer_state, self._record = trainer_state, Record()
+        self._names_tags = [thoughts.names_tags(function) for function in functions]
+        self._takes_replies = [_takes(function, "replies") for function in functions]
+        for name in (name for name, names_tags in zip(names, self._names_tags, strict=True) if names_tags):
+            log.info("`%s` names the tags of a thought, so its completions keep their thoughts", name)
         self._pairs_left = _PAIRS if check_batches else 0
         self._scored: dict[str, tuple[Sample, list[float | None]]] = {}
         self._suspects: set[str] = set()
@@ -60,7 +71,7 @@ class Scorer:
         """The weighted rewards, with whatever the functions logged as metrics."""
         logged: defaultdict[str, list[float]] = defaultdict(list)
         values = [rewards[0] for rewards in await self._call_all([sample], worker, logged)]
-        metrics = {name: statistics.fmean(figures) for name, figures in logged.items()}
+        metrics = {name: statistics.fmean(figures) for name, figures in logged.items() if figures}
         rewards = {}
         for name, weight, value in zip(self._names, self._weights, values, strict=True):
             if value is not None:
@@ -74,27 +85,37 @@ class Scorer:
     async def _call_all(
         self, batch: Sequence[Sample], worker: Worker, logged: defaultdict[str, list[float]]
     ) -> list[list[float | None]]:
-        def log_metric(name: str, value: Any) -> None:
-            if math.isfinite(figure := float(value)):
-                logged[name].append(figure)
-
-        def log_extra(column: str, values: Iterable[Any]) -> None:
-            log.debug("%s: %r", column, values)
-
         uses: list[UnavailableError] = []
-        arguments = self._arguments(batch, uses) | {"log_extra": log_extra, "log_metric": log_metric}
+
+        async def call(at: int) -> Any:
+            async def perform(_: Move) -> tuple[Any, list[tuple[str, Any]]]:
+                figures: list[tuple[str, Any]] = []
+                arguments = self._arguments(batch, at, uses)
+                arguments |= {"log_extra": _log_extra, "log_metric": lambda name, value: figures.append((name, value))}
+                output = await worker.call(self._functions[at], **arguments)
+                return output, figures
+
+            output, figures = (await Game(self._record, perform).act(Move(self._names[at]))).value
+            for name, value in figures:
+                with contextlib.suppress(TypeError, ValueError, OverflowError):
+                    logged[name] += filter(math.isfinite, [float(value)])
+            return output
+
         # As in TRL: the synchronous ones in order, and then the others together.
-        outputs = {at: await worker.call(it, **arguments) for at, it in enumerate(self._functions) if not is_async(it)}
-        later = {at: worker.call(it, **arguments) for at, it in enumerate(self._functions) if is_async(it)}
-        outputs |= zip(later, await asyncio.gather(*later.values()), strict=True)
+        later = [at for at, function in enumerate(self._functions) if is_async(function)]
+        outputs = {at: await call(at) for at in range(len(self._functions)) if at not in later}
+        outputs |= zip(later, await asyncio.gather(*map(call, later)), strict=True)
         if uses:
             raise uses[0]
         return [_rewards(outputs[at], name, len(batch)) for at, name in enumerate(self._names)]
 
-    def _arguments(self, batch: Sequence[Sample], uses: list[UnavailableError]) -> dict[str, Any]:
+    def _arguments(self, batch: Sequence[Sample], at: int, uses: list[UnavailableError]) -> dict[str, Any]:
         columns = [name for name in batch[0].row if name not in ("prompt", "completion", "completion_ids")]
         arguments: dict[str, Any] = {name: [sample.row[name] for sample in batch] for name in columns}
-        arguments |= {"prompts": [it.prompt for it in batch], "completions": [it.completion for it in batch]}
+        arguments["prompts"] = [it.prompt for it in batch]
+        arguments["completions"] = [it.tagged if self._names_tags[at] else it.completion for it in batch]
+        if self._takes_replies[at]:
+            arguments.setdefault("replies", [it.replies for it in batch])
         # A function may change what it is given, and a sample may be scored again.
         arguments = copy.deepcopy(arguments)
         arguments["completion_ids"] = [
@@ -151,6 +172,18 @@ def distinct(names: Iterable[str]) -> list[str]:
             candidate = f"{name}_{copies}"
         given.append(candidate)
     return given
+
+
+def _takes(function: RewardFunction, name: str) -> bool:
+    try:
+        parameter = inspect.signature(function).parameters.get(name)
+    except ValueError:
+        return False
+    return parameter is not None and parameter.default is parameter.empty
+
+
+def _log_extra(column: str, values: Iterable[Any]) -> None:
+    log.debug("%s: %r", column, values)
 
 
 def _rewards(output: Any, name: str, count: int) -> list[float | None]:

@@ -1,9 +1,9 @@
 """Reads and checks a dataset's rows, and keeps the two splits apart."""
 
+import codecs
 import io
 import json
 import os
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from pathlib import Path
@@ -11,19 +11,21 @@ from typing import Any
 
 from .._errors import InputError, log
 from .._fingerprint import digest
+from .._identity import normal
 from .._turns import read_messages
 
 Row = dict[str, Any]
 Data = Iterable[Mapping[str, Any]] | str | os.PathLike[str]
 """A `datasets.Dataset`, a list of dicts, or the path of a JSONL file."""
 
-_TEMPLATE_MARK = re.compile(r"<\|im_start\|>|<\|start_header_id\|>|<start_of_turn>|\[INST\]")
+_MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
+_MARKS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 
 
-def read(data: Data, name: str, check: Callable[[Row], None]) -> list[Row]:
+def read(data: Data, name: str, check: Callable[[Row], None], encoding: str) -> list[Row]:
     """Every row, once `check` has passed it. An error names the row, or the file and line."""
     rows = []
-    for place, row in _lines(Path(data)) if isinstance(data, str | os.PathLike) else _items(data, name):
+    for place, row in _lines(Path(data), encoding) if isinstance(data, str | os.PathLike) else _items(data, name):
         try:
             if not isinstance(row, Mapping):
                 raise InputError(f"a row must be an object with named columns, but got {row!r:.80}")
@@ -33,15 +35,12 @@ def read(data: Data, name: str, check: Callable[[Row], None]) -> list[Row]:
             raise InputError(f"{place}: {error}") from None
     if not rows:
         raise InputError(f"{data if isinstance(data, str | os.PathLike) else name} has no rows")
-    if any(isinstance(row.get("prompt"), str) and _TEMPLATE_MARK.search(row["prompt"]) for row in rows):
-        log.warning("%s has prompts with a chat template in them, and it will be applied again; pass messages", name)
     return rows
 
 
 def check_prompt(row: Row, *, has_environment: bool) -> None:
     """An environment's `reset` may supply the prompt, or the rest of it."""
-    if row.get("image") is not None or row.get("images"):
-        raise InputError("it has an image, and only text can be trained on")
+    _check_columns(row)
     if has_environment and row.get("prompt") is None:
         return
     if "prompt" not in row:
@@ -63,8 +62,8 @@ def fill_columns(rows: list[Row]) -> None:
 
 
 def prompt_key(row: Row) -> str:
-    """Equal for prompts that differ at most in the space around their messages."""
-    return digest([[message["role"], message["content"].strip()] for message in read_messages(row["prompt"])])
+    """Equal for prompts that differ at most in Unicode's form, and in the space around their messages."""
+    return digest([[message["role"], normal(message["content"])] for message in read_messages(row["prompt"])])
 
 
 def prompts_mostly_differ(rows: list[Row]) -> bool:
@@ -105,6 +104,24 @@ def without(train: list[Row], held_out: list[Row], key: Callable[[Row], str]) ->
     return kept
 
 
+def _check_columns(row: Row) -> None:
+    """Refuses what transformers would put in the prompt, and the protocol cannot carry."""
+    given = {name: it for name, it in row.items() if it is not None and not (isinstance(it, Sized) and not len(it))}
+    for name in filter(given.__contains__, _MEDIA_COLUMNS):
+        raise InputError(f"it has `{name}`, and only text can be trained on; remove the column, or rename it")
+    arguments = given.get("chat_template_kwargs", {})
+    if not isinstance(arguments, Mapping) or any(value is not None for value in arguments.values()):
+        raise InputError(
+            "its `chat_template_kwargs` would not reach the prompt; remove the column, and set model.template_args"
+        )
+    # A list of names is the task's own data. Schemas are often stored as JSON.
+    if "{" in str(given.get("tools", "")):
+        raise InputError(
+            "its `tools` would not reach the prompt; pass functions as tools=, or give each task's from a "
+            "troupe.Episode. If only rewards read the column, rename it"
+        )
+
+
 def _items(data: Iterable[Any], name: str) -> Iterator[tuple[str, Any]]:
     if isinstance(data, Mapping):
         raise InputError(f"{name} must be a list of rows or one split, but has the keys {list(data)!r:.200}")
@@ -113,17 +130,24 @@ def _items(data: Iterable[Any], name: str) -> Iterator[tuple[str, Any]]:
     return ((f"{name}[{index}]", row) for index, row in enumerate(data))
 
 
-def _lines(path: Path) -> Iterator[tuple[str, Any]]:
+def _lines(path: Path, encoding: str) -> Iterator[tuple[str, Any]]:
+    remedy = 'save the file as UTF-8, or name its encoding, as in encoding="cp1252" or encoding="utf-16-le"'
     try:
         content = path.read_bytes()
-        text = content.decode(json.detect_encoding(content))
+        encoding = next((name for mark, name in _MARKS.items() if content.startswith(mark)), encoding)
+        text = content.decode(encoding)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except LookupError:
+        raise InputError(f"encoding is {encoding!r}, which is not one that Python knows") from None
     except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}:{line}: this is not UTF-8 text; save the file as JSONL in UTF-8") from None
+        before = io.StringIO(error.object[: error.start].decode(encoding, "replace"), newline=None).read()
+        line = before.count("\n") + 1
+        raise InputError(f"{path}:{line}: this is not {encoding.removesuffix('-sig')} text; {remedy}") from None
     # Unlike `splitlines`, this does not break at the Unicode separators that a JSON string may hold.
     for number, raw in enumerate(io.StringIO(text, newline=None), 1):
+        if "\0" in raw:
+            raise InputError(f"{path}:{number}: this has a NUL, which text does not; {remedy}")
         # Joining files leaves byte-order marks between them.
         if stripped := raw.lstrip("\ufeff").strip():
             yield f"{path}:{number}", _parse(stripped, f"{path}:{number}")

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from types import FrameType
 
-from .._errors import InputError
+from .._errors import InputError, describe
 from .directory import Logs, Notice
 from .publisher import Publisher, load_client
 
@@ -111,6 +111,6 @@ def main() -> int:
             ending.asked = True
         follow(folder, ending, attached=arguments.attached)
     except Exception as error:
-        print("error:", *(str(error) or type(error).__name__).split(), file=sys.stderr, flush=True)
+        print("error:", *(describe(error) or type(error).__name__).split(), file=sys.stderr, flush=True)
         return 2 if isinstance(error, InputError) else 1
     return 0

@@ -14,7 +14,7 @@ FORMAT = 1
 def read_json(path: Path) -> Any:
     """What the file holds, or None if there is none. A learner replaces these files whole."""
     try:
-        return json.loads(path.read_bytes())
+        return json.loads(path.read_text("utf-8-sig"))
     except FileNotFoundError:
         return None
     except ValueError as error:
@@ -64,7 +64,7 @@ def flatten(name: str, value: object) -> Iterator[tuple[str, float]]:
     if isinstance(value, dict):
         for key, inner in value.items():
             yield from flatten(f"{name}/{key}", inner)
-    elif isinstance(value, int | float):
+    elif isinstance(value, int | float) and not isinstance(value, bool):
         yield name, value
 
 
@@ -84,7 +84,7 @@ class Log:
         rows = []
         for text in whole[0].splitlines():
             try:
-                line = json.loads(text)
+                line = json.loads(text.decode("utf-8-sig"))
                 step = line.pop("step")
             except (ValueError, KeyError, AttributeError, TypeError):
                 continue

@@ -7,17 +7,24 @@ import tomllib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
+from urllib.parse import urlsplit
 
 from .._errors import InputError
+from .._secrets import HIDDEN, hide, is_secret_name
+from .._security import is_loopback
 from .directory import Notice, Row, read_json
 
 # As the learner's own.
 EXIT_CODES = {"finished": 0, "stopped": 75}
+_SILENT_MODES = ("offline", "dryrun", "disabled")
 
 
 def load_client() -> Any:
     """The `wandb` module, which sends no reports of its own errors unless the user asks it to."""
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    server, dials = urlsplit(os.environ.get("WANDB_BASE_URL", "")), os.environ.get("WANDB_MODE") not in _SILENT_MODES
+    if dials and server.scheme == "http" and not is_loopback(server.hostname or ""):
+        raise InputError(f"the API key would go to {server.hostname} in clear; give WANDB_BASE_URL an https:// address")
     try:
         import wandb
     except ModuleNotFoundError as error:
@@ -25,6 +32,17 @@ def load_client() -> Any:
             raise
         raise InputError("the wandb client is not installed; `pip install './python[wandb]'` adds it") from None
     return wandb
+
+
+def without_secrets(setting: Any, name: str = "") -> Any:
+    """A run's settings, as others may read them."""
+    if isinstance(setting, dict):
+        return {key: without_secrets(value, name if name == "headers" else key) for key, value in setting.items()}
+    if isinstance(setting, list):
+        return [without_secrets(item, name) for item in setting]
+    if isinstance(setting, str):
+        return HIDDEN if name == "headers" or is_secret_name(name) else hide(setting)
+    return setting
 
 
 class Publisher:
@@ -59,11 +77,12 @@ class Publisher:
                 dir=root,
                 settings=wandb.Settings(console="off", silent=True, save_code=False, x_save_requirements=False),
             )
-            run.config.update(tomllib.loads((folder / "run.toml").read_text("utf-8")), allow_val_change=True)
+            settings = tomllib.loads((folder / "run.toml").read_text("utf-8-sig"))
+            run.config.update(without_secrets(settings), allow_val_change=True)
             place = f"offline, in {Path(run.dir).parent}" if run.offline else run.url or "disabled"
             # Whoever reads this may have died.
             with contextlib.suppress(OSError):
-                os.write(1, f"Weights & Biases: {place}\n".encode())
+                os.write(1, f"Weights & Biases: {hide(place)}\n".encode())
             yield cls(run, folder)
 
     def send(self, rows: list[Row]) -> None:
@@ -74,7 +93,7 @@ class Publisher:
         stored = read_json(self.folder / "diagnoses.json") or {"diagnoses": []}
         found = {f"diagnoses/{diagnosis['cause']}": diagnosis for diagnosis in stored["diagnoses"]}
         for key in sorted(found.keys() - self.diagnoses):
-            text = self.run.summary[key] = "At step {step}, {problem}. {advice}".format_map(found[key])
+            text = self.run.summary[key] = hide("At step {step}, {problem}. {advice}".format_map(found[key]))
             self.run.alert(f"Troupe: {found[key]['cause']}", text, level="WARN")
         for key in self.diagnoses - found.keys():
             del self.run.summary[key]

@@ -1,13 +1,28 @@
 """Between the package's types and the protocol's. What an environment gives is checked here."""
 
+import dataclasses
 import json
 import math
+import sys
 from collections.abc import Mapping
 from typing import Any
 
 from .._environment import Environment, Task
-from .._turns import AnyToolCall, Choices, Form, JsonSchema, Observation, Regex, Reply, ToolCall, read_messages
+from .._turns import (
+    AnyToolCall,
+    Choices,
+    Form,
+    JsonSchema,
+    Observation,
+    Regex,
+    Reply,
+    ToolCall,
+    encodable,
+    read_messages,
+)
 from . import messages as pb
+
+_LONGEST_EXPECTED = 4000
 
 
 def description(environment: Environment) -> pb.Description:
@@ -22,6 +37,7 @@ def description(environment: Environment) -> pb.Description:
         fingerprint=environment.fingerprint,
         baselines=[pb.BASELINE_RANDOM, *([pb.BASELINE_HEURISTIC] if environment.defines("heuristic") else [])],
         choices=environment.choices,
+        opaque=environment.opaque,
     )
 
 
@@ -34,19 +50,27 @@ def read_task(environment: Environment, task: pb.Task) -> Task:
 
 def read_reply(reply: pb.Reply) -> Reply:
     """Arguments that Python cannot read are the model's fault, like any other call that cannot be parsed."""
+    said = Reply(reply.text, reply.cut_off, thought=reply.thought, whole=reply.whole)
     try:
         calls = [ToolCall(call.name, json.loads(call.arguments)) for call in reply.tool_calls]
     except (ValueError, RecursionError):
         calls = None
     if calls is None or not all(isinstance(call.arguments, dict) for call in calls):
-        return Reply(reply.text, reply.cut_off, tool_call_error="The tool call's arguments must be a JSON object.")
-    return Reply(reply.text, reply.cut_off, calls, reply.tool_call_error)
+        return dataclasses.replace(said, tool_call_error="The tool call's arguments must be a JSON object.")
+    return dataclasses.replace(said, tool_calls=calls, tool_call_error=reply.tool_call_error)
 
 
 def reply(chosen: Reply) -> pb.Reply:
     """A baseline's reply."""
     calls = [pb.ToolCall(name=call.name, arguments=json.dumps(call.arguments)) for call in chosen.tool_calls]
-    return pb.Reply(text=chosen.text, cut_off=chosen.cut_off, tool_calls=calls, tool_call_error=chosen.tool_call_error)
+    return pb.Reply(
+        text=chosen.text,
+        cut_off=chosen.cut_off,
+        tool_calls=calls,
+        tool_call_error=chosen.tool_call_error,
+        thought=chosen.thought,
+        whole="" if chosen.whole == chosen.text else chosen.whole,
+    )
 
 
 def observation(given: Observation, environment: Environment) -> pb.Observation:
@@ -54,7 +78,9 @@ def observation(given: Observation, environment: Environment) -> pb.Observation:
     if unknown := [name for name in given.rewards if name not in environment.rewards]:
         raise ValueError(f"the reward `{unknown[0]}` is not among the environment's: {', '.join(environment.rewards)}")
     return pb.Observation(
-        messages=[pb.Message(role=it["role"], content=_text(it["content"])) for it in read_messages(given.messages)],
+        messages=[
+            pb.Message(role=it["role"], content=encodable(it["content"])) for it in read_messages(given.messages)
+        ],
         rewards=_present(given.rewards, "reward"),
         done=bool(given.done),
         tools=[
@@ -63,7 +89,10 @@ def observation(given: Observation, environment: Environment) -> pb.Observation:
         ],
         form=None if given.form is None else _form(given.form),
         malformed=bool(given.malformed),
-        metrics=_present(given.metrics, "metric"),
+        # Nothing is trained on a metric, so one that overflows must not lose the episode.
+        metrics=_present({name: it for name, it in given.metrics.items() if not _overflows(it)}, "metric"),
+        task_key=encodable(given.task_key or ""),
+        expected=encodable("" if given.expected is None else str(given.expected))[:_LONGEST_EXPECTED],
     )
 
 
@@ -80,12 +109,11 @@ def number(value: Any, what: str) -> float | None:
 
 def _present(values: Mapping[str, float | None], kind: str) -> dict[str, float]:
     numbers = {name: number(value, f"the {kind} `{name}`") for name, value in values.items()}
-    return {name: value for name, value in numbers.items() if value is not None}
+    return {encodable(name): value for name, value in numbers.items() if value is not None}
 
 
-def _text(text: str) -> str:
-    # A model can make a tool echo half of a surrogate pair, which UTF-8 cannot hold.
-    return text.encode(errors="replace").decode()
+def _overflows(value: Any) -> bool:
+    return hasattr(value, "__float__") and bool(abs(value) > sys.float_info.max)
 
 
 def _form(form: Form) -> pb.ReplyForm:
