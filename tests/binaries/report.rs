@@ -54,6 +54,13 @@ async fn what_is_not_a_run_is_refused_by_name_and_nothing_is_overwritten() {
     folder.start("learner", "report runs/one --out report.html").exits_with(0).await;
     assert!(!folder.path("report.html.partial").exists());
 
+    // A report is replaced whatever its name, and any other page if --out names it.
+    folder.write("UP.HTML", "mine");
+    for name in ["UP.HTML", "UP.HTML", "page", "page"] {
+        folder.start("learner", &format!("report runs/one --out {name}")).exits_with(0).await;
+        assert_says(&folder.read(name), "id=\"index-0\"");
+    }
+
     let mut several = folder.command("learner", "report runs/one");
     Process::spawn(several.arg(repository().join("tests/fixtures/run-format-1"))).exits_with(0).await;
     assert_says(&folder.read("report.html"), "id=\"index-1\"");

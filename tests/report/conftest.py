@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 import pytest
 from playwright.sync_api import Browser, Page, expect, sync_playwright
-from report_runs import TABULAR, learner
+from report_runs import LANGUAGE, TABULAR, learner, write_records
 
 expect.set_options(timeout=15_000)
 
@@ -30,7 +30,9 @@ def page(browser: Browser) -> Iterator[Page]:
         page.on("request", lambda request: asked.append(request.url))
         yield page
         assert faults == []
-        assert [url for url in asked if not url.endswith(".html") and urlsplit(url).hostname != "127.0.0.1"] == []
+        assert [
+            url for url in asked if not url.lower().endswith(".html") and urlsplit(url).hostname != "127.0.0.1"
+        ] == []
 
 
 @pytest.fixture(scope="session")
@@ -41,4 +43,14 @@ def runs(tmp_path_factory: pytest.TempPathFactory) -> Path:
     learner(folder, "--config", "run.toml", "--out", "first")
     learner(folder, "--config", "run.toml", "--out", "second", "--set", "train.steps=6", "--set", "seed=1")
     learner(folder, "eval", "--config", "run.toml", "--adapter", "first/adapter", "--out", "scored")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def language(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    """A folder with the run `first`, of a language model on a dataset."""
+    folder = tmp_path_factory.mktemp("language")
+    (folder / "run.toml").write_text(LANGUAGE)
+    write_records(folder / "rows.jsonl", [{"prompt": f"Row {row}", "answer": "e"} for row in range(40)])
+    learner(folder, "--config", "run.toml", "--out", "first")
     return folder

@@ -24,6 +24,16 @@ eval = { every = 6, tasks = 8 }
 env = { name = "compiler-opt", options.max_turns = 6 }
 """
 
+# A reply is right if its first vowel is an e, as a fair share of a random model's are.
+LANGUAGE = f"""
+threads = 1
+device = "cpu"
+model.name = "{ROOT / "tests/fixtures/tiny-llama"}"
+train = {{ steps = 2, group_size = 2, groups_per_step = 6, learning_rate = 1e-3 }}
+sampling.max_new_tokens = 10
+env = {{ name = "dataset", options = {{ train = "rows.jsonl", reply_pattern = "(?i)[aeiou]" }} }}
+"""
+
 Record = dict[str, Any]
 
 
@@ -49,8 +59,8 @@ class Process:
             time.sleep(0.02)
         return found[1]
 
-    def finish(self) -> str:
-        assert self.child.wait(PATIENCE) == 0, self.log.read_text()
+    def finish(self, code: int = 0) -> str:
+        assert self.child.wait(PATIENCE) == code, self.log.read_text()
         return self.log.read_text()
 
 
@@ -68,9 +78,9 @@ def write_records(path: Path, lines: list[Record]) -> None:
     path.write_text("".join(json.dumps(line) + "\n" for line in lines))
 
 
-def groups(run: Path) -> list[list[Record]]:
+def groups(run: Path, rounds: str = "*") -> list[list[Record]]:
     found: dict[str, list[Record]] = {}
-    for path in sorted(run.glob("episodes/*.jsonl")):
+    for path in sorted(run.glob(f"episodes/{rounds}.jsonl")):
         for episode in records(path):
             found.setdefault(episode["group"], []).append(episode)
     return list(found.values())

@@ -1,35 +1,18 @@
 """The report as a file, against what the run directory holds."""
 
+import base64
+import gzip
 import json
 import re
 import shutil
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import Locator, Page, expect
-from report_runs import OLD_RUN, groups, learner, number, records, write_records
+from playwright.sync_api import Page, expect
+from report_pages import chart, close_to, numbers, show
+from report_runs import OLD_RUN, groups, learner, records, write_records
 
 NAMES = {"adapter": "Trained", "base": "Base", "random": "Random", "heuristic": "Heuristic"}
-
-
-def show(page: Page, folder: Path, *runs: Path) -> str:
-    said = learner(folder, "report", *runs, "--out", "page.html")
-    page.goto((folder / "page.html").as_uri())
-    return said
-
-
-def chart(page: Page, title: str) -> Locator:
-    return page.locator("figure").filter(has=page.get_by_role("heading", name=title, exact=True))
-
-
-def numbers(locator: Locator) -> list[float]:
-    expect(locator.first).to_be_visible()
-    text = " ".join(locator.all_inner_texts())
-    return [number(found) for found in re.findall(r"\N{MINUS SIGN}?\d+\.\d+", text)]
-
-
-def close_to(values: list[float]) -> object:
-    return pytest.approx(values, abs=0.00051)
 
 
 @pytest.mark.parametrize("name", ["first", "scored"])
@@ -226,3 +209,65 @@ def test_every_group_of_a_report_with_many_chunks_can_be_read(page: Page, tmp_pa
     expect(page.locator(".reply pre")).to_have_text("reply 53")
     page.get_by_role("listbox").press("End")
     expect(page.locator(".detail")).to_contain_text("this file has been cut short")
+
+
+def test_a_file_that_is_cut_short_anywhere_says_so(page: Page, runs: Path, tmp_path: Path) -> None:
+    whole = (runs / "first/report.html").read_bytes()
+    parts = (b"<main", b"<script>", b'id="runs"', b'id="index-0"', b'id="chunk-0"')
+    for length in [*(whole.index(part) + 50 for part in parts), 66_000, len(whole) - 50]:
+        (cut := tmp_path / f"{length}.html").write_bytes(whole[:length])
+        page.goto(cut.as_uri())
+        expect(page.get_by_text("this file has been cut short").first).to_be_in_viewport()
+    # Half a style sheet breaks the security policy, which fails the test's own page.
+    other = page.context.new_page()
+    (cut := tmp_path / "style.html").write_bytes(whole[: whole.index(b"</style>")])
+    other.goto(cut.as_uri())
+    expect(other.get_by_text("this file has been cut short")).to_be_in_viewport()
+    page.goto((runs / "first/report.html").as_uri())
+    expect(page.locator(".episodes")).to_be_visible()
+    expect(page.get_by_text("cut short")).to_have_count(0)
+
+
+def test_a_page_is_replaced_whatever_the_case_of_its_name(page: Page, runs: Path, tmp_path: Path) -> None:
+    for name in ("first", "second"):
+        learner(tmp_path, "report", runs / name, "--out", "UP.HTML")
+    page.goto((tmp_path / "UP.HTML").as_uri())
+    expect(page.locator("h1")).to_have_text("second")
+
+
+@pytest.mark.parametrize("log", ["metrics.jsonl", "eval.jsonl"])
+def test_a_run_whose_only_line_is_torn_has_a_report(page: Page, tmp_path: Path, log: str) -> None:
+    (tmp_path / "run/episodes").mkdir(parents=True)
+    (tmp_path / "run" / log).write_text('{"step": 1, "rew')
+    show(page, tmp_path, tmp_path / "run")
+    expect(page.locator("#verdict")).to_contain_text(f"A line of {log} is incomplete")
+    expect(page.locator(".detail")).to_have_text("There are no transcripts to show.")
+
+
+@pytest.mark.parametrize("reward", [None, 1e200, -1.7e308, 5e-324])
+def test_any_reward_that_a_run_can_write_is_drawn(page: Page, tmp_path: Path, reward: float | None) -> None:
+    run = Path(shutil.copytree(OLD_RUN, tmp_path / "run"))
+    for path in run.rglob("*.jsonl"):
+        write_records(
+            path, [it | {"reward": reward, "reward_mean": reward, "reward_std": None} for it in records(path)]
+        )
+    show(page, tmp_path, run)
+    expect(page.locator(".forest tbody th")).to_have_text(["Trained", "Base"])
+    expect(page.locator(".reply pre").first).to_be_visible()
+    assert not re.search("NaN|Infinity|undefined", page.locator("main").inner_html())
+
+
+def test_secrets_in_an_old_run_file_do_not_reach_the_report(page: Page, tmp_path: Path) -> None:
+    run = Path(shutil.copytree(OLD_RUN, tmp_path / "run"))
+    with (run / "run.toml").open("a") as settings:
+        settings.write("""
+            urls = ["https://me:sesame@example.invalid"]
+            headers = { Authorization = "Bearer sesame" }
+            reset = { api_key = "sesame", level = 3 }
+            mix.other = { headers = { X-Key = "sesame" }, reset = { api_key = "sesame" } }
+        """)
+    show(page, tmp_path, run)
+    expect(page.locator("#settings")).to_contain_text("env.options.reset.level")
+    text = (tmp_path / "page.html").read_bytes()
+    blocks = [gzip.decompress(base64.b64decode(it)) for it in re.findall(rb'"application/gzip" id=.*?>(.*?)<', text)]
+    assert blocks and not any(b"sesame" in part for part in [text, *blocks])

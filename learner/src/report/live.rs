@@ -1,6 +1,7 @@
 //! What the live page is told. It follows the directory only while someone asks, and rests between looks.
 
 use std::{
+    collections::HashMap,
     fs::File,
     io::{self, Read, Seek, SeekFrom},
     ops::Range,
@@ -20,6 +21,8 @@ const LOOK: Duration = Duration::from_millis(100);
 /// The rest after a look, as a multiple of what it took: while catching up, and once up to date.
 const RESTS: [u32; 2] = [3, 50];
 const LONGEST_REST: Duration = Duration::from_secs(10);
+/// An open page asks every second, or every other if it is hidden. One that is silent for this long has been closed.
+pub(super) const SILENCE: Duration = Duration::from_secs(5);
 /// Bytes of the index in one answer, and of episodes.
 const MAX_ROWS: usize = 1 << 20;
 const MAX_EPISODES: u64 = 256 << 20;
@@ -28,6 +31,8 @@ const MAX_EPISODES: u64 = 256 << 20;
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub(super) struct Known {
+    /// Tells it from the other pages that are open.
+    pub page: u32,
     pub incarnation: String,
     pub revision: String,
     /// Bytes of the index.
@@ -61,9 +66,9 @@ pub(super) struct Live {
     unindexed: [u64; 2],
     behind: bool,
     rests_until: Instant,
-    asked: Option<Instant>,
+    /// When each page last asked, until it has had the last word.
+    asked: HashMap<u32, Instant>,
     over: bool,
-    told_all: bool,
 }
 
 impl Live {
@@ -77,16 +82,16 @@ impl Live {
             unindexed: [1, 0],
             behind: false,
             rests_until: Instant::now(),
-            asked: None,
+            asked: HashMap::new(),
             over: false,
-            told_all: false,
         }
     }
 
     pub fn news(&mut self, known: &Known) -> anyhow::Result<News<'_>> {
         let began = Instant::now();
-        self.asked = Some(began);
-        if began >= self.rests_until {
+        self.asked.retain(|_, asked| asked.elapsed() < SILENCE);
+        self.asked.insert(known.page, began);
+        if self.over || began >= self.rests_until {
             let looked = self.look(&|| began.elapsed() > LOOK);
             self.behind = matches!(looked, Ok(false));
             self.rests_until = Instant::now() + (began.elapsed() * RESTS[usize::from(!self.behind)]).min(LONGEST_REST);
@@ -97,7 +102,9 @@ impl Live {
         let ends = unsent.match_indices('\n').map(|(end, _)| end + 1).find(|&end| end >= MAX_ROWS);
         let rows = &unsent[..ends.unwrap_or(unsent.len())];
         let behind = self.behind || rows.len() < unsent.len();
-        self.told_all |= self.over && !behind;
+        if self.over && !behind {
+            self.asked.remove(&known.page);
+        }
         Ok(News {
             incarnation: &self.incarnation,
             revision: &self.revision,
@@ -118,15 +125,14 @@ impl Live {
         Ok(bytes)
     }
 
-    /// Makes the next answer the last word, and says when a page last asked, if one did.
-    pub fn end(&mut self) -> Option<Instant> {
-        (self.over, self.rests_until) = (true, Instant::now());
-        self.asked
+    /// Makes the next answer the last word. Nothing trains any more, so there are no more rests.
+    pub fn end(&mut self) {
+        self.over = true;
     }
 
-    /// Whether a page has had everything, since the end.
-    pub fn has_told_all(&self) -> bool {
-        self.told_all
+    /// Whether an open page has yet to have everything.
+    pub fn is_awaited(&self) -> bool {
+        self.asked.values().any(|asked| asked.elapsed() < SILENCE)
     }
 
     /// Reads on until it is time to `pause`, and says whether it has caught up.

@@ -62,9 +62,10 @@ pub fn write(args: &Args) -> anyhow::Result<()> {
         (None, [only]) => only.join(FILE),
         (None, _) => FILE.into(),
     };
+    let is_html = out.extension().is_some_and(|end| ["html", "htm"].iter().any(|it| end.eq_ignore_ascii_case(it)));
     if out.is_dir() {
         bail!(InputError(format!("{} is a directory; give --out a file, such as {FILE}", out.display())));
-    } else if out.exists() && !(out.is_file() && out.extension().is_some_and(|end| end == "html" || end == "htm")) {
+    } else if is_foreign(&out) && !(out.is_file() && is_html) {
         bail!(InputError(format!("{} exists and is not an .html file, so it is not replaced", out.display())));
     } else if args.out.is_none() && is_foreign(&out) {
         bail!(InputError(format!("{} is not Troupe's; move it away, or name a file with --out", out.display())));
@@ -81,7 +82,8 @@ pub fn write(args: &Args) -> anyhow::Result<()> {
 pub(crate) fn is_foreign(path: &Path) -> bool {
     let mut head = Vec::new();
     let is_read = path.is_file() && File::open(path).and_then(|file| file.take(HEAD).read_to_end(&mut head)).is_ok();
-    path.exists() && !path.is_dir() && !(is_read && String::from_utf8_lossy(&head).contains(page::GENERATOR))
+    let is_report = head.starts_with(b"<!doctype html>") && String::from_utf8_lossy(&head).contains(page::GENERATOR);
+    path.exists() && !path.is_dir() && !(is_read && is_report)
 }
 
 /// Leaves a report in the directory of a run that is ending. A failure is only logged.

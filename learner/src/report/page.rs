@@ -13,12 +13,14 @@ const SCRIPT: &str = concat!(
     include_str!("assets/dom.js"),
     include_str!("assets/format.js"),
     include_str!("assets/data.js"),
+    include_str!("assets/standings.js"),
+    include_str!("assets/settings.js"),
     include_str!("assets/verdict.js"),
     include_str!("assets/chart.js"),
     include_str!("assets/curves.js"),
     include_str!("assets/episodes.js"),
+    include_str!("assets/detail.js"),
     include_str!("assets/groups.js"),
-    include_str!("assets/settings.js"),
     include_str!("assets/main.js"),
 );
 
@@ -30,7 +32,7 @@ pub(super) enum Source {
     Live,
 }
 
-/// The document, left open for data to follow.
+/// The document, left open for data to follow. Its first words are for a file that ends before its script has run.
 pub(super) fn start(source: Source) -> String {
     let (source, connect) = match source {
         Source::File => ("file", "'none'"),
@@ -47,6 +49,7 @@ pub(super) fn start(source: Source) -> String {
 {GENERATOR}{version}">
 <link rel="icon" href="data:,">
 <title>Troupe</title>
+<p id="unread" class="notice">If this message stays, this file has been cut short, or JavaScript is off.</p>
 <style>{STYLE}</style>
 {BODY}<script>{SCRIPT}</script>
 "#

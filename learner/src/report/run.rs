@@ -13,7 +13,7 @@ use serde_json::{Map, Value, json};
 use troupe_service::InputError;
 
 use super::{curves::Curves, lines::Cursor};
-use crate::output::{EPISODES, Estimate, LOGS, MANIFEST, SETTINGS, transcript_name};
+use crate::output::{Counts, EPISODES, Estimate, LOGS, MANIFEST, SETTINGS, transcript_name};
 
 /// Of the directory, and of each of its JSON files.
 const FORMAT: u32 = 1;
@@ -50,6 +50,9 @@ struct Evaluation {
     step: u64,
     policy: String,
     reward: Option<Estimate>,
+    counts: Option<Counts>,
+    /// Tasks that could not be played, which is all that a run without `counts` says of them.
+    failed: u64,
 }
 
 /// A file of transcripts.
@@ -127,6 +130,8 @@ impl Run {
         let is_absent = |label: &str, step| !self.kind.transcripts(&self.path, label, step).exists();
         let evaluated = evaluations.read(&self.path.join(EVALUATIONS), |Record { step, mut fields }, _, _| {
             let reward = estimate(&fields);
+            let counts: Option<Counts> = serde_json::from_value(Value::Object(fields.clone())).ok();
+            let failed = fields.get("tasks_failed").and_then(Value::as_u64).unwrap_or(0);
             let policy = fields.get("policy").and_then(Value::as_str).unwrap_or("model").to_owned();
             let label = if self.kind == Kind::Training { "eval" } else { &policy };
             self.absent.extend(is_absent(label, step).then_some(step));
@@ -136,7 +141,7 @@ impl Run {
                 self.held_out.push(&fields);
                 self.evaluations.truncate(1);
             }
-            self.evaluations.push(Evaluation { step, policy, reward });
+            self.evaluations.push(Evaluation { step, policy, reward, counts, failed });
             Ok(!pause())
         });
         let trained = metrics.read(&self.path.join(METRICS), |Record { step, mut fields }, _, _| {
@@ -207,7 +212,12 @@ impl Run {
 
     /// What `assets/data.js` knows as a run.
     pub fn summary(&mut self) -> Value {
-        let settings = self.document(SETTINGS, |text| Ok(json!(text.parse::<toml::Table>()?)));
+        let settings = self.document(SETTINGS, |text| {
+            // An earlier release may have stored some.
+            let mut settings: toml::Table = text.parse()?;
+            troupe_env_server::remove_secrets(&mut settings);
+            Ok(json!(settings))
+        });
         let [comparison, diagnoses] = ["comparison.json", "diagnoses.json"].map(|name| {
             self.document(name, |text| {
                 let fields: Value = serde_json::from_str(text)?;
@@ -215,6 +225,7 @@ impl Run {
                 Ok(fields)
             })
         });
+        let is_short = settings["train"]["steps"].as_u64() > Some(self.step);
         json!({
             "name": self.name,
             "kind": self.kind,
@@ -222,7 +233,7 @@ impl Run {
             "step": self.step,
             "settings": settings,
             "evaluations": self.evaluations,
-            "comparison": self.is_current(&comparison).then_some(comparison),
+            "comparison": (!is_short && self.is_current(&comparison)).then_some(comparison),
             "diagnoses": diagnoses["diagnoses"],
             "training": self.training.to_json(),
             "heldOut": self.held_out.to_json(),
@@ -243,13 +254,15 @@ impl Run {
         })
     }
 
-    /// A run that is trained further, or an evaluation that is repeated, keeps its old comparison until it ends.
+    /// Whether it is of the last evaluations. An earlier release left a run's old comparison there while it trained on,
+    /// so the means of one without verdicts are checked too. Those of a newer one may rightly differ from the log's.
     fn is_current(&self, comparison: &Value) -> bool {
         let agrees = |policy: &str, evaluation: &Evaluation| {
             let means = comparison["overall"]["rewards"][policy]["mean"].as_f64().zip(evaluation.reward);
-            means.is_some_and(|(compared, logged)| {
-                comparison["left_out"] != 0 || (compared - logged.mean).abs() <= 1e-9 * compared.abs().max(1.0)
-            })
+            comparison["verdicts"].is_object()
+                || means.is_some_and(|(compared, logged)| {
+                    comparison["left_out"] != 0 || (compared - logged.mean).abs() <= 1e-9 * compared.abs().max(1.0)
+                })
         };
         match self.kind {
             Kind::Training => {
@@ -265,16 +278,18 @@ impl Run {
 
 /// A copy of a bucket has no manifest, so a log will do, unless it is another program's.
 fn kind_of(path: &Path) -> Option<Kind> {
-    let has_record = |name| Cursor::default().read(&path.join(name), |_: Record, _, _| Ok(false)).is_ok_and(|end| !end);
-    if path.join(MANIFEST).is_file() || has_record(METRICS) {
+    let has_record =
+        |name: &str| Cursor::default().read(&path.join(name), |_: Record, _, _| Ok(false)).is_ok_and(|end| !end);
+    let has_log = |name: &str| has_record(name) || (path.join(name).is_file() && path.join(EPISODES).is_dir());
+    if path.join(MANIFEST).is_file() || has_log(METRICS) {
         Some(Kind::Training)
     } else {
-        has_record(EVALUATIONS).then_some(Kind::Evaluation)
+        has_log(EVALUATIONS).then_some(Kind::Evaluation)
     }
 }
 
 fn estimate(fields: &Map<String, Value>) -> Option<Estimate> {
-    let tasks = fields.get("episodes")?.as_u64()? as usize;
+    let tasks = fields.get("tasks").or(fields.get("episodes"))?.as_u64()? as usize;
     let deviation = fields.get("reward_std").and_then(Value::as_f64).filter(|_| tasks > 1);
     Some(Estimate::from_moments(fields.get("reward_mean")?.as_f64()?, deviation, tasks))
 }

@@ -21,14 +21,11 @@ use tracing::{info, warn};
 use troupe_service::{Credentials, web::Site};
 
 use super::{
-    live::{Known, Live},
+    live::{Known, Live, SILENCE},
     page::{self, Source},
     run::{Round, Run},
 };
 use crate::setup::LOOPBACK;
-
-/// An open page asks every second. The learner waits for that at its end, to give it the verdict, but no longer than this.
-const LAST_CALL: Duration = Duration::from_secs(5);
 
 /// Where the live report is served.
 #[derive(clap::Args, Clone, Debug, Default)]
@@ -86,8 +83,10 @@ pub(crate) struct Server {
 
 impl Drop for Server {
     fn drop(&mut self) {
-        let deadline = lock(&self.live).end().map(|asked| asked + LAST_CALL);
-        while Some(Instant::now()) < deadline && !lock(&self.live).has_told_all() {
+        lock(&self.live).end();
+        // Each open page gets the verdict when it next asks.
+        let ended = Instant::now();
+        while ended.elapsed() < SILENCE && lock(&self.live).is_awaited() {
             thread::sleep(Duration::from_millis(20));
         }
         self.shutdown.cancel();

@@ -94,6 +94,40 @@ fn a_comparison_is_shown_only_while_it_is_of_the_last_version() {
 }
 
 #[test]
+fn an_evaluation_is_of_the_tasks_that_count_and_a_later_recount_keeps_the_comparison() {
+    let folder = old_run();
+    let record = json!({
+        "step": 2, "episodes": 9, "reward_mean": 0.5, "reward_std": 1,
+        "tasks": 2, "left_out": 0, "copies": 7, "trained_on": 0, "held_out": true,
+    });
+    append(&folder, "eval.jsonl", &format!("{record}\n"));
+    let path = folder.path().join("comparison.json");
+    let mut comparison: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    assert_eq!(summary(&folder)["comparison"], Value::Null);
+    comparison["verdicts"] = json!({"base": "better"});
+    fs::write(&path, comparison.to_string()).unwrap();
+    assert_eq!(summary(&folder)["comparison"], comparison);
+    let last = summary(&folder)["evaluations"][1].take();
+    assert_eq!([&last["reward"]["tasks"], &last["counts"]["copies"]], [&json!(2), &json!(7)]);
+}
+
+#[test]
+fn the_end_waits_for_every_open_page() {
+    let folder = old_run();
+    let mut live = Live::new(Run::open(folder.path()).unwrap());
+    let pages = [1, 2].map(|page| Known { page, ..Known::default() });
+    for page in &pages {
+        assert!(!live.news(page).unwrap().over);
+    }
+    live.end();
+    for page in &pages {
+        assert!(live.is_awaited());
+        while live.news(page).unwrap().behind {}
+    }
+    assert!(!live.is_awaited());
+}
+
+#[test]
 fn a_learner_that_is_out_of_time_keeps_the_newest_episodes_and_says_so() {
     let (folder, rounds) = (old_run(), Cell::new(0));
     let out = folder.path().join("report.html");
@@ -114,7 +148,8 @@ fn the_live_page_is_sent_each_group_once_and_only_when_it_is_whole() {
             // This ends its rest.
             live.end();
             let news = live.news(&known).unwrap();
-            known = Known { incarnation: news.incarnation.into(), revision: news.revision.into(), rows: news.next };
+            (known.incarnation, known.revision, known.rows) =
+                (news.incarnation.into(), news.revision.into(), news.next);
             changed |= news.run.is_some();
             gained.extend(rows(news.rows));
             if !news.behind {

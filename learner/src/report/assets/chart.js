@@ -1,7 +1,7 @@
 // A line chart that redraws in place, and is read with the pointer or the arrow keys.
 //
-// A line is { label, paint, points }, and a point is { x, y, step }, with `trend` if it is smoothed and `interval` if it
-// has one. A level is { label, y, along }, whose label is that share of the way across.
+// A line is { label, paint, points }, and a point is { x, y, step }, with `trend` if it is smoothed and `interval` and
+// `leftOut` if it has them. A level is { label, y, along }, whose label is that share of the way across.
 
 const MARGIN = { top: 8, right: 12, bottom: 22, left: 46 };
 
@@ -17,7 +17,10 @@ class Chart {
   /** Every x that has a point, and the one that is being read. */
   #stops = [];
   #reading = null;
+  /** The place of the line that a click or Enter picks. */
+  #aim = 0;
   #scales;
+  #pendingDraw;
 
   constructor() {
     this.#frame = html('div', {
@@ -46,8 +49,9 @@ class Chart {
     this.#frame.setAttribute('aria-label', `${title}. The arrow keys read its values.`);
     fill(this.#legend, legend && lines.map((line) => html('span', {}, swatch(line.paint), line.label)));
     this.#stops = [...new Set(lines.flatMap((line) => line.points.map((point) => point.x)))].sort((a, b) => a - b);
-    // After the layout of all the charts, rather than forcing one for each.
-    if (this.#scales) requestAnimationFrame(() => this.#draw());
+    // After the layout of all the charts, rather than forcing one for each. A hidden page gets no frames.
+    cancelAnimationFrame(this.#pendingDraw);
+    if (this.#scales) this.#pendingDraw = requestAnimationFrame(() => this.#draw());
   }
 
   #draw() {
@@ -62,7 +66,7 @@ class Chart {
       ...spans,
     ]);
     const x = (value) => MARGIN.left + ((width - MARGIN.left - MARGIN.right) * (value - left)) / (right - left);
-    const y = (value) => MARGIN.top + (height - MARGIN.top - MARGIN.bottom) * (0.96 - (0.92 * (value - low)) / (high - low));
+    const y = (value) => MARGIN.top + (height - MARGIN.top - MARGIN.bottom) * (0.96 - 0.92 * share(value, low, high));
     this.#scales = { x, y, width, height };
 
     const path = (points, value) => points.map((point, at) => `${at ? 'L' : 'M'}${x(point.x).toFixed(1)} ${y(value(point)).toFixed(1)}`).join('');
@@ -93,22 +97,24 @@ class Chart {
     this.#read(this.#reading);
   }
 
+  /** Reads the line that passes nearest to the pointer. Of two that coincide, that is the one on top. */
   #point(event) {
     if (!this.#scales) return;
-    const distance = (stop) => Math.abs(this.#scales.x(stop) + this.#frame.getBoundingClientRect().left - event.clientX);
-    let [first, last] = [0, this.#stops.length - 1];
-    while (first < last) {
-      const middle = (first + last) >> 1;
-      if (distance(this.#stops[middle]) <= distance(this.#stops[middle + 1])) last = middle;
-      else first = middle + 1;
-    }
-    this.#read(this.#stops[first]);
+    const [{ x, y }, { left, top }] = [this.#scales, this.#frame.getBoundingClientRect()];
+    const across = (point) => Math.abs(x(point.x) + left - event.clientX);
+    const down = (value) => Math.abs(y(value) + top - event.clientY);
+    const points = this.#plot.lines.map((line) => line.points.reduce((best, point) => (across(point) < across(best) ? point : best)));
+    const distances = points.map((point) => Math.hypot(across(point), Math.min(down(point.y), down(point.trend ?? point.y))) || 0);
+    this.#aim = distances.lastIndexOf(Math.min(...distances));
+    this.#read(points[this.#aim].x);
   }
 
   #press(event) {
     const [at, last] = [this.#stops.indexOf(this.#reading), this.#stops.length - 1];
     const to = { ArrowLeft: at - 1, ArrowRight: at + 1, Home: 0, End: last }[event.key];
+    const [by, { length }] = [{ ArrowUp: -1, ArrowDown: 1 }[event.key], this.#plot.lines];
     if (to !== undefined) this.#read(this.#stops[Math.max(0, Math.min(last, to))]);
+    else if (by && length > 1) (this.#aim = (this.#aim + by + length) % length), this.#read(this.#reading);
     else if (event.key === 'Enter') this.#pick();
     else return;
     event.preventDefault();
@@ -132,17 +138,23 @@ class Chart {
       near.map(({ line, point }) => svg('circle', { cx: x(point.x), cy: y(point.y), r: 4, style: { color: line.paint } })));
     fill(this.#tip,
       html('div', { class: 'dim' }, wholeX ? `Step ${count(stop)}` : formatX(stop)),
-      near.map(({ line, point }) => html('div', {},
+      near.map(({ line, point }) => html('div', { class: near.length > 1 && line === this.#aimed(near).line && 'aimed' },
         lines.length > 1 && [swatch(line.paint), html('span', { class: 'label' }, line.label)],
         html('strong', {}, format(point.y) + margin(point)),
+        point.leftOut > 0 && html('span', { class: 'dim' }, `${count(point.leftOut)} left out`),
         (!wholeX || point.x !== stop) && html('span', { class: 'dim' }, `step ${count(point.step)}`))));
     const onLeft = x(stop) > width / 2;
     this.#tip.style.left = onLeft ? 'auto' : `${x(stop) + 10}px`;
     this.#tip.style.right = onLeft ? `${width - x(stop) + 10}px` : 'auto';
   }
 
+  /** Of the lines that are being read, the one that is aimed at. */
+  #aimed(near) {
+    return near.find(({ line }) => line === this.#plot.lines[this.#aim]) ?? near[0];
+  }
+
   #pick() {
-    const found = this.#reading == null ? null : this.#near(this.#reading).find(({ point }) => point.x === this.#reading);
+    const found = this.#reading != null && this.#aimed(this.#near(this.#reading));
     if (found) this.#plot.onPick?.(found.line, found.point);
   }
 }

@@ -91,7 +91,7 @@ class Curves {
       }),
       this.#chart('held-out', {
         ...rewards,
-        title: 'Held-out reward',
+        title: runs.every(scoresHeldOut) ? 'Held-out reward' : runs.some(scoresHeldOut) ? 'Evaluation reward' : 'Reward on tasks that were trained on',
         hint: 'With 95% intervals',
         lines: runs.map((run) => line(run, this.#points(run, run.heldOut, 'reward_mean'))),
         // Each is labelled where a rising curve is least likely to be.
@@ -158,7 +158,8 @@ class Curves {
       const step = curves.step[at];
       const [x, y] = [this.#axis.value === 'step' ? step : timeOf(step, at), per ? value / curves[per]?.[at] : value];
       const after = span === 1 ? step - 1 : curves.step[at - 1] ?? -1;
-      return value !== null && isNumber(x) && isNumber(y) ? [{ x, y, step, after, interval: curves.reward_interval?.[at] }] : [];
+      const [interval, leftOut] = [curves.reward_interval?.[at], curves.left_out?.[at] ?? curves.tasks_failed?.[at]];
+      return value !== null && isNumber(x) && isNumber(y) ? [{ x, y, step, after, interval, leftOut }] : [];
     });
   }
 

@@ -22,6 +22,8 @@ function parseEpisodes(bytes) {
 
 const sleep = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
 
+class CutShort extends Error {}
+
 class FileSource {
   #chunks = new Map();
 
@@ -29,7 +31,13 @@ class FileSource {
     const text = async (id) => new TextDecoder().decode(await this.#inflate(id));
     const runs = JSON.parse(await text('runs'));
     page.showRuns(runs);
-    for (const number of runs.keys()) page.addGroups(number, parseRows(await text(`index-${number}`)), false);
+    let last = -1;
+    for (const number of runs.keys()) {
+      const groups = parseRows(await text(`index-${number}`));
+      page.addGroups(number, groups, false);
+      last = groups.at(-1)?.chunk ?? last;
+    }
+    if (last >= 0) await this.#element(`chunk-${last}`);
   }
 
   async episodes({ chunk, start, end }) {
@@ -38,11 +46,15 @@ class FileSource {
     return parseEpisodes((await bytes).subarray(start, end));
   }
 
-  async #inflate(id) {
+  async #element(id) {
     // A large file is still being parsed. An element is whole once something follows it.
     while (!byId(id)?.nextSibling && document.readyState === 'loading') await sleep(10);
-    if (!byId(id)?.nextSibling) throw new Error('this file has been cut short');
-    const binary = atob(byId(id).textContent);
+    if (!byId(id)?.nextSibling) throw new CutShort('this file has been cut short');
+    return byId(id);
+  }
+
+  async #inflate(id) {
+    const binary = atob((await this.#element(id)).textContent);
     const packed = new Uint8Array(binary.length);
     for (let at = 0; at < binary.length; at++) packed[at] = binary.charCodeAt(at);
     const stream = new Response(packed).body.pipeThrough(new DecompressionStream('gzip'));
@@ -51,14 +63,14 @@ class FileSource {
 }
 
 class LiveSource {
+  #page = crypto.getRandomValues(new Uint32Array(1))[0];
   #known = { incarnation: '', revision: '', rows: 0 };
   #file = null;
 
   async follow(page) {
+    // A hidden page asks too, or it would miss the verdict.
     for (let over = false; ; ) {
-      // A page that nobody sees costs the learner nothing.
-      while (document.hidden) await sleep(250);
-      const news = await this.#get('news', this.#known).then((answer) => answer.json()).catch((error) => ({ error }));
+      const news = await this.#get('news', { page: this.#page, ...this.#known }).then((answer) => answer.json()).catch((error) => ({ error }));
       if (news.error) {
         page.showConnection(over ? 'over' : 'lost', this.#file, news.error.message);
         await sleep(3000);
@@ -67,10 +79,10 @@ class LiveSource {
       if (news.incarnation !== this.#known.incarnation) page.forgetGroups();
       this.#known = { incarnation: news.incarnation, revision: news.revision, rows: news.next };
       [over, this.#file] = [news.over, news.file];
-      page.showConnection(over ? 'over' : 'live', news.file);
       if (news.run) page.showRuns([news.run]);
+      page.showConnection(over && !news.behind ? 'over' : 'live', news.file);
       page.addGroups(0, parseRows(news.rows), news.behind);
-      await sleep(news.behind ? 200 : 1000);
+      if (!over || !news.behind) await sleep(news.behind ? 200 : 1000);
     }
   }
 

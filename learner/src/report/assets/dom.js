@@ -56,12 +56,14 @@ const field = (label, ...controls) => html('label', { class: 'field' }, html('sp
 
 /** `options` are pairs of a value and its label. */
 function select(name, options, onchange) {
-  return html('select', { name, onchange }, options.map(([value, label]) => html('option', { value }, label)));
+  return html('select', { name, onchange, autocomplete: 'off' }, options.map(([value, label]) => html('option', { value }, label)));
 }
 
 /** A box that scrolls sideways on a narrow window, by keyboard too. */
 const scroller = (label, content) =>
   html('div', { class: 'scroller', tabindex: 0, role: 'region', 'aria-label': label }, content);
 
+const columns = (...names) => html('thead', {}, html('tr', {}, names.flat().map((name) => html('th', { scope: 'col' }, name))));
+const tag = (text, tone = 'unclear') => html('span', { class: `tag ${tone}` }, text);
 const colour = (index) => `var(--series-${index % 8})`;
 const swatch = (paint) => html('span', { class: 'swatch', style: { background: paint } });

@@ -20,17 +20,25 @@ function passage(content) {
 
 const message = ({ role, content }) => html('div', { class: 'message' }, html('span', { class: 'role' }, role), passage(content));
 const toneOf = (value) => (value > 0 ? 'better' : value < 0 ? 'worse' : 'unclear');
-const tag = (text, tone = 'unclear') => html('span', { class: `tag ${tone}` }, text);
 const named = (table, show) => Object.entries(table ?? {}).map(([name, value]) => show(name, value));
+
+/** The learner has parted the reply of a model that thought: `answer` is its end, and is empty if none followed. */
+function replyParts({ reply, answer, tokens }) {
+  const part = (kind, role, content) => html('div', { class: `message ${kind}` }, html('span', { class: 'role' }, role), content);
+  const length = tokens > 0 && ` · ${plural(tokens, 'token')}`;
+  if (answer == null) return part('reply', ['reply', length], passage(reply));
+  return [
+    part('thought', 'thought', passage(reply.slice(0, reply.length - answer.length).trim())),
+    part('reply', ['answer', length && `${length} with the thought`], answer ? passage(answer) : html('p', { class: 'dim' }, 'No answer followed the thought.')),
+  ];
+}
 
 function turnCell(turn, episode) {
   if (!turn) return html('td', { class: 'ended' });
   const rewards = named(turn.rewards, (name, value) => value !== 0 && tag(`${name} ${signed(value)}`, toneOf(value)));
   const own = isNumber(turn.advantage) && turn.advantage !== episode.advantage;
   return html('td', {},
-    html('div', { class: 'message reply' },
-      html('span', { class: 'role' }, 'reply', turn.tokens > 0 && ` · ${plural(turn.tokens, 'token')}`),
-      passage(turn.reply)),
+    replyParts(turn),
     html('div', { class: 'tags' },
       turn.malformed && tag('malformed', 'caution'),
       turn.cut_off && tag('cut off', 'caution'),
@@ -40,11 +48,11 @@ function turnCell(turn, episode) {
 }
 
 /** `scale` is the largest advantage in the group, and `stop` the stop reason that the reader is looking for. */
-function episodeHead({ title, episode }, scale, stop) {
+function episodeHead({ title, episode, current }, scale, stop) {
   const { reward, advantage, stop_reason: reason } = episode;
   const length = (50 * Math.abs(advantage)) / (scale || 1);
   const bar = html('i', { class: toneOf(advantage), style: { left: `${advantage < 0 ? 50 - length : 50}%`, width: `${length}%` } });
-  return html('th', { scope: 'col', class: stop && reason === stop && 'sought' },
+  return html('th', { scope: 'col', class: stop && reason === stop && 'sought', 'aria-current': current && 'true' },
     html('div', { class: 'spread' }, html('span', { class: 'dim' }, title), reason && tag(spaced(reason), reason === 'done' ? 'unclear' : 'caution')),
     html('div', { class: 'spread' },
       html('span', {}, html('strong', { class: 'reward' }, fixed(reward)), html('span', { class: 'dim' }, ' reward')),
@@ -67,7 +75,7 @@ function distinct(episodes) {
   }));
 }
 
-/** `entries` are { title, episode }. */
+/** `entries` are { title, episode }, and one may be `current`. */
 function episodeTable(entries, stop) {
   const episodes = entries.map((entry) => entry.episode);
   const prompt = (episode) => (episode.prompt ?? []).map(message);
@@ -75,11 +83,13 @@ function episodeTable(entries, stop) {
   const scale = Math.max(...episodes.map((episode) => Math.abs(episode.advantage ?? 0)));
   const turns = Math.max(...episodes.map((episode) => episode.turns?.length ?? 0));
   const row = (label, cell) => html('tr', {}, html('th', { scope: 'row' }, label), episodes.map(cell));
-  const figure = (format) => (name, value) => html('div', { class: 'spread' }, html('span', { class: 'dim' }, name), format(value));
-  const totals = (episode) => html('td', { class: 'totals' }, named(episode.rewards, figure(fixed)),
-    Object.keys(episode.metrics ?? {}).length > 0 && html('div', { class: 'figures' }, named(episode.metrics, figure(brief))));
+  const total = (format) => (name, value) => html('div', { class: 'spread' }, html('span', { class: 'dim' }, name), format(value));
+  const totals = (episode) => html('td', { class: 'totals' }, named(episode.rewards, total(fixed)),
+    Object.keys(episode.metrics ?? {}).length > 0 && html('div', { class: 'figures' }, named(episode.metrics, total(brief))));
+  const expected = episodes.find((episode) => episode.expected)?.expected;
   return [
     shared ? html('div', { class: 'prompt' }, prompt(episodes[0])) : html('p', { class: 'notice' }, 'These episodes did not start from the same prompt.'),
+    expected && html('div', { class: 'prompt expected' }, message({ role: 'right answer', content: expected })),
     scroller('Episodes', html('table', { class: 'episodes', style: { '--columns': entries.length } },
       html('thead', {}, html('tr', {}, html('td'), entries.map((entry) => episodeHead(entry, scale, stop)))),
       html('tbody', {},

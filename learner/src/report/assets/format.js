@@ -31,7 +31,7 @@ function duration(seconds) {
   return seconds < 7200 ? `${Math.round(seconds / 60)} min` : `${(seconds / 3600).toFixed(1)} h`;
 }
 
-const POLICIES = new Map([['adapter', 'Trained'], ['base', 'Base'], ['random', 'Random'], ['heuristic', 'Heuristic']]);
+const POLICIES = new Map([['adapter', 'Trained'], ['start', 'Start'], ['base', 'Base'], ['random', 'Random'], ['heuristic', 'Heuristic']]);
 const policyName = (policy) => POLICIES.get(policy) ?? String(policy);
 
 /** About `wanted` round numbers between `low` and `high`. */
@@ -44,11 +44,16 @@ function ticks(low, high, wanted, smallest = 0) {
   return isNumber(length) ? Array.from({ length }, (_, index) => Number(((first + index) * gap).toPrecision(12))) : [];
 }
 
+/** So that no difference overflows. */
+const drawable = (value) => Math.max(-1e300, Math.min(1e300, value));
+/** How far `value` is along the way from `low` to `high`. */
+const share = (value, low, high) => (drawable(value) - low) / (high - low);
+
 /** The least and the greatest of `values`, moved apart if they are all but equal. */
 function extent(values) {
   let [low, high] = [Infinity, -Infinity];
-  for (const value of values) if (isNumber(value)) [low, high] = [Math.min(low, value), Math.max(high, value)];
-  if (low > high) return [0, 1];
+  for (const value of values) if (isNumber(value)) [low, high] = [Math.min(low, drawable(value)), Math.max(high, drawable(value))];
+  if (low > high || Math.max(-low, high) < 1e-290) return [0, 1];
   if (high - low > 1e-9 * Math.abs(high)) return [low, high];
-  return low === 0 ? [0, 1] : [low - Math.abs(low) / 2, high + Math.abs(high) / 2];
+  return [low - Math.abs(low) / 2, high + Math.abs(high) / 2];
 }

@@ -5,9 +5,11 @@ class Page {
   #verdict = new Verdict(byId('verdict'));
   #groups = new Groups(byId('groups'), this.#source);
   #curves = new Curves(byId('curves'), (...place) => this.#groups.goTo(...place));
+  #runs = [];
   #connection = null;
 
   start() {
+    byId('unread').remove();
     byId('theme').addEventListener('click', () => {
       const { style } = document.documentElement;
       const dark = style.colorScheme ? style.colorScheme === 'dark' : matchMedia('(prefers-color-scheme: dark)').matches;
@@ -15,11 +17,12 @@ class Page {
     });
     this.#source.follow(this).catch((error) => {
       this.#alert(`The report cannot be shown in full: ${error.message}.`);
-      throw error;
+      if (!(error instanceof CutShort)) throw error;
     });
   }
 
   showRuns(runs) {
+    this.#runs = runs;
     document.title = `${runs.map((run) => run.name).join(', ')} · Troupe`;
     this.#verdict.show(runs, this.#connection === 'live');
     this.#curves.show(runs);
@@ -36,13 +39,16 @@ class Page {
     this.#groups.forget();
   }
 
-  /** `state` is `live`, `over` or `lost`, and `file` is where the learner leaves its report. */
-  showConnection(state, file, cause) {
+  /** `connection` is `live`, `over` or `lost`, and `file` is where the learner leaves its report. */
+  showConnection(connection, file, cause) {
+    const state = connection === 'over' && !this.#runs.every(isFinished) ? 'stopped' : connection;
     if (state === this.#connection) return;
     this.#connection = byId('status').className = state;
-    byId('status').textContent = { live: 'Live', over: 'Ended', lost: 'Disconnected' }[state];
+    byId('status').textContent = { live: 'Live', over: 'Ended', stopped: 'Stopped', lost: 'Disconnected' }[state];
+    this.#verdict.show(this.#runs, state === 'live');
     this.#alert({
       over: `The learner has exited. To go on reading episodes, open ${file}.`,
+      stopped: `The learner stopped before the run's end; its log says why. To go on reading episodes, open ${file}.`,
       lost: `This page is not being updated: ${cause}.${file ? ` If the run has ended, its report is ${file}.` : ''}`,
     }[state]);
   }

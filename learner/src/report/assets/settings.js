@@ -5,11 +5,22 @@ function flatten(table, prefix = '') {
     value?.constructor === Object ? flatten(value, `${prefix}${name}.`) : [[prefix + name, JSON.stringify(value)]]);
 }
 
+const withValues = (runs) => runs.filter((run) => run.settings).map((run) => ({ name: run.name, values: new Map(flatten(run.settings)) }));
+const settingNames = (runs) => [...new Set(runs.flatMap((run) => [...run.values.keys()]))].sort();
+
+function differingSettings(all) {
+  const runs = withValues(all);
+  return settingNames(runs).filter((name) => new Set(runs.map((run) => run.values.get(name))).size > 1);
+}
+
+/** Whether a setting has a say in which tasks are evaluated, or in how they are played and scored. */
+const shapesEvaluation = (name) => /^(seed$|eval\.|env\.|sampling\.|curriculum\.(scenario|stages)$)/.test(name)
+  && !['eval.every', 'env.urls', 'env.timeout_seconds', 'sampling.temperature'].includes(name);
+
 function showSettings(root, all) {
-  const runs = all.filter((run) => run.settings).map((run) => ({ name: run.name, values: new Map(flatten(run.settings)) }));
+  const runs = withValues(all);
   root.hidden = !runs.length;
-  const names = [...new Set(runs.flatMap((run) => [...run.values.keys()]))].sort();
-  const differing = names.filter((name) => new Set(runs.map((run) => run.values.get(name))).size > 1);
+  const [names, differing] = [settingNames(runs), differingSettings(all)];
   const table = (label, names) => scroller(label, html('table', { class: 'settings' },
     columns('Setting', runs.map((run) => run.name)),
     html('tbody', {}, names.map((name) =>

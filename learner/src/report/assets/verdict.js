@@ -1,54 +1,31 @@
 // Did it learn? The trained policy beside the others on held-out tasks, and what the run found wrong with itself.
 
-const RIVALS = new Map([['base', 'the base model'], ['random', 'random play'], ['heuristic', 'the heuristic']]);
+const RIVALS = new Map([
+  ['adapter', 'the trained model'], ['start', 'the starting adapter'], ['base', 'the base model'],
+  ['random', 'random play'], ['heuristic', 'the heuristic'],
+]);
 const rivalName = (policy) => RIVALS.get(policy) ?? String(policy);
-
-/** The same rule as the terminal's table: a difference counts if its interval leaves out zero, and with no spread, on six tasks. */
-function judge(lift) {
-  if (!isNumber(lift?.interval) || Math.abs(lift.mean) <= lift.interval) return 'unclear';
-  if (lift.tasks < 6 && lift.interval <= 1e-9 * Math.abs(lift.mean)) return 'unclear';
-  return lift.mean > 0 ? 'better' : 'worse';
-}
-
-const isTie = (lift) => lift.mean === 0 && lift.interval === 0;
-
-/** The run's closing comparison, or until there is one, the like of it from the evaluations so far. */
-function standings(run) {
-  if (run.comparison) return { ...run.comparison, paired: true };
-  const scored = run.evaluations.filter((evaluation) => evaluation.reward);
-  const policyOf = (it) => (run.kind === 'evaluation' ? it.policy : it.step === 0 ? 'base' : 'adapter');
-  const rewards = Object.fromEntries(scored.map((evaluation) => [policyOf(evaluation), evaluation.reward]));
-  const policies = Object.keys(rewards);
-  if (!policies.length) return null;
-  const subject = policies.includes('adapter') ? 'adapter' : policies[0];
-  const difference = (a, b) => ({
-    mean: a.mean - b.mean,
-    tasks: Math.min(a.tasks, b.tasks),
-    interval: isNumber(a.interval) && isNumber(b.interval) ? Math.hypot(a.interval, b.interval) : null,
-  });
-  const others = policies.filter((policy) => policy !== subject);
-  const lift = Object.fromEntries(others.map((policy) => [policy, difference(rewards[subject], rewards[policy])]));
-  return { policies, subject, overall: { rewards, lift }, scenarios: [], left_out: 0, paired: false };
-}
+const verdictTone = (verdict) => (verdict === 'better' || verdict === 'worse' ? verdict : verdict === WITHHELD ? 'caution' : 'unclear');
 
 function headline(run, table) {
   if (!table) {
     const off = run.settings?.eval?.every === 0;
     return ['unclear', off ? 'This run has no held-out evaluation' : 'Nothing has been evaluated yet'];
   }
-  const { rewards, lift } = table.overall;
-  const score = fixed(rewards[table.subject]?.mean);
-  if (table.subject !== 'adapter' || !lift.base) {
-    const subject = table.subject === 'adapter' ? 'the trained model' : rivalName(table.subject);
-    return ['unclear', `${capital(subject)} scores ${score} on held-out tasks`];
+  const { subject, policies, verdicts, overall: { rewards, lift } } = table;
+  const heldOut = table.held_out !== false;
+  const [score, before] = [fixed(rewards[subject]?.mean), ['start', 'base'].find((policy) => policies.includes(policy))];
+  if (subject !== 'adapter' || !before) {
+    return ['unclear', `${capital(rivalName(subject))} scores ${score} on ${heldOut ? 'held-out tasks' : 'tasks that were trained on'}`];
   }
-  const [tone, change] = [judge(lift.base), `from ${fixed(rewards.base?.mean)} to ${score}`];
-  if (tone === 'unclear') return [tone, `No clear change in held-out reward: ${change}`];
-  const moved = `Held-out reward ${tone === 'better' ? 'rose' : 'fell'} ${change}`;
-  const hollow = tone === 'better' && lift.random && judge(lift.random) !== 'better';
-  if (!hollow) return [tone, moved];
-  const unsure = judge(lift.random) === 'unclear' && !isTie(lift.random);
-  return ['unclear', `${moved}, but does not ${unsure ? 'clearly ' : ''}beat random play`];
+  const what = heldOut ? 'held-out reward' : 'reward on tasks that were trained on';
+  const [verdict, change] = [verdicts?.[before], `from ${fixed(rewards[before]?.mean)} to ${score}`];
+  if (verdict !== 'better' && verdict !== 'worse') return [verdictTone(verdict), `${capital(verdict ?? 'no verdict yet')} (${what} ${change})`];
+  const moved = `${capital(what)} ${verdict === 'better' ? 'rose' : 'fell'} ${change}`;
+  const { random = 'better' } = verdicts;
+  if (verdict === 'worse' || random === 'better') return [heldOut ? verdict : 'caution', moved];
+  if (random !== 'worse' && random !== UNCLEAR) return ['unclear', `${moved} (against random play, ${random})`];
+  return ['unclear', `${moved}, but does not ${random === UNCLEAR && lift.random.interval > 0 ? 'clearly ' : ''}beat random play`];
 }
 
 function explanation(run, table) {
@@ -56,41 +33,57 @@ function explanation(run, table) {
     const off = run.settings?.eval?.every === 0;
     return off && 'Only the training reward can be shown. Set eval.every, or score the adapter with learner eval.';
   }
-  const { rewards, lift } = table.overall;
-  const rivals = (tone) => table.policies.filter((policy) => lift[policy] && (isTie(lift[policy]) ? 'tie' : judge(lift[policy])) === tone);
-  const clauses = [['better', 'better than'], ['tie', 'equal to'], ['unclear', 'not clearly different from'], ['worse', 'worse than']]
-    .filter(([tone]) => rivals(tone).length)
-    .map(([tone, words]) => `${words} ${list(rivals(tone).map(rivalName))}`);
-  const soFar = run.kind === 'training' && !table.paired;
+  const [heldOut, tasks] = [table.held_out !== false, table.overall.rewards[table.subject]?.tasks ?? 0];
+  const remarks = [
+    [table.left_out, 'left out, as they could not be played or got no reward'],
+    [table.copies, 'copies, counted once with their originals'],
+    [heldOut && table.trained_on, 'not counted, as they were trained on'],
+  ];
+  const soFar = run.kind === 'training' && !table.verdicts;
   return [
-    clauses.length > 0 && `${capital(clauses.join('; '))}.`,
-    `${plural(rewards[table.subject]?.tasks ?? 0, 'held-out task')}, with 95% intervals.`,
-    soFar && `This is the evaluation of step ${count(run.evaluations.at(-1).step)}; baselines play when the run ends.`,
-    table.left_out > 0 && `${plural(table.left_out, 'task')} that not every policy could play counted for none.`,
+    `${plural(tasks, heldOut ? 'held-out task' : 'task')}, with 95% intervals.`,
+    ...remarks.map(([number, words]) => number > 0 && `Tasks: ${count(number)} ${words}.`),
+    !heldOut && 'Every task is a copy of a training task, so this says nothing of new ones.',
+    table.held_out === undefined && 'The release that stored this did not check its tasks for copies.',
+    soFar && `This is the evaluation of step ${count(run.evaluations.at(-1).step)}; the baselines and the verdict come when the run ends.`,
   ].filter(Boolean).join(' ');
+}
+
+/** Why the rewards of these runs may not compare, if there is a reason. */
+function caveat(runs, tables) {
+  const differ = (values) => new Set(values.filter(Boolean)).size > 1;
+  const differences = [
+    differ(runs.map((run) => run.fingerprint)) && 'their environment or its data',
+    differ(tables.map((table) => table?.overall.rewards[table.subject]?.tasks)) && 'the number of their tasks',
+    ...differingSettings(runs).filter(shapesEvaluation),
+  ].filter(Boolean);
+  const unknown = runs.length > 1 ? runs.filter((run) => !run.settings).map((run) => run.name) : [];
+  const reasons = [
+    differences.length > 0 && `these runs differ in ${differences.length > 6 ? `${differences.slice(0, 5).join(', ')} and more` : list(differences)}`,
+    unknown.length > 0 && `the settings of ${list(unknown)} are not recorded`,
+  ].filter(Boolean);
+  return reasons.length > 0 && `${capital(reasons.join(', and '))}, so their rewards may not compare.`;
 }
 
 const reach = ({ mean, interval }) => [mean - (interval ?? 0), mean + (interval ?? 0)];
 const inOrder = (table) => [table.subject, ...table.policies.filter((policy) => policy !== table.subject)];
 
-function liftCell(lift, label) {
-  if (!lift) return html('td');
-  const tone = judge(lift);
-  const word = html('span', { class: `tag ${tone}` }, tone !== 'unclear' ? tone : isTie(lift) ? 'equal' : 'not clear');
-  return html('td', { class: 'lift', 'data-label': label }, signed(lift.mean), html('span', { class: 'dim' }, margin(lift)), ' ', word);
-}
+const figure = (text, estimate) => [text, ' ', html('span', { class: 'dim margin' }, margin(estimate).trim())];
+const rewardCell = (reward) => html('td', {}, figure(fixed(reward?.mean), reward));
 
-const rewardCell = (reward) => html('td', {}, fixed(reward?.mean), html('span', { class: 'dim' }, margin(reward)));
-const columns = (...names) => html('thead', {}, html('tr', {}, names.flat().map((name) => html('th', { scope: 'col' }, name))));
+function liftCell(lift, verdict, label) {
+  if (!lift && !verdict) return html('td');
+  return html('td', { class: 'lift', 'data-label': label }, figure(signed(lift?.mean), lift), verdict && [' ', tag(verdict, verdictTone(verdict))]);
+}
 
 /** A row for each policy, with its interval drawn between `low` and `high`. */
 function forest(table, [low, high], paint) {
-  const at = (value) => `${3 + (94 * (value - low)) / (high - low)}%`;
-  const lift = table.policies.length > 1 ? `Lift of ${policyName(table.subject).toLowerCase()}` : '';
+  const at = (value) => `${3 + 94 * share(value, low, high)}%`;
+  const lift = table.verdicts && table.policies.length > 1 ? `Lift of ${policyName(table.subject).toLowerCase()}` : '';
   const marks = ticks(low, high, 4);
   const row = (policy) => {
     const reward = table.overall.rewards[policy];
-    const plot = reward && svg('svg', { 'aria-hidden': 'true' },
+    const plot = isNumber(reward?.mean) && svg('svg', { 'aria-hidden': 'true' },
       marks.map((mark) => svg('line', { class: 'grid', x1: at(mark), x2: at(mark), y1: 0, y2: '100%' })),
       svg('line', { class: 'whisker', x1: at(reach(reward)[0]), x2: at(reach(reward)[1]), y1: '50%', y2: '50%' }),
       svg('circle', { cx: at(reward.mean), cy: '50%', r: 5 }));
@@ -99,22 +92,25 @@ function forest(table, [low, high], paint) {
       html('th', { scope: 'row' }, policyName(policy)),
       rewardCell(reward),
       html('td', { class: 'plot', style: { color: own ? paint : 'var(--dim)' } }, plot),
-      liftCell(table.overall.lift[policy], lift));
+      liftCell(table.overall.lift[policy], table.verdicts?.[policy], lift));
   };
   const axis = svg('svg', { 'aria-hidden': 'true' }, marks.map((mark) => svg('text', { x: at(mark), y: '65%' }, brief(mark))));
   return html('table', { class: 'forest' }, columns('Policy', 'Reward', axis, lift), html('tbody', {}, inOrder(table).map(row)));
 }
 
+/** The lifts come first, so that they are in view however many policies there are. */
 function byScenario(table) {
   const [policies, rivals] = [inOrder(table), inOrder(table).slice(1).filter((policy) => policy !== 'heuristic')];
-  const row = ({ scenario, rewards, lift }) => html('tr', {},
+  const lacking = table.scenarios.some((row) => row.left_out > 0);
+  const row = ({ scenario, rewards, lift, left_out: leftOut }) => html('tr', {},
     html('th', { scope: 'row' }, scenario),
-    html('td', {}, Object.values(rewards)[0]?.tasks),
-    policies.map((policy) => rewardCell(rewards[policy])),
-    rivals.map((policy) => liftCell(lift[policy])));
-  const head = columns('Scenario', 'Tasks', policies.map(policyName), rivals.map((policy) => `Lift over ${policy}`));
+    html('td', {}, Object.values(rewards)[0]?.tasks ?? 0),
+    lacking && html('td', {}, leftOut),
+    rivals.map((policy) => liftCell(lift[policy])),
+    policies.map((policy) => rewardCell(rewards[policy])));
+  const head = columns('Scenario', 'Tasks', lacking ? 'Left out' : [], rivals.map((policy) => `Lift over ${policy}`), policies.map(policyName));
   return html('details', {}, html('summary', {}, 'By scenario'),
-    scroller('Rewards by scenario', html('table', {}, head, html('tbody', {}, table.scenarios.map(row)))));
+    scroller('Rewards by scenario', html('table', { class: 'scenarios' }, head, html('tbody', {}, table.scenarios.map(row)))));
 }
 
 function diagnosis({ cause, step, problem, advice }) {
@@ -139,7 +135,7 @@ function facts(run, live) {
 class Verdict {
   #root;
   #cards = new Map();
-  #caveat = html('p', { class: 'notice' }, 'These runs differ in their environment or its options, so their rewards may not compare.');
+  #caveat = html('p', { class: 'notice' });
 
   constructor(root) {
     this.#root = root;
@@ -148,7 +144,7 @@ class Verdict {
   show(runs, live) {
     const tables = runs.map(standings);
     // One scale, so that runs compare by eye.
-    const scale = extent(tables.flatMap((table) => Object.values(table?.overall.rewards ?? {}).flatMap(reach)));
+    const scale = extent(tables.flatMap((table) => Object.values(table?.overall.rewards ?? {}).filter(Boolean).flatMap(reach)));
     const cards = runs.map((run, number) => {
       const [card, table] = [kept(this.#cards, number, () => this.#card()), tables[number]];
       fill(card.name, runs.length > 1 && swatch(colour(number)), run.name);
@@ -164,9 +160,9 @@ class Verdict {
       ]);
       return card.element;
     });
-    const mixed = new Set(runs.map((run) => run.fingerprint).filter(Boolean)).size > 1;
+    const mixed = caveat(runs, tables);
     this.#root.classList.toggle('several', runs.length > 1);
-    arrange(this.#root, mixed ? [this.#caveat, ...cards] : cards);
+    arrange(this.#root, mixed ? [fill(this.#caveat, mixed), ...cards] : cards);
   }
 
   #card() {
