@@ -76,3 +76,16 @@ def test_a_wrong_export_is_refused_and_leaves_nothing(folder):
     config.write_text(json.dumps(json.loads(config.read_text()) | {"base_model_name_or_path": "other"}))
     assert "no longer holds the weights" in folder.learner("export", "run", "--merged", "out", code=2)
     assert sorted(folder.path.iterdir()) == before
+
+
+@pytest.mark.parametrize("rate", ["2e-6", "2e-4", "5e-3"])
+def test_the_default_merge_keeps_the_training_as_transformers_measures_it(folder, rate):
+    folder.train("llama3", "--set", f"train.learning_rate={rate}")
+    folder.learner("export", "run", "--merged", "merged")
+    models = load_base(folder.path / "model"), load_policy(folder.path / "model", folder.path / "run" / "adapter")
+    base, trained, merged = (
+        logits(model).double().log_softmax(-1) for model in (*models, load_base(folder.path / "merged"))
+    )
+    weighted = base.exp() * (trained - base)
+    assert (weighted * (merged - base)).sum() >= 0.95 * (weighted * (trained - base)).sum()
+    assert 10 * (trained.exp() * (trained - merged)).sum() <= (trained.exp() * (trained - base)).sum()

@@ -191,3 +191,25 @@ class FaultyLamp(Lamp):
             raise RuntimeError(text)
 
         tools.tool(fail)
+
+
+class Listed(Counter):
+    """It has splits of its own, which only 0.10 lists."""
+
+    def list_splits(self) -> list[str]:
+        return ["train", "validation", "test"]
+
+    def num_tasks(self, split: str) -> int:
+        return {"train": 20, "validation": 3, "test": 7}[split]
+
+    def reset(self, split: str = "train", index: int = 0, **arguments: Any) -> Said:
+        super().reset()
+        return Said(text=f"Task {index} of {split}.")
+
+
+class Named(Counter):
+    """A task for each name, whatever the seed."""
+
+    def reset(self, name: str = "", **arguments: Any) -> Said:
+        super().reset()
+        return Said(text=f"Task {name}.")

@@ -35,6 +35,8 @@ def routes() -> FastAPI:
         ("counter", envs.Counter, envs.Move, 8),
         ("single", envs.Counter, envs.Move, 1),
         ("orders", envs.Orders, envs.Move, 1),
+        ("listed", envs.Listed, envs.Move, 8),
+        ("named", envs.Named, envs.Move, 8),
         ("odd", envs.Counter, envs.OddMove, 1),
         ("fragile", envs.Fragile, envs.Move, 2),
         ("broken", envs.Broken, envs.Move, 8),

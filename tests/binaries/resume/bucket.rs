@@ -5,7 +5,11 @@
 use std::{fs, path::Path};
 
 use serde_json::Value;
-use tokio::{net::TcpSocket, process::Command};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
+    net::{TcpListener, TcpSocket},
+    process::Command,
+};
 
 use super::{
     assert_same_run,
@@ -53,6 +57,40 @@ fn assert_no_secret_in(path: &Path) {
     match path.read_dir() {
         Ok(entries) => entries.for_each(|entry| assert_no_secret_in(&entry.unwrap().path())),
         Err(_) => assert_no_secret(&String::from_utf8_lossy(&fs::read(path).unwrap())),
+    }
+}
+
+/// An empty store that has no bulk delete, and answers a conditional write with `conditional`.
+async fn modest_store(conditional: u16) -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let endpoint = format!("http://{}", listener.local_addr().unwrap());
+    tokio::spawn(async move {
+        while let Ok((stream, _)) = listener.accept().await {
+            let (mut stream, mut head) = (BufReader::new(stream), String::new());
+            while stream.read_line(&mut head).await.unwrap() > 2 {}
+            let (status, body) = match head.split(' ').next().unwrap() {
+                "GET" => (200, "<ListBucketResult/>"),
+                "POST" => (501, ""),
+                _ if head.contains("if-match") => (conditional, ""),
+                _ => (200, ""),
+            };
+            let headers = format!("etag: \"1\"\r\nconnection: close\r\ncontent-length: {}", body.len());
+            stream.write_all(format!("HTTP/1.1 {status} X\r\n{headers}\r\n\r\n{body}").as_bytes()).await.unwrap();
+            drop(stream.read_to_end(&mut Vec::new()).await);
+        }
+    });
+    endpoint
+}
+
+#[tokio::test]
+async fn a_store_needs_no_bulk_delete_but_must_fence_unless_that_is_turned_off() {
+    // The model is looked for only once the store has passed.
+    let (folder, passed) = (Folder::with_dataset(), "there is no folder");
+    for (conditional, setting, words) in
+        [(412, "etag", passed), (200, "etag", "ignores If-Match"), (200, "disabled", passed)]
+    {
+        let mut command = command(&folder, &modest_store(conditional).await, "--set model.name=./absent");
+        assert_says(&Process::spawn(command.env("AWS_CONDITIONAL_PUT", setting)).exits_with(2).await, words);
     }
 }
 
