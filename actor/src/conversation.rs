@@ -100,9 +100,9 @@ impl<'a> Conversation<'a> {
             return Ok(Ok(self.opening.clone()));
         };
         let most = self.sampling.max_observation_tokens as usize;
-        if most > 0 && self.chat.surely_exceeds(&observed, most) {
+        if most > 0 && self.chat.surely_exceeds(texts(observation), most) {
             return Ok(Err(StopReason::ObservationLimit));
-        } else if self.chat.surely_exceeds(&observed, self.sampling.max_context as usize) {
+        } else if self.chat.surely_exceeds(texts(observation), self.sampling.max_context as usize) {
             return Ok(Err(StopReason::ContextLimit));
         }
         let suffix = self.chat.next_turn(&self.messages, &self.tools, &reply_ids, &observed).map_err(refusal)?;
@@ -162,15 +162,21 @@ pub fn open(chat: &Chat, opening: &Observation, max_context: u32) -> anyhow::Res
     let tools = opening.tools.iter().map(read_tool).collect::<Result<Vec<_>, _>>()?;
     let messages = chat_messages(opening);
     chat.check_untemplated(&messages).map_err(refusal)?;
-    let length = match (!chat.surely_exceeds(&messages, max_context as usize)).then(|| chat.prompt(&messages, &tools)) {
-        Some(Ok(ids)) if ids.len() < max_context as usize => return Ok((tools, ids)),
-        Some(Ok(ids)) => ids.len().to_string(),
-        Some(Err(error @ ChatError::Templated(_))) => bail!(refusal(error)),
-        Some(Err(error)) => bail!(error),
-        None => "too many".into(),
-    };
+    let length =
+        match (!chat.surely_exceeds(texts(opening), max_context as usize)).then(|| chat.prompt(&messages, &tools)) {
+            Some(Ok(ids)) if ids.len() < max_context as usize => return Ok((tools, ids)),
+            Some(Ok(ids)) => ids.len().to_string(),
+            Some(Err(error @ ChatError::Templated(_))) => bail!(refusal(error)),
+            Some(Err(error)) => bail!(error),
+            None => "too many".into(),
+        };
     let start = String::from_iter(messages.last().into_iter().flat_map(|it| it.content.escape_debug()).take(40));
     bail!("the prompt \"{start}…\" has {length} tokens, and sampling.max_context is {max_context}")
+}
+
+fn texts(observation: &Observation) -> impl Iterator<Item = &str> + Clone {
+    let tools = observation.tools.iter().flat_map(|tool| [&*tool.description, &*tool.parameters]);
+    observation.messages.iter().map(|message| &*message.content).chain(tools)
 }
 
 fn chat_messages(observation: &Observation) -> Vec<Message> {

@@ -16,6 +16,9 @@ use crate::{conversation::Conversation, environments::Environments, metrics::MET
 /// The bytes that are kept of a message that the model never read.
 const UNREAD_BYTES: usize = 64 << 10;
 
+/// Those that are kept of any message. No context holds more.
+const MOST_BYTES: usize = 4 << 20;
+
 /// Who chooses the replies.
 pub(crate) enum Player<'a> {
     Language(Box<Conversation<'a>>),
@@ -110,6 +113,7 @@ pub(crate) async fn play(
         span.count("troupe.completion_tokens", turn.log_probs.len());
         span.set("troupe.malformed", answer.as_ref().is_ok_and(|answer| answer.malformed));
         observation = span.conclude(answer)?;
+        observation.messages.iter_mut().for_each(|message| abridge(message, MOST_BYTES));
         turn.reply = turn.reply.or(observation.baseline_reply.take());
         turn.malformed = observation.malformed;
         episode.turns.push(turn);
@@ -125,7 +129,12 @@ pub(crate) async fn play(
     if !observation.done {
         book(&mut episode, &ask(Request::Finish(Finish {}), span.call("finish")).await?);
     }
-    episode.turns.last_mut().into_iter().flat_map(|turn| &mut turn.observation).for_each(abridge);
+    episode
+        .turns
+        .last_mut()
+        .into_iter()
+        .flat_map(|turn| &mut turn.observation)
+        .for_each(|message| abridge(message, UNREAD_BYTES));
     timing.model = began.elapsed().as_secs_f64() - timing.start - timing.steps;
     episode.timing = Some(timing);
     episode.set_stop_reason(stop_reason);
@@ -142,9 +151,9 @@ fn book(episode: &mut Episode, observation: &Observation) {
     }
 }
 
-/// No context bounds an episode's last observation, and its size must not be what loses the episode.
-fn abridge(message: &mut Message) {
-    let (whole, kept) = (message.content.len(), message.content.floor_char_boundary(UNREAD_BYTES));
+/// An observation's size must not be what loses the episode.
+fn abridge(message: &mut Message, bytes: usize) {
+    let (whole, kept) = (message.content.len(), message.content.floor_char_boundary(bytes));
     if kept < whole {
         message.content = format!("{}… ({whole} bytes in all)", &message.content[..kept]);
     }

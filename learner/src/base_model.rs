@@ -32,6 +32,7 @@ pub(crate) struct BaseModel {
     pub commit: Option<String>,
     pub checkpoint: Checkpoint,
     pub fingerprint: String,
+    pub digest: String,
     pub chat: Chat,
     /// The folder whose files say which token is `eos_token` and the like: the model's, or its adapter's.
     pub token_names: PathBuf,
@@ -39,6 +40,8 @@ pub(crate) struct BaseModel {
     /// Absent if every actor samples from the learner's own weights.
     pub int8: Option<StoredFile>,
     pub tokenizer: StoredFile,
+    /// Of `tokenizer.json` as it is, which is what a run's identity holds.
+    pub tokenizer_hash: String,
 }
 
 impl BaseModel {
@@ -62,7 +65,7 @@ impl BaseModel {
                 true => run.error(INIT, problem),
                 false => InputError(format!("--adapter: {problem}")),
             };
-            if let Some(problem) = lineage::check_base(&tuned, &name, &fingerprint).map_err(|error| blame(&error))? {
+            if let Some(problem) = lineage::check_base(&tuned, &name, &checkpoint).map_err(|error| blame(&error))? {
                 bail!(blame(&problem));
             }
             if run.settings.model.chat_template.is_none()
@@ -102,7 +105,21 @@ impl BaseModel {
                     return Err(error).context(format!("cannot write to {}; XDG_CACHE_HOME moves it", cache.display()));
                 }
             };
-        Ok(Self { name, commit, checkpoint, fingerprint, chat, token_names, start, int8, tokenizer })
+        let tokenizer_hash = blake3::hash(&std::fs::read(folder.join("tokenizer.json"))?).to_string();
+        let digest = checkpoint.digest().map_err(|error| blame(&error))?;
+        Ok(Self {
+            digest,
+            tokenizer_hash,
+            name,
+            commit,
+            checkpoint,
+            fingerprint,
+            chat,
+            token_names,
+            start,
+            int8,
+            tokenizer,
+        })
     }
 
     /// How many ids have both a token and a row in the model.

@@ -82,14 +82,15 @@ pub fn evaluate(
             services.fleet.publish(0, Weights::new(weights));
             let round = services.evaluate(baseline)?;
             exposure.observe(&round);
+            let scores = Scores::new(name, &round, &setup.settings);
             if let Some(directory) = &mut directory {
                 directory.log(
-                    &EvalRecord::new(&round, name, &exposure.sort(), &setup.settings, began.elapsed()),
+                    &EvalRecord::new(&round, &scores, &exposure.sort(), &setup.settings, began.elapsed()),
                     &round,
                     &setup.settings,
                 )?;
             }
-            Ok(Scores::new(name, &round, &setup.settings))
+            Ok(scores)
         };
         entrants.into_iter().map(score).collect::<anyhow::Result<Vec<_>>>()
     })?;

@@ -1,12 +1,14 @@
 //! Which tasks of an evaluation count: copies count once, and one that was trained on is not held out.
 //!
 //! An environment may say which tasks are copies. Otherwise those that open alike are, unless the same replies have
-//! fared differently on two such tasks, which shows that their scenario hides some of a task from its opening.
+//! fared differently on two such tasks, which shows that their scenario hides some of a task from its opening. It shows
+//! nothing where they also fare differently on one task.
 
 use std::{
-    collections::{HashMap, HashSet},
-    fs::File,
+    collections::{BTreeSet, HashMap, HashSet},
+    fs::{self, File},
     io::{BufRead, BufReader},
+    ops::Not,
     path::Path,
 };
 
@@ -27,22 +29,27 @@ pub(crate) struct Look {
     /// Whether the round's tasks that opened so also answered alike, if two of them got the same replies.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     alike: Option<bool>,
+    /// The same replies fared differently on one such task.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    noisy: bool,
 }
 
 /// The look of each group, if it was played.
 pub(crate) fn looks(round: &Round) -> Vec<Option<Look>> {
-    let (mut answers, mut alike) = (HashMap::new(), HashMap::new());
+    let (mut answers, mut alike, mut noisy) = (HashMap::new(), HashMap::new(), HashSet::new());
     for group in &round.groups {
         for episode in &group.episodes {
             let opening = short(said(&episode.prompt));
             let mut history = opening;
-            for turn in &episode.turns {
+            for (turn, place) in episode.turns.iter().zip(1..) {
                 let reply = turn.reply.as_ref().map_or("", |reply| reply.as_written());
                 history = short([&*history.to_string(), reply]);
-                let answer = answer_to(turn);
+                let answer = answer_to(turn, place == episode.turns.len());
                 let &mut (task, first) = answers.entry(history).or_insert((&group.task, answer));
                 if *task != group.task {
                     *alike.entry(opening).or_insert(true) &= first == answer;
+                } else if first != answer {
+                    noisy.insert(opening);
                 }
             }
         }
@@ -50,7 +57,12 @@ pub(crate) fn looks(round: &Round) -> Vec<Option<Look>> {
     let look = |episode: &Episode| {
         let opening = short(said(&episode.prompt));
         let key = (!episode.task_key.is_empty()).then(|| short([&*episode.task_key]));
-        Look { opening, key, alike: alike.get(&opening).copied().filter(|_| key.is_none()) }
+        Look {
+            opening,
+            key,
+            alike: alike.get(&opening).copied().filter(|_| key.is_none()),
+            noisy: noisy.contains(&opening),
+        }
     };
     round.groups.iter().map(|group| group.episodes.first().map(look)).collect()
 }
@@ -59,8 +71,12 @@ fn said(messages: &[Message]) -> impl Iterator<Item = &str> {
     messages.iter().flat_map(|message| [&*message.role, &*message.content])
 }
 
-fn answer_to(turn: &Turn) -> u64 {
-    short(said(&turn.observation).chain([&*format!("{:?}", turn.rewards)]))
+/// What could show that a task hides something. That is not what nobody read at the end, nor a long number, which is
+/// most often a time, an id or the seed.
+fn answer_to(turn: &Turn, is_last: bool) -> u64 {
+    let words = said(&turn.observation).filter(|_| !is_last).flat_map(|text| text.split([' ', '\n', ',', ':', '"']));
+    let is_long_number = |word: &&str| word.len() >= 4 && word.bytes().filter(u8::is_ascii_digit).count() >= 3;
+    short(words.filter(|word| !is_long_number(word)).chain([&*format!("{:?}", turn.rewards)]))
 }
 
 /// Of 48 bits, which any reader of JSON holds exactly.
@@ -89,13 +105,22 @@ pub(crate) struct Exposure {
     /// The tasks of its evaluations, in order.
     evaluated: Vec<Named>,
     looks: HashMap<Named, Option<Look>>,
-    /// Of the tasks that it trained on: the opening and the key, and apart from those the scenario and the key.
-    trained: HashSet<(u64, Option<u64>)>,
-    trained_keys: HashSet<(String, u64)>,
+    trained: Trained,
     /// Openings whose tasks have answered alike.
     confirmed: HashSet<u64>,
     /// Scenarios in which such tasks have not.
     hiding: HashSet<String>,
+    noisy: HashSet<String>,
+}
+
+/// The file in which an adapter carries what it, and any that it started from, was trained on.
+const TRAINED: &str = "troupe_tasks.json";
+
+/// Hashes of those tasks: each one's opening and key, and apart from those its scenario and key.
+#[derive(Default, Serialize, Deserialize)]
+struct Trained {
+    openings: BTreeSet<(u64, Option<u64>)>,
+    keys: BTreeSet<(String, u64)>,
 }
 
 /// An evaluation's tasks, as they count.
@@ -112,11 +137,22 @@ pub(crate) struct Sorted {
 impl Exposure {
     /// Takes in the run that made `adapter`, which is a run directory or a folder in one.
     pub fn inherit(&mut self, adapter: &Path) {
+        for folder in [".", "adapter", "../adapter"] {
+            let bytes = fs::read(adapter.join(folder).join(TRAINED)).unwrap_or_default();
+            let Trained { openings, keys } = serde_json::from_slice(&bytes).unwrap_or_default();
+            self.trained.openings.extend(openings);
+            self.trained.keys.extend(keys);
+        }
         for line in ledger(adapter).chain(ledger(&adapter.join(".."))) {
             if line.group.starts_with("train") {
                 self.note(Split::Train, line.task, line.look);
             }
         }
+    }
+
+    /// The name and contents of the adapter's record of its tasks.
+    pub fn file(&self) -> serde_json::Result<(&'static str, Vec<u8>)> {
+        Ok((TRAINED, serde_json::to_vec(&self.trained)?))
     }
 
     /// Takes in what the run in `folder` has played so far.
@@ -133,6 +169,7 @@ impl Exposure {
     }
 
     fn note(&mut self, split: Split, task: Named, look: Option<Look>) {
+        self.noisy.extend(look.filter(|look| look.noisy).map(|_| task.scenario.clone()));
         match look {
             Some(Look { opening, alike: Some(true), .. }) => _ = self.confirmed.insert(opening),
             Some(Look { alike: Some(false), .. }) => _ = self.hiding.insert(task.scenario.clone()),
@@ -143,8 +180,8 @@ impl Exposure {
             let known = self.looks.entry(task).or_default();
             *known = look.or(*known);
         } else if let Some(Look { opening, key, .. }) = look {
-            self.trained.insert((opening, key));
-            self.trained_keys.extend(key.map(|key| (task.scenario, key)));
+            self.trained.openings.insert((opening, key));
+            self.trained.keys.extend(key.map(|key| (task.scenario, key)));
         }
     }
 
@@ -156,6 +193,7 @@ impl Exposure {
             // One opening for several tasks is how a game with a secret looks, so there it takes their answers to tell.
             let tells = |Look { opening, key, .. }: &Look| {
                 key.is_some()
+                    || self.noisy.contains(scenario) && sharing.len() > 1
                     || !self.hiding.contains(scenario) && (sharing[opening] == 1 || self.confirmed.contains(opening))
             };
             let Some(Look { opening, key, .. }) = self.looks[task].filter(tells) else {
@@ -167,8 +205,8 @@ impl Exposure {
                 tasks.push((false, (scenario.clone(), Vec::new())));
             }
             let (trained, (_, seeds)) = &mut tasks[place];
-            *trained |= self.trained.contains(&(opening, key))
-                || key.is_some_and(|key| self.trained_keys.contains(&(scenario.clone(), key)));
+            *trained |= self.trained.openings.contains(&(opening, key))
+                || key.is_some_and(|key| self.trained.keys.contains(&(scenario.clone(), key)));
             seeds.push(*seed);
         }
         let (copies, trained_on) =

@@ -8,8 +8,8 @@ use troupe_model::{Checkpoint, hub::Hub, peft};
 
 use crate::export::Origin;
 
-/// Says why the adapter in `folder` does not belong on the model `name`, whose weights have `fingerprint`.
-pub(crate) fn check_base(folder: &Path, name: &str, fingerprint: &str) -> anyhow::Result<Option<String>> {
+/// Says why the adapter in `folder` does not belong on the model `name`, whose weights are `base`.
+pub(crate) fn check_base(folder: &Path, name: &str, base: &Checkpoint) -> anyhow::Result<Option<String>> {
     let config = peft::Config::read(folder)?;
     let trained = config.base_model_name_or_path.unwrap_or_default();
     // A 4-bit copy has other bytes than its original, and QLoRA's adapters are meant for both.
@@ -22,10 +22,11 @@ pub(crate) fn check_base(folder: &Path, name: &str, fingerprint: &str) -> anyhow
         let mut places = [PathBuf::from(&trained), folder.join(&trained), folder.join("..").join(&trained)]
             .into_iter()
             .chain(cached);
-        places.find_map(|place| Checkpoint::open(&place).ok().filter(|_| !trained.is_empty())?.fingerprint().ok())
+        places.find_map(|place| Checkpoint::open(&place).ok().filter(|_| !trained.is_empty())?.digest().ok())
     };
-    let is_same = match Origin::read(folder)?.map(|origin| origin.base_fingerprint).or_else(at_hand) {
-        Some(theirs) => theirs == fingerprint,
+    let is_same = match Origin::read(folder)? {
+        Some(origin) => origin.has_base(base)?,
+        None if let Some(theirs) = at_hand() => theirs == base.digest()?,
         // A folder may be called anything, so only two names on the Hub can be told apart.
         None => [name, &trained].iter().any(|name| !is_on_hub(name)) || family(name) == family(&trained),
     };

@@ -120,7 +120,7 @@ impl Training<'_> {
         self.display.clear();
         let saving = self.directory.checkpoint(&self.progress, &*self.trainee);
         graver(outcome, saving)?;
-        self.directory.write_adapter(&self.trainee.files()?)?;
+        self.directory.write_adapter(&[self.trainee.files()?, vec![self.exposure.file()?]].concat())?;
         let comparison = if self.setup.settings.eval.every > 0 { Some(self.compare(services)?) } else { None };
         let remarks = self.trainee.summary().into_iter().chain(self.progress.diagnoses.remark()).collect();
         self.display.summarize(&self.progress, is_news, remarks, comparison.as_ref(), self.directory.path());
@@ -207,7 +207,14 @@ impl Training<'_> {
         let (settings, began) = (&self.setup.settings, Instant::now());
         let round = services.evaluate(Baseline::Unspecified)?;
         self.exposure.observe(&round);
-        let record = EvalRecord::new(&round, "model", &self.exposure.sort(), settings, began.elapsed());
+        let scores = Scores::new("model", &round, settings);
+        let record = EvalRecord::new(
+            &round,
+            &scores.beside(&self.progress.scores),
+            &self.exposure.sort(),
+            settings,
+            began.elapsed(),
+        );
         self.directory.log_evaluation(&record, &round)?;
         services.metrics.evaluation(&record);
         self.display.evaluation(&record);

@@ -8,12 +8,14 @@ const CLOSE: &str = "</think>";
 impl Reply {
     /// The reply of a model that wrote `whole`. `thinking` says that its prompt ended inside a thought.
     pub fn written(whole: &str, thinking: bool) -> Self {
-        let (thought, answer) = match whole.rsplit_once(CLOSE) {
+        let (closed, rest) = match whole.rsplit_once(CLOSE) {
             Some(parts) => parts,
-            None if thinking || whole.trim_start().starts_with(OPEN) => (whole, ""),
+            None if thinking => (whole, ""),
+            None if whole.contains(OPEN) => ("", whole),
             None => return Self::text(whole),
         };
-        let thought = thought.trim().trim_start_matches(OPEN).trim_start().into();
+        let (answer, unclosed) = rest.split_once(OPEN).unwrap_or((rest, ""));
+        let thought = format!("{}\n{unclosed}", closed.trim().trim_start_matches(OPEN)).trim().into();
         Self { thought, whole: whole.into(), ..Self::text(answer.trim_start()) }
     }
 

@@ -50,12 +50,6 @@ async fn an_adapter_brings_its_template_and_is_refused_on_other_weights() {
     assert_says(&folder.learner("--set model.name=first/adapter").exits_with(2).await, "holds an adapter, not a model");
 
     dictate(&folder, &[("", &["CUED"]), ("CUED", &[END])], "");
-    folder.write("model/model.safetensors", {
-        let mut bytes = std::fs::read(folder.path("model/model.safetensors")).unwrap();
-        let last_matrix = bytes.len() - 4 * 64 * 64;
-        bytes[last_matrix] = 1;
-        bytes
-    });
     for command in ["--config run.toml --set lora.init=first", "eval --config run.toml --adapter first/adapter"] {
         assert_says(&folder.start("learner", command).exits_with(2).await, "trained on other base weights");
     }

@@ -140,3 +140,31 @@ async fn giving_up_never_ranks_above_playing_however_much_play_loses() {
         assert_eq!(episode["advantage"].as_f64().unwrap() > 0.0, played);
     }
 }
+
+#[tokio::test]
+async fn neither_noise_nor_a_clock_makes_copies_of_training_tasks_held_out() {
+    let wrapping = || Stage { prompt: |task, _| format!("Task {}", task.seed % 4), ..sides() };
+    let noisy = |call: Call| Answer::Done(f64::from(call.reply.text == "right") + call.serial as f64 * 1e-6);
+    let timed = |call: Call| match call.turn {
+        1 => Answer::Say(Observation::say("user", format!("elapsed: 0.{:03}", call.serial))),
+        _ => always_right(call),
+    };
+    for (_, table, _) in [train(Stage { random: None, ..wrapping() }, noisy).await, train(wrapping(), timed).await] {
+        assert_eq!((&table["tasks"], &table["held_out"]), (&json!(4), &json!(false)));
+    }
+}
+
+#[tokio::test]
+async fn a_copied_adapter_remembers_its_tasks_and_those_of_its_start() {
+    let folder = Folder::with_dataset();
+    folder.train("--out first --set train.steps=8 --set eval.every=0").await;
+    folder.train("--out second --set train.steps=1 --set eval.every=0 --set lora.init=first").await;
+    std::fs::create_dir(folder.path("away")).unwrap();
+    std::fs::rename(folder.path("second/adapter"), folder.path("away/moved")).unwrap();
+    folder.write("all.jsonl", folder.read("rows.jsonl"));
+    folder.write("rows.jsonl", r#"{"prompt": "Other", "answer": "e"}"#);
+    let args = "eval --config run.toml --adapter away/moved --set env.options.eval=all.jsonl --out scores";
+    folder.start("learner", args).exits_with(0).await;
+    let table = folder.json("scores/comparison.json");
+    assert_eq!([&table["tasks"], &table["trained_on"]], [4, 16]);
+}

@@ -207,9 +207,8 @@ class Listed(Counter):
         return Said(text=f"Task {index} of {split}.")
 
 
-class Named(Counter):
+class Named(Orders):
     """A task for each name, whatever the seed."""
 
     def reset(self, name: str = "", **arguments: Any) -> Said:
-        super().reset()
-        return Said(text=f"Task {name}.")
+        return super().reset(seed=ord(name))

@@ -28,7 +28,7 @@ def test_four_scenarios_of_one_task_each_are_audited_trained_and_evaluated(folde
     assert said.count("is one task") == 1
     only = "env.options.train_tasks=1 env.options.eval_tasks=0 eval.every=0"
     assert "mean rewards" in folder.start("env-server check", only).exits_with(0)
-    assert "Task a." in folder.start("learner --dry-run", only).exits_with(0)
+    assert "Task 97" in folder.start("learner --dry-run", only).exits_with(0)
     folder.train(f"{EVALUATE} train.groups_per_step=8 train.group_size=2")
     table = comparison(folder)
     assert (table["tasks"], table["copies"], table["held_out"]) == (4, 8, False)

@@ -100,14 +100,16 @@ impl Chat {
 
     /// Refuses the opening `messages` of an episode if one has been through a template, and would be again.
     pub fn check_untemplated(&self, messages: &[Message]) -> Result<(), ChatError> {
-        const MARKERS: [&str; 6] = ["<|", "<｜", "[INST]", "[/INST]", "<start_of_turn>", "<end_of_turn>"];
+        const MARKERS: [&str; 7] = ["<bos>", "<|", "<｜", "[INST]", "[/INST]", "<start_of_turn>", "<end_of_turn>"];
         let is_marker = |text: &str| {
             let is_ours = self.vocabulary.special_at(text).is_some() && !TAGS.iter().any(|tag| text.starts_with(tag));
             is_ours || MARKERS.iter().any(|marker| text.starts_with(marker))
         };
         let is_templated = |text: &str| {
-            let has_turns = is_marker(text) && text.char_indices().skip(1).any(|(at, _)| is_marker(&text[at..]));
-            has_turns || text.contains("\nAssistant:") && text.ends_with(OPEN_THOUGHT)
+            let body = text.trim_start_matches("<s>").trim_start();
+            let has_turns = is_marker(body) && body.char_indices().skip(1).any(|(at, _)| is_marker(&body[at..]));
+            let opens_a_reply = ["|>assistant", "<start_of_turn>model"].iter().any(|opening| text.ends_with(opening));
+            has_turns || opens_a_reply || text.contains("\nAssistant:") && text.ends_with(OPEN_THOUGHT)
         };
         match messages.iter().find(|message| !self.format.raw_prompts && is_templated(message.content.trim())) {
             None => Ok(()),
@@ -119,9 +121,9 @@ impl Chat {
         }
     }
 
-    /// Whether one of `messages` is far longer than `tokens`, which is found without tokenizing all of it.
-    pub fn surely_exceeds(&self, messages: &[Message], tokens: usize) -> bool {
-        messages.iter().any(|message| self.vocabulary.surely_exceeds(&message.content, tokens))
+    /// Whether `texts` are far longer than `tokens`, which is found without tokenizing all of them.
+    pub fn surely_exceeds<'a>(&self, texts: impl Iterator<Item = &'a str> + Clone, tokens: usize) -> bool {
+        self.vocabulary.surely_exceeds(texts, tokens)
     }
 
     /// The ids to append to a sampled reply: what closes its turn, `observation`, and the opening of the next.

@@ -103,17 +103,23 @@ impl Vocabulary {
         Ok(self.tokenizer.encode_fast(text, mark).map_err(failure)?.get_ids().to_vec())
     }
 
-    /// Whether `text` has more than `tokens`. Tokenizing takes 200 bytes of memory for each of text, so this goes a
-    /// piece at a time and stops early. It may miss a text that is only just longer.
-    pub fn surely_exceeds(&self, mut text: &str, tokens: usize) -> bool {
+    /// Whether `texts` have more than `tokens`. Tokenizing takes 200 bytes of memory for each of text, so this goes a
+    /// piece at a time and stops early. It passes those that are only just longer, or too short to matter.
+    pub fn surely_exceeds<'a>(&self, texts: impl Iterator<Item = &'a str> + Clone, tokens: usize) -> bool {
         const PIECE: usize = 32 << 10;
         /// More than a cut can add.
         const SLACK: usize = 32;
+        if texts.clone().map(str::len).sum::<usize>() <= tokens.max(4 * PIECE) {
+            return false;
+        }
         let mut count = 0;
-        while text.len() > PIECE && count <= tokens && count + text.len() > tokens {
-            let piece;
-            (piece, text) = text.split_at(text.floor_char_boundary(PIECE));
-            count += self.encode_raw(piece, false).map_or(0, |ids| ids.len().saturating_sub(SLACK));
+        for mut text in texts {
+            while !text.is_empty() && count <= tokens {
+                let piece;
+                (piece, text) = text.split_at(text.floor_char_boundary(PIECE));
+                let slack = if text.is_empty() { 0 } else { SLACK };
+                count += self.encode_raw(piece, false).map_or(0, |ids| ids.len().saturating_sub(slack));
+            }
         }
         count > tokens
     }

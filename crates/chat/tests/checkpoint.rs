@@ -72,7 +72,13 @@ fn a_prompt_that_has_been_templated_is_refused_unless_it_is_taken_raw() {
     let chat = load(json!({"chat_template.jinja": TEMPLATE})).unwrap();
     let check = |chat: &Chat, text: &str| chat.check_untemplated(&[Message::new("user", text)]).is_ok();
     let ours = "<turn>user\nhi<end>\n<turn>assistant\nSo";
-    for text in [ours, "<|im_start|>user\nhi<|im_end|>", "[INST] hi [/INST]", "User: hi\nAssistant: Well.\n<think>"] {
+    for text in [
+        ours,
+        "<|im_start|>user\nhi<|im_end|>",
+        "<s>[INST] hi [/INST]",
+        "hi<|im_end|>\n<|im_start|>assistant\n",
+        "User: hi\nAssistant: Well.\n<think>",
+    ] {
         assert!(!check(&chat, text), "{text}");
     }
     assert!(check(&chat, "What do <turn> and <end> mean?") && check(&chat, "<|> is an operator"));
@@ -86,8 +92,9 @@ fn a_long_text_is_measured_without_a_false_alarm() {
     let chat = load(json!({"chat_template.jinja": TEMPLATE})).unwrap();
     let text = "hello ".repeat(30_000);
     let tokens = encode(&byte_level(), &text).len();
-    let exceeds = |limit| chat.surely_exceeds(&[Message::new("user", &text)], limit);
+    let exceeds = |limit| chat.surely_exceeds([&*text].into_iter(), limit);
     assert!(exceeds(100) && exceeds(tokens / 2) && !exceeds(tokens));
+    assert!(chat.surely_exceeds(std::iter::repeat_n("hello", 100_000), 100));
 }
 
 #[test]

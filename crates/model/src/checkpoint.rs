@@ -105,6 +105,22 @@ impl Checkpoint {
         Ok(hasher.finalize().to_string())
     }
 
+    /// Like [`Self::fingerprint`], from the whole of each small tensor and from places all over each large one.
+    pub fn digest(&self) -> Result<String, ModelError> {
+        const PIECES: usize = 16;
+        const PIECE: usize = 8192;
+        let (mut hasher, architecture) = (blake3::Hasher::new(), self.architecture());
+        for name in architecture.matrices().map(|(name, _)| name).chain(architecture.tables().map(|(name, _)| name)) {
+            let stored = self.stored_name(&name);
+            let shard = self.shard_of(&stored);
+            let (_, _, range) = shard.describe(&stored)?;
+            for start in range.clone().step_by(range.len().div_ceil(PIECES).max(PIECE)) {
+                hasher.update(&shard.bytes(start..range.end.min(start + PIECE))?);
+            }
+        }
+        Ok(hasher.finalize().to_string())
+    }
+
     /// Changes whenever the weights that are read do, without reading them.
     pub(crate) fn identity(&self) -> io::Result<String> {
         let mut identity = serde_json::to_string(self.architecture())? + if self.quantizes { "nf4" } else { "" };

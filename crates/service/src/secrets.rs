@@ -13,6 +13,8 @@ use std::{
 const HIDDEN: &str = "[secret]";
 /// A shorter value is too likely to be an ordinary word, so it is looked for only in a server's own words.
 const SHORTEST: usize = 8;
+/// So is a value of letters alone, such as the password `postgres`, up to this length.
+const LONGEST_WORD: usize = 16;
 const SHORTEST_IN_ECHOES: usize = 4;
 
 /// Each value, and whether it is hidden everywhere. The longest is last, since it may hold another.
@@ -27,10 +29,12 @@ static KNOWN: LazyLock<RwLock<BTreeSet<(usize, String, bool)>>> = LazyLock::new(
 pub fn is_secret(name: &str, value: &str) -> bool {
     let name: String = name.chars().filter(char::is_ascii_alphanumeric).collect::<String>().to_lowercase();
     let ends_in = |ends: &[&str]| ends.iter().any(|end| name.ends_with(end));
-    let has_password =
-        value.split_once("://").is_some_and(|(_, rest)| rest.split('/').next().unwrap_or(rest).contains('@'));
+    let login = value.split_once("://").and_then(|(_, rest)| rest.split(['/', ' ']).next()?.rsplit_once('@'));
+    let has_password = login.is_some_and(|(login, _)| login.contains(':'));
+    let is_long_key = ends_in(&["key"]) && value.len() >= LONGEST_WORD && !value.contains(' ');
     has_password
-        || ends_in(&["apikey", "accesskey", "secretkey", "privatekey", "authkey", "subscriptionkey", "xkey"])
+        || is_long_key && !ends_in(&["taskkey", "answerkey", "cachekey", "sortkey"])
+        || ends_in(&["apikey", "apikeys", "accesskey", "secretkey", "privatekey", "authkey", "subscriptionkey", "xkey"])
         || ends_in(&["secret", "password", "passwd", "credential", "credentials", "auth", "authorization", "cookie"])
         || ends_in(&["token"]) && !ends_in(&["eostoken", "bostoken", "padtoken", "stoptoken", "endtoken", "masktoken"])
 }
@@ -60,7 +64,8 @@ pub fn is_loopback(host: &str) -> bool {
 fn entries(value: &str, everywhere: bool) -> Vec<(usize, String, bool)> {
     let parts = [value.trim()].into_iter().chain(value.trim().split_once(' ').map(|(_, rest)| rest));
     let parts = parts.filter(|part| part.len() >= SHORTEST_IN_ECHOES);
-    parts.map(|part| (part.len(), part.into(), everywhere && part.len() >= SHORTEST)).collect()
+    let shortest = |part: &str| if part.chars().all(char::is_alphabetic) { LONGEST_WORD } else { SHORTEST };
+    parts.map(|part| (part.len(), part.into(), everywhere && part.len() >= shortest(part))).collect()
 }
 
 fn replace(text: &str, all: bool) -> Cow<'_, str> {
@@ -82,13 +87,18 @@ mod tests {
         for name in ["TROUPE_TOKEN_FILE", "max_tokens", "eos_token", "secret_word", "task_key", "X-Team"] {
             assert!(!is_secret(name, "https://a.example/b@c"), "{name}");
         }
-        assert!(is_secret("database", "postgres://me:hush@db/tasks"));
+        assert!(is_secret("database", "postgres://me:hush@db/tasks") && is_secret("openai_key", "sk-0123456789abcdef"));
+        for value in ["Open https://shop.example as bob@example.com", "ssh://git@host/repo", "C major"] {
+            assert!(!is_secret("task", value), "{value}");
+        }
     }
 
     #[test]
     fn an_ordinary_word_is_hidden_only_in_a_servers_words() {
         hide("Bearer qzj-0123456789", true);
         hide("mauve", false);
+        hide("heliotrope", true);
+        assert_eq!(scrub("heliotrope"), "heliotrope");
         assert_eq!(scrub("key=qzj-0123456789, team=mauve"), "key=[secret], team=mauve");
         assert_eq!(scrub_echo("Bearer qzj-0123456789, team=mauve"), "[secret], team=[secret]");
     }

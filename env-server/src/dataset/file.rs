@@ -46,13 +46,13 @@ impl File {
     pub fn prompt(&self, row: usize) -> Result<Vec<Message>, Flaw> {
         let ([cell, _], [field, _]) = (&self.rows.rows[row], &self.fields);
         prompt::read(self.rows.value(cell))
-            .map_err(|cause| Flaw::new(cell.line, format!("the prompt (field `{field}`) {cause}")))
+            .map_err(|cause| Flaw::new(cell.line(), format!("the prompt (field `{field}`) {cause}")))
     }
 
     pub fn answer(&self, row: usize, scoring: &Scoring) -> Result<Answer, Flaw> {
         let ([_, cell], [_, field]) = (&self.rows.rows[row], &self.fields);
         (scoring.answer(&self.rows.value(cell), self.unsure_of_marks))
-            .map_err(|cause| Flaw::new(cell.line, format!("the answer (field `{field}`) {cause}")))
+            .map_err(|cause| Flaw::new(cell.line(), format!("the answer (field `{field}`) {cause}")))
     }
 
     /// The answer, for a person to read.
@@ -66,7 +66,7 @@ impl File {
             self.prompt(row)?;
             let answer = self.answer(row, scoring)?;
             if !scoring.accepts_itself(&answer, &self.rows.value(cell)) {
-                out_of_reach.push(cell.line);
+                out_of_reach.push(cell.line());
                 finds_any = finds_any || scoring.finds_something_in(&answer);
             }
         }

@@ -2,6 +2,8 @@
 
 use fancy_regex::{Assertion, Error, Expr, RegexBuilder};
 
+use crate::rows::text::normalized;
+
 /// The engine limits only backtracking, so repeating an empty match such as `\b` often enough would hang it.
 const MAX_REPEATS: usize = 65_535;
 
@@ -32,7 +34,7 @@ impl Pattern {
         if source.contains('\u{8}') {
             return Err("this holds a backspace; write the pattern in single quotes, so that `\\b` stays".into());
         }
-        let translated = translate(source);
+        let translated = translate(&normalized(source));
         let mut expr = Expr::parse_tree(&translated).map_err(explain)?.expr;
         if least_repeats(&expr) > MAX_REPEATS {
             return Err(format!("`{source}` must repeat something more than {MAX_REPEATS} times, which is the limit"));
@@ -46,7 +48,7 @@ impl Pattern {
                 Engine::Backtracking(builder.backtrack_limit(MAX_BACKTRACKS).build().map_err(explain)?)
             }
         };
-        Ok(Self { translated, engine, groups })
+        Ok(Self { translated: translate(source), engine, groups })
     }
 
     pub fn as_str(&self) -> &str {

@@ -51,10 +51,7 @@ impl Scoring {
     pub fn new(run: &RunFile, options: &Options) -> Result<Self, InputError> {
         let pattern = |key: &str, source: &Option<String>| {
             let source = source.as_deref().filter(|source| !source.is_empty());
-            source
-                .map(|source| Pattern::new(&normalized(source)))
-                .transpose()
-                .map_err(|problem| run.error(key, problem))
+            source.map(Pattern::new).transpose().map_err(|problem| run.error(key, problem))
         };
         // Through its shortest text, so that 0.1 is exactly a tenth.
         let tolerance =
@@ -86,9 +83,9 @@ impl Scoring {
     /// An error completes the sentence "the answer …".
     pub fn answer(&self, value: &Value, unsure_of_marks: bool) -> Result<Answer, String> {
         let (written, plain) = spellings(value)?;
-        let text = self.narrow(&written)?;
+        let text = &self.narrow(&written)?;
         if self.matching == Matching::Text {
-            let plain = plain.and_then(|plain| self.narrow(&plain).map(str::to_lowercase).ok());
+            let plain = plain.and_then(|plain| Some(self.narrow(&plain).ok()?.to_lowercase()));
             let mut spellings: Vec<String> = plain.into_iter().chain([text.to_lowercase()]).collect();
             spellings.dedup();
             return Ok(Answer::Text(spellings));
@@ -112,7 +109,7 @@ impl Scoring {
         let Value::Untyped(written) = value else { return false };
         self.narrow(written).is_ok_and(|text| {
             let marked = text.trim_end_matches(['.', ',']).contains(['.', ',']);
-            marked && number::parse(text).is_some() && !number::depends_on_locale(text)
+            marked && number::parse(&text).is_some() && !number::depends_on_locale(&text)
         })
     }
 
@@ -120,7 +117,7 @@ impl Scoring {
     pub fn score(&self, answer: &Answer, reply: &Reply) -> Result<bool, String> {
         match &self.reply_pattern {
             // Such a pattern checks the thought's form, and says for itself where the answer is.
-            Some(pattern) if pattern.as_str().contains("/think") && !reply.whole.is_empty() => {
+            Some(pattern) if pattern.as_str().contains("think>") && !reply.whole.is_empty() => {
                 let opening = if reply.whole.contains("<think>") { "" } else { "<think>" };
                 Ok(!reply.text.is_empty() && self.accepts(answer, &format!("{opening}{}", reply.whole))?)
             }
@@ -132,7 +129,10 @@ impl Scoring {
         let reply = normalized(reply);
         let found = self.reply_pattern.as_ref().map_or(Ok(Some(&*reply)), |pattern| pattern.extract(&reply))?;
         Ok(found.is_some_and(|given| match answer {
-            Answer::Text(spellings) => spellings.contains(&given.trim().to_lowercase()),
+            Answer::Text(spellings) => {
+                let given = given.trim().to_lowercase();
+                spellings.iter().any(|spelling| normalized(spelling) == normalized(&given))
+            }
             Answer::Number(right) => {
                 number::parse(given.trim()).is_some_and(|given| (given - right).abs() <= self.tolerance)
             }
@@ -141,7 +141,7 @@ impl Scoring {
 
     /// The answer in `value` as its author wrote it.
     pub fn shown(&self, value: &Value) -> String {
-        spellings(value).and_then(|(written, _)| self.narrow(&written).map(str::to_owned)).unwrap_or_default()
+        spellings(value).and_then(|(written, _)| self.narrow(&written)).unwrap_or_default()
     }
 
     /// Whether `reply_pattern` would pick anything out of a reply that is just `answer`.
@@ -159,19 +159,22 @@ impl Scoring {
             Answer::Text(spellings) => spellings.iter().any(|text| accepts(text)),
             Answer::Number(number) => accepts(&number.to_plain_string()),
         };
-        as_read || spellings(value).is_ok_and(|(written, _)| self.narrow(&written).is_ok_and(accepts))
+        as_read || spellings(value).is_ok_and(|(written, _)| self.narrow(&written).is_ok_and(|text| accepts(&text)))
     }
 
     /// The part of `written` that a reply must give.
-    fn narrow<'t>(&self, written: &'t str) -> Result<&'t str, String> {
+    fn narrow(&self, written: &str) -> Result<String, String> {
         if written.trim().is_empty() {
             return Err("is empty".into());
         }
-        let Some(pattern) = &self.answer_pattern else { return Ok(written.trim()) };
-        match pattern.extract(written).map_err(|error| format!("is too much for answer_pattern: {error}"))? {
+        let Some(pattern) = &self.answer_pattern else { return Ok(written.trim().into()) };
+        match pattern
+            .extract(&normalized(written))
+            .map_err(|error| format!("is too much for answer_pattern: {error}"))?
+        {
             None => Err(format!("does not match answer_pattern: {}", quote(written))),
             Some(part) if part.trim().is_empty() => Err(format!("is empty after answer_pattern: {}", quote(written))),
-            Some(part) => Ok(part.trim()),
+            Some(part) => Ok(part.trim().into()),
         }
     }
 }
@@ -179,12 +182,12 @@ impl Scoring {
 /// A value as text. A JSON number also gets its plain form, since `18.0` is often a program's way to write 18.
 fn spellings(value: &Value) -> Result<(String, Option<String>), String> {
     let raw = match value {
-        Value::Untyped(text) => return Ok((normalized(text).into(), None)),
+        Value::Untyped(text) => return Ok((text.to_string(), None)),
         Value::Json(raw) => raw,
     };
     match raw.as_bytes().first() {
         Some(b'"') => match serde_json::from_str::<String>(raw) {
-            Ok(text) => Ok((normalized(&text).into(), None)),
+            Ok(text) => Ok((text, None)),
             Err(error) => Err(format!("is not valid JSON: {}", json::cause(&error))),
         },
         Some(b'{' | b'[' | b'n') => Err(format!("is {}, but must be text, a number or a boolean", json::kind(raw))),

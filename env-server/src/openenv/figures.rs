@@ -10,8 +10,10 @@ use troupe_service::nearest;
 
 use super::wire::{self, Frame};
 
-/// A path that leads nowhere in this many whole episodes is wrong, even with no other like it.
-const PATIENCE: u32 = 32;
+/// A path that leads nowhere in this many episodes is wrong, even with no other like it.
+const PATIENCE: u32 = 256;
+/// One that the server ended counts for this many, since a figure may come only at the end.
+const WHOLE: u32 = 8;
 /// Bounds the work on an observation that is a large table of numbers.
 const MOST_OFFERED: usize = 1024;
 
@@ -21,7 +23,7 @@ pub(super) type Figures = BTreeMap<String, f64>;
 pub(super) struct Paths {
     option: &'static str,
     paths: Vec<Path>,
-    whole_episodes: AtomicU32,
+    episodes: AtomicU32,
 }
 
 struct Path {
@@ -38,7 +40,7 @@ impl Paths {
             path: path.trim_end_matches('?').into(),
             is_sound: path.ends_with('?').into(),
         };
-        Self { option, paths: paths.iter().map(path).collect(), whole_episodes: 0.into() }
+        Self { option, paths: paths.iter().map(path).collect(), episodes: 0.into() }
     }
 
     /// Each name and its path.
@@ -70,7 +72,7 @@ impl Paths {
     /// Refuses a path that has led nowhere, at the end of an episode that `offered` these. `is_whole` says that the
     /// server ended it. A figure may be given only for a rare success, so absence alone takes many episodes to count.
     pub fn check(&self, offered: &BTreeSet<String>, is_whole: bool) -> Result<(), String> {
-        let episodes = self.whole_episodes.fetch_add(is_whole.into(), Relaxed);
+        let episodes = self.episodes.fetch_add(if is_whole { WHOLE } else { 1 }, Relaxed);
         let unused = || offered.iter().map(String::as_str).filter(|it| self.paths.iter().all(|own| own.path != *it));
         for Path { name, path, .. } in self.doubtful() {
             let slip = nearest(path, unused().filter(|other| is_slip(path, other)));
@@ -82,6 +84,11 @@ impl Paths {
                     self.option,
                     near.unwrap_or_default()
                 ));
+            } else if is_whole && episodes < WHOLE {
+                tracing::warn!(
+                    "env.options.{}.{name}: the first episode had no `{path}`; the run stops if none has",
+                    self.option
+                );
             }
         }
         Ok(())
@@ -109,11 +116,10 @@ pub(super) fn all_in(frame: &Frame) -> Figures {
     found
 }
 
-/// Whether `typed` looks like an attempt at `path`: a letter or two off, or with the words of one all in the other's
-/// last part.
+/// Whether `typed` looks like an attempt at `path`: a letter or two off, or with the same words in its last part.
 fn is_slip(typed: &str, path: &str) -> bool {
     let (typed, path) = (typed.to_lowercase(), path.to_lowercase());
     let [ours, theirs] =
         [&typed, &path].map(|it| BTreeSet::from_iter(it.rsplit('.').take(1).flat_map(|it| it.split('_'))));
-    strsim::damerau_levenshtein(&typed, &path) <= 2 || ours.is_subset(&theirs) || theirs.is_subset(&ours)
+    strsim::damerau_levenshtein(&typed, &path) <= 2 || ours == theirs
 }

@@ -291,18 +291,17 @@ impl Options {
 
     /// The credentials among the reset arguments.
     pub fn reset_secrets(&self) -> Vec<&str> {
-        fn gather<'a>(fields: &'a Map<String, Value>, found: &mut Vec<&'a str>) {
-            for (name, value) in fields {
-                found.extend(value.as_str().filter(|value| secrets::is_secret(name, value)));
-                value.as_object().into_iter().for_each(|inner| gather(inner, found));
-            }
+        let (mut found, resets) =
+            (Vec::new(), self.scenarios.iter().map(|scenario| &scenario.reset).chain([&self.reset]));
+        let mut open: Vec<_> = resets.flatten().map(|(name, value)| (name, value, false)).collect();
+        while let Some((name, value, is_within_one)) = open.pop() {
+            let is_secret = is_within_one || secrets::is_secret(name, value.as_str().unwrap_or_default());
+            found.extend(value.as_str().filter(|_| is_secret));
+            let items = value.as_array().into_iter().flatten().map(|item| (name, item));
+            open.extend(
+                value.as_object().into_iter().flatten().chain(items).map(|(name, value)| (name, value, is_secret)),
+            );
         }
-        let mut found = Vec::new();
-        self.scenarios
-            .iter()
-            .map(|scenario| &scenario.reset)
-            .chain([&self.reset])
-            .for_each(|it| gather(it, &mut found));
         found
     }
 }
@@ -319,6 +318,9 @@ pub fn remove_secrets(options: &mut toml::Table) {
         urls.retain(|url| url.as_str().is_some_and(|url| !url.contains(['@', '?'])));
     }
     options.retain(|name, value| !value.as_str().is_some_and(|value| secrets::is_secret(name, value)));
+    if let Some(toml::Value::Table(reset)) = options.get_mut("reset") {
+        remove_secret_arguments(reset);
+    }
     // These hold the names of variables and fields.
     let names = ["header_variables", "rewards", "metrics", "reward_mode"];
     for (_, value) in options.iter_mut().filter(|(name, _)| !names.contains(&name.as_str())) {
@@ -329,4 +331,19 @@ pub fn remove_secrets(options: &mut toml::Table) {
             other => other.as_table_mut().into_iter().for_each(remove_secrets),
         }
     }
+}
+
+/// Among reset arguments, a list or a table may be a credential too.
+fn remove_secret_arguments(arguments: &mut toml::Table) {
+    arguments.retain(|name, value| match value {
+        toml::Value::Array(items) => {
+            items.iter_mut().filter_map(toml::Value::as_table_mut).for_each(remove_secret_arguments);
+            !items.iter().any(|item| secrets::is_secret(name, item.as_str().unwrap_or_default()))
+        }
+        toml::Value::Table(inner) => {
+            remove_secret_arguments(inner);
+            !secrets::is_secret(name, "")
+        }
+        _ => true,
+    });
 }

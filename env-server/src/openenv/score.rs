@@ -101,8 +101,12 @@ impl Scoring {
         let mut earned = self.rewards.read(frame, &mut tally.offered)?;
         earned.extend(frame.reward.map(|reward| (REWARD.to_owned(), reward)));
         (tally.is_astray, tally.is_whole) = (false, frame.done);
-        let is_twin =
-            |(path, value): (String, f64)| path.to_lowercase().contains("cumul") && Some(value) == frame.reward;
+        let is_twin = |(path, value): (String, f64)| {
+            // Further in, a `total` is most often the sum of one step's parts.
+            let is_named_so =
+                path.contains("cumul") || ["total_reward", "total_score", "episode_reward"].contains(&&*path);
+            is_named_so && Some(value) == frame.reward
+        };
         tally.is_unlike_a_total = tally.is_unlike_a_total || !figures::all_in(frame).into_iter().any(is_twin);
         for (name, &value) in &earned {
             if self.modes.of(name) != RewardMode::Last && !self.totals.is_known(name) {
@@ -149,8 +153,7 @@ impl Scoring {
     /// Pays the totals of an episode that has ended, and checks its paths.
     pub fn settle(&self, tally: &mut Tally, answer: &mut Observation) -> Result<(), String> {
         [&self.rewards, &self.metrics].into_iter().try_for_each(|paths| paths.check(&tally.offered, tally.is_whole))?;
-        let is_labelled =
-            |path: &str| ["cumul", "total", "running"].iter().any(|word| path.to_lowercase().contains(word));
+        let is_labelled = |path: &str| ["cumul", "total"].iter().any(|word| path.to_lowercase().contains(word));
         let named = self.rewards.iter().map(|(name, path)| (name.as_str(), is_labelled(path)));
         let mut earned = 0.0;
         for (name, is_labelled) in named.chain([(REWARD, !tally.is_unlike_a_total)]) {

@@ -21,13 +21,17 @@ pub(super) async fn discover(endpoint: &Endpoint, named: Option<&[String]>) -> R
     };
     let listed = || listed.as_array().into_iter().flatten();
     let find = |field: &str, value: &str| listed().find(|split| split[field] == value)?["name"].as_str();
-    let of_kind = |kind: &str| find("name", kind).or_else(|| find("type", kind));
+    let names = || listed().filter_map(|split| split["name"].as_str());
+    let of_kind = |kind: &str| {
+        let by_name = || names().find(|name| name.starts_with(kind));
+        find("name", kind).or_else(by_name).or_else(|| find("type", kind))
+    };
     let chosen = match named {
         Some([train, eval]) => find("name", train).zip(find("name", eval)),
         _ => of_kind("train").zip(of_kind("test").or_else(|| of_kind("validation"))),
     };
     let Some((train, eval)) = chosen else {
-        let names = Vec::from_iter(listed().filter_map(|split| split["name"].as_str())).join(", ");
+        let names = Vec::from_iter(names()).join(", ");
         let problem = format!("env.options.splits: the server's are [{}]", wire::shorten(&names));
         return named.map_or(Ok(None), |_| Err(Fault::Invalid(problem)));
     };

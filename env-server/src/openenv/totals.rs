@@ -41,13 +41,15 @@ impl Totals {
             return Ok(false);
         }
         let mut settled = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let only_grows = values.is_sorted_by(|a, b| a.abs() <= b.abs());
-        let evidence = if name == REWARD { is_labelled.then_some(true) } else { evidence(name, steps) };
+        let pairs = || values.iter().zip(&values[1..]);
+        let looks_like_one = !pairs().any(|(before, after)| *before != 0.0 && *after == 0.0)
+            && (values.is_sorted_by(|a, b| a.abs() <= b.abs()) || pairs().any(|(before, after)| before == after));
+        let evidence = if name == REWARD { None } else { evidence(name, steps) };
         let is_total = match (evidence, settled.get(name).copied()) {
             (Some(now), Some(before)) if now != before => None,
             (Some(known), _) | (None, Some(known)) => Some(known),
-            (None, None) if is_labelled => Some(true),
-            (None, None) => (name == REWARD || !only_grows).then_some(false),
+            (None, None) if looks_like_one && is_labelled => Some(true),
+            (None, None) => (name == REWARD || !looks_like_one).then_some(false),
         };
         let is_total = is_total.ok_or_else(|| {
             format!(

@@ -9,22 +9,13 @@ use super::{notices::Notices, options::Options, wire::Frame};
 const TEMPLATE: &str = "template";
 /// Nothing marks the field that is meant for a model. These are the usual names, and are shown first and bare.
 const TEXT_FIELDS: [&str; 7] = ["prompt", "question", "instruction", "text", "message", "observation", "content"];
-/// A field gives the answer away if its name is one of these, perhaps after one of the [`QUALIFIERS`].
-const ANSWERS: [&str; 7] = ["answer", "solution", "solutions", "groundtruth", "answerkey", "secret", "secretword"];
-const QUALIFIERS: [&str; 12] = [
-    "",
-    "correct",
-    "right",
-    "true",
-    "expected",
-    "reference",
-    "gold",
-    "golden",
-    "oracle",
-    "target",
-    "canonical",
-    "hidden",
-];
+/// A field gives the answer away if its name has one of these, unless it has one of the words that follow.
+const ANSWERS: [&str; 4] = ["answer", "solution", "groundtruth", "secretword"];
+/// Or if it is one of these.
+const OTHER_ANSWERS: &str = "expected expectedoutput expectedresult goldsql goldlabel truelabel correctlabel \
+                             correctoption correctchoice targetword";
+const ABOUT_ANSWERS: &str = "last previous prev past your my submitted given user agent model format type choices options \
+                             count attempts length template instructions feedback history";
 /// A field is too large to read past the first of these sizes, or past the second if it has no spaces, as an image has.
 const MOST_TEXT_BYTES: usize = 256 << 10;
 const MOST_DATA_BYTES: usize = 16 << 10;
@@ -63,12 +54,17 @@ impl View {
 
     /// Moves them to `found`, from any depth.
     fn hide_answers(&self, fields: &mut Fields, found: &mut Vec<(String, Value)>) {
-        let is_hidden = |name: &String| {
-            let word = name.to_lowercase().replace(['_', '-', ' '], "");
-            let is_answer = |qualifier| word.strip_prefix(qualifier).is_some_and(|rest| ANSWERS.contains(&rest));
-            QUALIFIERS.into_iter().any(is_answer) && !self.shown.contains(name)
+        let is_hidden = |(name, value): &(&String, &Value)| {
+            let (lower, is_mark) = (name.to_lowercase(), |mark: char| !mark.is_alphanumeric());
+            let joined = lower.replace(is_mark, "");
+            (ANSWERS.iter().any(|answer| joined.contains(answer))
+                || OTHER_ANSWERS.split(' ').any(|other| other == joined))
+                && !lower.contains("resolution")
+                && !lower.split(is_mark).any(|word| ABOUT_ANSWERS.split(' ').any(|about| about == word))
+                && (!value.is_boolean() || lower.ends_with("answer") || lower.ends_with("truth"))
+                && !self.shown.contains(name)
         };
-        for name in Vec::from_iter(fields.keys().filter(|name| is_hidden(name)).cloned()) {
+        for name in Vec::from_iter(fields.iter().filter(is_hidden).map(|(name, _)| name.clone())) {
             found.extend(fields.shift_remove(&name).filter(|value| !value.is_null()).map(|value| (name, value)));
         }
         for value in fields.values_mut() {
@@ -113,6 +109,13 @@ impl View {
         for (name, _) in answers {
             let advice = "looks like the answer, so the model is not shown it; env.options.show can list it";
             self.notices.warn(&name, format_args!("the observation's `{name}` {advice}"));
+        }
+        // It tells the model nothing, and would make copies of a task look different.
+        if fields.get("seed").is_some_and(Value::is_u64)
+            && fields.values().any(has_text)
+            && !self.shown.contains(&"seed".into())
+        {
+            fields.shift_remove("seed");
         }
         let fields = &fields;
         if let Some(result) = result {

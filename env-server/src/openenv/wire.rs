@@ -7,6 +7,8 @@ use troupe_service::secrets;
 
 /// A larger answer is refused before it is read.
 pub(super) const MAX_ANSWER_BYTES: usize = 48 << 20;
+/// No context holds more of one text, so the rest is not kept.
+const MOST_KEPT_BYTES: usize = 4 << 20;
 /// Of a server's own words, this many reach a log or the model.
 const MOST_QUOTED: usize = 400;
 
@@ -116,6 +118,8 @@ impl Frame {
 fn scrub(value: &mut Value) {
     match value {
         Value::String(text) => {
+            text.truncate(text.floor_char_boundary(MOST_KEPT_BYTES));
+            text.shrink_to_fit();
             if let Cow::Owned(clean) = secrets::scrub(text) {
                 *text = clean;
             }

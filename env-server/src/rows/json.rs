@@ -8,7 +8,7 @@ use serde::{
 };
 use serde_json::value::RawValue;
 
-use super::{Cell, Fields, Flaw, check_unread, find_field, is_field, list, quote, span};
+use super::{Cell, Fields, Flaw, check_unread, find_field, is_field, list, offset, quote};
 
 pub(super) fn read(text: &str, fields: Fields) -> Result<Vec<[Cell; 2]>, Flaw> {
     let source = Source::new(text);
@@ -56,7 +56,7 @@ impl<'a> Source<'a> {
     }
 
     fn line_of(&self, slice: &str) -> usize {
-        let offset = span(self.text, slice).start;
+        let offset = offset(self.text, slice);
         1 + self.newlines.partition_point(|&newline| newline < offset)
     }
 
@@ -126,7 +126,7 @@ impl<'a> Source<'a> {
         let [first, second] = fields.map(|field| {
             let place = find_field(&names, field).map_err(|cause| Flaw::new(self.line_of(row.get()), cause))?;
             let value = members[place].1;
-            Ok(Cell { line: self.line_of(value.get()), span: span(self.text, value.get()), is_quoted: false })
+            Ok(Cell::new(self.text, value.get(), self.line_of(value.get())))
         });
         Ok([first?, second?])
     }

@@ -10,15 +10,12 @@ mod table;
 mod tests;
 pub(crate) mod text;
 
-use std::{borrow::Cow, fmt::Display, ops::Range, path::Path};
+use std::{borrow::Cow, fmt::Display, path::Path};
 
 use troupe_service::{InputError, nearest};
 
 /// The two fields that are read from every row.
 pub(crate) type Fields<'a> = [&'a str; 2];
-
-/// Fields that TRL would put in a row's prompt.
-const FOR_THE_PROMPT: [&str; 4] = ["tools", "chat_template_kwargs", "image", "images"];
 
 /// A file's rows, each with its cells in the order of the fields asked for. There is at least one.
 #[derive(Debug)]
@@ -29,12 +26,24 @@ pub(crate) struct Rows {
     separator: Option<char>,
 }
 
+/// Small, since a file may have tens of millions.
 #[derive(Clone, Debug)]
 pub(crate) struct Cell {
-    pub line: usize,
-    /// With its quotes, if a table gave it any.
-    span: Range<usize>,
-    is_quoted: bool,
+    start: usize,
+    length: u32,
+    line: u32,
+}
+
+impl Cell {
+    /// The cell `part`, which is a slice of `text` and lacks any quotes that a table gave it.
+    fn new(text: &str, part: &str, line: usize) -> Self {
+        let [length, line] = [part.len(), line].map(|count| u32::try_from(count).unwrap_or(u32::MAX));
+        Self { start: offset(text, part), length, line }
+    }
+
+    pub fn line(&self) -> usize {
+        self.line as usize
+    }
 }
 
 #[derive(Debug)]
@@ -47,9 +56,10 @@ pub(crate) enum Value<'a> {
 
 impl Rows {
     pub fn value(&self, cell: &Cell) -> Value<'_> {
-        let written = &self.text[cell.span.clone()];
+        let (before, rest) = self.text.split_at(cell.start);
+        let written = rest.get(..cell.length as usize).unwrap_or(rest);
         if self.separator.is_some() {
-            Value::Untyped(table::unquoted(written, cell.is_quoted))
+            Value::Untyped(table::unescaped(written, before.ends_with('"')))
         } else {
             Value::Json(written)
         }
@@ -61,19 +71,24 @@ impl Rows {
     }
 }
 
-/// Where `part` is in `text`, of which it is a slice.
-fn span(text: &str, part: &str) -> Range<usize> {
-    let start = part.as_ptr().addr() - text.as_ptr().addr();
-    start..start + part.len()
+/// Where `part` starts in `text`, of which it is a slice.
+fn offset(text: &str, part: &str) -> usize {
+    part.as_ptr().addr() - text.as_ptr().addr()
 }
 
-/// Refuses a field that is not read, if its `value` is a list or an object that belongs in the prompt.
+/// Refuses a field that is not read, if its `value` looks like a part of the prompt.
 fn check_unread(name: &str, value: &str) -> Result<(), String> {
+    let (value, is_one_of) =
+        (value.trim_matches('"'), |fields: &[&str]| fields.iter().any(|field| is_field(name, field)));
     let is_filled = || value.starts_with(['[', '{']) && value.contains(char::is_alphanumeric);
-    if FOR_THE_PROMPT.iter().any(|field| is_field(name, field)) && is_filled() {
+    if is_one_of(&["tools", "chat_template_kwargs"]) && is_filled()
+        || is_one_of(&["image", "images"])
+            && (is_filled() || [".png", ".jpg", ".jpeg", ".webp"].iter().any(|end| value.ends_with(end)))
+        || is_one_of(&["system", "system_prompt"]) && value.split_whitespace().nth(2).is_some()
+    {
         return Err(format!(
-            "the field `{name}` would be left out of the prompt, which takes only messages of text; remove it, or \
-             serve these rows from Python"
+            "the field `{name}` would be left out of the prompt, which is the messages of one field; put it there, or \
+             remove it"
         ));
     }
     Ok(())

@@ -24,7 +24,8 @@ struct Kind<'a> {
 
 impl<'a> Neighbour<'a> {
     /// Takes in a row, in which `cell` and then `next` are written so, with their quotes and space.
-    pub fn note(&mut self, (line, row): (usize, &'a str), cell: &str, next: &str) {
+    /// `is_read` says that `next` is one of the fields too.
+    pub fn note(&mut self, (line, row): (usize, &'a str), [cell, next]: [&str; 2], is_read: bool) {
         self.rows += 1;
         let suspect = (!cell.trim_end().ends_with('"') && !next.trim_start().starts_with('"')).then_some((line, row));
         let digits = next.bytes().take_while(u8::is_ascii_digit).count();
@@ -36,6 +37,8 @@ impl<'a> Neighbour<'a> {
         } else if digits > 0 && !next.contains(char::is_alphabetic) {
             self.numbers.count += 1;
             let suspect = suspect.filter(|_| cell.ends_with(|last: char| last.is_ascii_digit()));
+            // A field that is read may hold any kind of thing, but hardly a number such as `000`.
+            let suspect = suspect.filter(|_| digits <= 3 && (!is_read || digits == 3 && next.starts_with('0')));
             self.numbers.suspect = self.numbers.suspect.or(suspect);
             self.thousands = self.thousands.or(suspect.filter(|_| digits == 3));
         } else {

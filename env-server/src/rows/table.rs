@@ -5,7 +5,7 @@
 
 use std::{borrow::Cow, cmp::Reverse};
 
-use super::{Cell, Fields, Flaw, check_unread, find_field, is_field, quote, span, spill::Neighbour};
+use super::{Cell, Fields, Flaw, check_unread, find_field, is_field, quote, spill::Neighbour};
 
 const SEPARATORS: [char; 4] = [',', ';', '\t', '|'];
 /// How many lines of titles and notes may come before the header.
@@ -19,8 +19,13 @@ struct Written<'a> {
 }
 
 impl<'a> Written<'a> {
+    fn inside(self) -> &'a str {
+        let text = self.text.trim();
+        if self.is_quoted { &text[1..text.len() - 1] } else { text }
+    }
+
     fn value(self) -> Cow<'a, str> {
-        unquoted(self.text.trim(), self.is_quoted)
+        unescaped(self.inside(), self.is_quoted)
     }
 
     fn is_blank(self) -> bool {
@@ -28,11 +33,8 @@ impl<'a> Written<'a> {
     }
 }
 
-pub(super) fn unquoted(written: &str, is_quoted: bool) -> Cow<'_, str> {
-    match written.get(1..written.len().saturating_sub(1)).filter(|_| is_quoted) {
-        Some(inside) if inside.contains('"') => inside.replace("\"\"", "\"").into(),
-        inside => inside.unwrap_or(written).into(),
-    }
+pub(super) fn unescaped(inside: &str, is_quoted: bool) -> Cow<'_, str> {
+    if is_quoted && inside.contains('"') { inside.replace("\"\"", "\"").into() } else { inside.into() }
 }
 
 struct Header {
@@ -83,11 +85,10 @@ pub(super) fn read(text: &str, fields: Fields) -> Result<(Vec<[Cell; 2]>, char),
         if scanner.separator == ',' && !header.places.contains(&(named - 1)) {
             let row = (line, &start.rest[..start.rest.len() - scanner.rest.len()]);
             for (neighbour, place) in neighbours.iter_mut().zip(header.places) {
-                neighbour.note(row, cells[place].text, cells[place + 1].text);
+                neighbour.note(row, [cells[place].text, cells[place + 1].text], header.places.contains(&(place + 1)));
             }
         }
-        let cell = |Written { text: written, is_quoted }| Cell { line, span: span(text, written.trim()), is_quoted };
-        rows.push(header.places.map(|place| cell(cells[place])));
+        rows.push(header.places.map(|place| Cell::new(text, cells[place].inside(), line)));
     }
     neighbours.iter().try_for_each(Neighbour::check)?;
     Ok((rows, scanner.separator))

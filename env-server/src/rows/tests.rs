@@ -16,7 +16,7 @@ fn read(name: &str, bytes: impl AsRef<[u8]>) -> Result<Vec<(usize, String, Strin
         Value::Untyped(text) => text.into_owned(),
         Value::Json(raw) => serde_json::from_str(raw).unwrap(),
     };
-    Ok(read.rows.iter().map(|[prompt, answer]| (prompt.line, text(prompt), text(answer))).collect())
+    Ok(read.rows.iter().map(|[prompt, answer]| (prompt.line(), text(prompt), text(answer))).collect())
 }
 
 fn parsed(path: &Path, bytes: &[u8]) -> Result<Rows, Flaw> {
@@ -79,6 +79,8 @@ fn a_broken_file_names_its_line_and_cause() {
         ("prompt,answer,notes\nWhere?,Paris, Texas\nFive?,5,easy\n".into(), "a.csv:2:", "a comma seems to split"),
         ("prompt,answer,notes\nSo, where?,Paris\nFive?,5,easy\n".into(), "a.csv:2:", "a comma seems to split"),
         (r#"{"prompt": "a", "answer": "b", "tools": [{"name": "c"}]}"#.into(), "a.jsonl:1:", "`tools` would be left"),
+        ("prompt,answer,system\na,b,billing\na,b,You are terse.\n".into(), "a.csv:3:", "`system` would be left"),
+        (r#"{"prompt": "a", "answer": "b", "tools": "[{}, 1]"}"#.into(), "a.jsonl:1:", "`tools` would be left"),
         ("prompt,answer,images\na,b,[]\na,b,['c.png']\n".into(), "a.csv:3:", "`images` would be left"),
         ("prompt,answer\na\0,b\n".into(), "a.csv:2:", "NUL"),
         (format!("[\n{row},\n]").into(), "a.json:3:", "comma comes just before"),
@@ -106,6 +108,7 @@ fn joined_tables_follow_their_own_headers_and_sound_neighbours_are_no_spill() {
     for text in [
         "prompt,answer\nFrance?,5\nid,Answer,PROMPT\n7,6,Italy?\n",
         "prompt,answer,id\nFrance?,5,101\nItaly?,6,102\n",
+        "prompt,answer,source\nFrance?,5,2019\nItaly?,6,quiz\n",
         "prompt,answer,level\nFrance?,5,1\nItaly?,6,\n",
         "prompt,answer,notes\nFrance?, 5, easy\nItaly?,6,hard\n",
         "prompt,answer,tools\nFrance?,\"5\",101\nItaly?,6,hammer\n",
@@ -114,6 +117,7 @@ fn joined_tables_follow_their_own_headers_and_sound_neighbours_are_no_spill() {
             read("a.csv", text).unwrap().into_iter().map(|(_, prompt, answer)| prompt + &answer).collect();
         assert_eq!(cells, ["France?5", "Italy?6"], "{text}");
     }
+    assert!(read("a.csv", "prompt,answer,topic\nFrance?,Paris,maps\nThe root of 81,9,sums\n").is_ok());
 }
 
 /// `text` as some editor saves it.
@@ -191,7 +195,7 @@ proptest! {
         }
         let lines = 1..=1 + bytes.iter().filter(|byte| b"\r\n".contains(byte)).count();
         match parsed(Path::new(name), &bytes) {
-            Ok(read) => prop_assert!(read.rows.iter().flatten().all(|cell| lines.contains(&cell.line))),
+            Ok(read) => prop_assert!(read.rows.iter().flatten().all(|cell| lines.contains(&cell.line()))),
             Err(flaw) => prop_assert!(lines.contains(&flaw.line), "{flaw:?}"),
         }
     }

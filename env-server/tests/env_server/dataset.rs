@@ -63,7 +63,12 @@ async fn replies_are_scored_by_the_rule() {
         (r#""1+1=2\n#### 1,200""#, last_number, &["3 make 1,200 eggs."], &["1200", "1,200 or 3", "none"]),
         (r#""cafe\u0301""#, "", &["caf\u{e9}", "CAFE\u{301}"], &["cafe"]),
         (r#""caf\u00e9""#, r"reply_pattern = '\b(café|tea)\b'", &["A cafe\u{301}."], &["A cafe."]),
-        (r#""pin""#, r"reply_pattern = 'pin|cap'", &["<think>cap</think>pin", "cap</think>pin"], &["<think>pin"]),
+        (
+            r#""pin""#,
+            r"reply_pattern = 'pin|cap'",
+            &["<think>cap</think>pin", "cap</think>pin"],
+            &["<think>pin", "So. <think>pin", "<think></think><think>pin"],
+        ),
         (
             "7",
             r"reply_pattern = '^<think>.*</think>\s*(\d)'",
@@ -115,6 +120,9 @@ async fn a_code_page_is_read_only_when_it_is_named_and_is_no_part_of_the_fingerp
     let env = with("env.options.encoding=cp1250").unwrap();
     assert_eq!(score(&env, "Łódź", false).await, Ok(1.0));
     let clean = format!("env.options.train={}", folder.path().join("b.csv").display());
+    assert!(
+        open(&folder, &["eval.every=0", &clean, "env.options.encoding=cp1250"]).err().unwrap().contains("is in UTF-8")
+    );
     assert_eq!(env.describe(), open(&folder, &["eval.every=0", &clean]).unwrap().describe());
 }
 

@@ -6,6 +6,7 @@ use anyhow::bail;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use troupe_chat::standalone_template;
+use troupe_model::{Checkpoint, ModelError};
 use troupe_service::{InputError, Settings, text};
 
 use super::card::{Subject, card};
@@ -27,7 +28,9 @@ pub(crate) struct Origin {
     format: u32,
     /// Whether the base was in NF4.
     pub nf4: bool,
-    pub base_fingerprint: String,
+    base_fingerprint: String,
+    /// The first release recorded none.
+    base_digest: Option<String>,
     #[serde(default)]
     pub raw_prompts: bool,
     pub environment: String,
@@ -36,6 +39,14 @@ pub(crate) struct Origin {
 }
 
 impl Origin {
+    /// Whether these are the weights that it was trained on.
+    pub fn has_base(&self, base: &Checkpoint) -> Result<bool, ModelError> {
+        Ok(match &self.base_digest {
+            Some(digest) => base.digest()? == *digest,
+            None => base.fingerprint()? == self.base_fingerprint,
+        })
+    }
+
     /// `None` for an adapter that does not say.
     pub fn read(adapter: &Path) -> anyhow::Result<Option<Self>> {
         let path = adapter.join(ORIGIN);
@@ -92,6 +103,7 @@ pub(crate) fn companions(
         format: FORMAT,
         nf4: base.checkpoint.is_nf4(),
         base_fingerprint: base.fingerprint.clone(),
+        base_digest: Some(base.digest.clone()),
         raw_prompts: format.raw_prompts,
         environment: environment.into(),
         settings: shown.into_iter().map(|key| (key.to_owned(), value(key))).collect(),

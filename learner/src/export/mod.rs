@@ -202,7 +202,7 @@ fn open_base(args: &Args, adapter: &Path, origin: Option<&Origin>) -> anyhow::Re
     let found = base_model::locate(&name, Path::new(&name), revision.as_deref().unwrap_or("main"), Files::All, &blame)?;
     let checkpoint = Checkpoint::open(&found.folder).map_err(|error| blame(&error))?;
     let Some(origin) = origin.filter(|_| args.base.is_none()) else { return Ok((checkpoint, name)) };
-    if checkpoint.fingerprint().map_err(|error| blame(&error))? != origin.base_fingerprint {
+    if !origin.has_base(&checkpoint).map_err(|error| blame(&error))? {
         bail!(blame(&format!("{name} no longer holds the weights that the adapter was trained on")));
     }
     Ok((if origin.nf4 { checkpoint.in_nf4() } else { checkpoint }, name))

@@ -65,6 +65,10 @@ impl Rules {
                 max_new_tokens: eval.max_new_tokens.unwrap_or(train.max_new_tokens),
                 max_turns: eval.max_turns.unwrap_or(train.max_turns),
                 constrained: eval.constrained.unwrap_or(train.constrained),
+                // A budget that left room for the answer in training must still do so.
+                thinking_budget: (train.thinking_budget).filter(|&budget| {
+                    budget >= train.max_new_tokens || eval.max_new_tokens.is_none_or(|most| budget <= most / 4 * 3)
+                }),
                 ..train
             },
             _ => train,

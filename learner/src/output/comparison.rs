@@ -41,7 +41,7 @@ impl Scores {
     }
 
     /// The same, with each task that it gave up on below whichever of `all` played that task worst.
-    fn beside(&self, all: &[Self]) -> Self {
+    pub fn beside(&self, all: &[Self]) -> Self {
         let mut worst = HashMap::new();
         for Self { tasks, abandoned, .. } in all {
             let abandoned: HashSet<_> = abandoned.iter().map(|(scenario, seed)| (scenario, *seed)).collect();

@@ -69,8 +69,12 @@ impl Identity {
         if let Some(base) = base {
             let template = troupe_chat::template_without_tools(&base.chat.format().template);
             let template = blake3::hash(template.as_bytes()).to_string();
-            let hashes =
-                [("weights", &base.fingerprint), ("tokenizer", &base.tokenizer.hash), ("chat template", &template)];
+            let hashes = [
+                ("weights", &base.fingerprint),
+                ("tensors", &base.digest),
+                ("tokenizer", &base.tokenizer_hash),
+                ("chat template", &template),
+            ];
             parts.extend(hashes.map(|(name, hash)| (format!("the model's {name}"), json!(hash))));
             parts.extend(base.start.hash().map(|hash| (INITIAL_ADAPTER.into(), json!(hash))));
         }

@@ -248,13 +248,13 @@ pub(crate) struct EvalRecord {
 }
 
 impl EvalRecord {
-    pub fn new(round: &Round, policy: &str, sorted: &Sorted, settings: &Settings, taken: Duration) -> Self {
-        let (rewards, counts) = Scores::new(policy, round, settings).counted(sorted);
+    pub fn new(round: &Round, scores: &Scores, sorted: &Sorted, settings: &Settings, taken: Duration) -> Self {
+        let (rewards, counts) = scores.counted(sorted);
         let (reward_mean, reward_std) =
             (reward::mean(rewards.iter().copied()), reward::deviation(rewards.iter().copied()));
         Self {
             step: round.id.step,
-            policy: policy.into(),
+            policy: scores.policy.clone(),
             outcomes: Outcomes { reward_mean, reward_std, ..Outcomes::new(round, settings) },
             counts: Some(counts),
             tasks_failed: round.failed(),

@@ -130,7 +130,7 @@ async fn credentials_are_sent_and_never_shown() {
     let refusal = failure(&*bridge(&mock, "headers = { X-Key = 'barley' }"), &[]).await;
     assert!(refusal.contains("refused the credentials") && !refusal.contains("barley"), "{refusal}");
 
-    let options = "reset = { api_key = 'sk-0123456789', level = 2 }\nheaders.X-Team = 'turquoise'";
+    let options = "reset = { api_key = 'sk-0123456789', level = 2, judges = [{ credentials.pass = 'pw-0123456789' }] }\nheaders.X-Team = 'turquoise'";
     for mock in [Mock::start(1), http_mock(1)] {
         let env = bridge(&mock, &format!("{options}\naction_field = 'say'"));
         let played = say(&*env, &task(0), ["echo"]).await;

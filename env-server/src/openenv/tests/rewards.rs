@@ -45,21 +45,25 @@ async fn a_running_total_is_recognized_so_that_stalling_does_not_pay() {
         5.0,
     );
 
-    let own = [1.0, 1.0, 3.0].map(|total| give(json!({ "cumulative_reward": total }), total, total == 3.0));
+    let dipping = [(0.0, 0.5), (0.0, 0.4), (0.0, 0.4)];
+    assert!(matches!(course(&*bridge(&mock, named), &dipping).await, Err(EnvError::Refused(_))));
+    assert_near(course(&*bridge(&mock, named), &[(0.0, 5.0), (0.0, 1.0), (0.0, 2.0)]).await.unwrap().total(), 8.0);
+
+    let own = [1.0, 1.0, 3.0].map(|total| give(json!({ "total_reward": total }), total, total == 3.0));
     assert_near(say(&*bridge(&mock, ""), &task(0), own).await.total(), 3.0);
 }
 
 #[tokio::test]
 async fn a_mistyped_path_is_refused_with_the_nearest_and_a_rare_one_is_not() {
     let mock = Mock::start(1);
-    for option in ["rewards.a = 'info.progres'", "rewards.a = 'progress'", "metrics.a = 'Info.total_progress'"] {
+    for option in ["rewards.a = 'info.progres'", "rewards.a = 'progress'", "metrics.a = 'Info.Progress'"] {
         let refusal = course(&*bridge(&mock, option), &[(1.0, 1.0)]).await.unwrap_err();
         assert!(
             matches!(&refusal, EnvError::Refused(why) if why.contains("nearest path is `info.progress`")),
             "{refusal}"
         );
     }
-    let [unmarked, marked] = ["", "?"].map(|mark| bridge(&mock, &format!("rewards.a = 'jackpot{mark}'")));
+    let [unmarked, marked] = ["", "?"].map(|mark| bridge(&mock, &format!("rewards.a = 'final_progress{mark}'")));
     for episode in 0..34 {
         assert_eq!(course(&*unmarked, &[(1.0, 1.0)]).await.is_ok(), episode < 32);
         assert_eq!(course(&*marked, &[(1.0, 1.0)]).await.unwrap().total(), 1.0);
@@ -69,8 +73,7 @@ async fn a_mistyped_path_is_refused_with_the_nearest_and_a_rare_one_is_not() {
 #[tokio::test]
 async fn answers_are_hidden_at_any_depth_unless_they_are_listed() {
     let mock = Mock::start(1);
-    let observation =
-        json!({ "text": "Sum?", "answer": 41, "task": { "Correct_Solution": "42", "answer_format": "int" } });
+    let observation = json!({ "text": "Sum?", "seed": 7, "expected_output": 41, "answer": 41, "task": { "gtAnswers": [42], "solution_code": "a", "answer_format": "int" } });
     for (options, shown) in [("", ""), ("show = ['answer']", "answer: 41\n")] {
         let played = say(&*bridge(&mock, options), &task(0), [give(observation.clone(), 0.0, false)]).await;
         assert_eq!(last_text(&played), format!("Sum?\n{shown}task: {{\"answer_format\":\"int\"}}"));
