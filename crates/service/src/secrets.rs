@@ -31,7 +31,7 @@ pub fn is_secret(name: &str, value: &str) -> bool {
     let ends_in = |ends: &[&str]| ends.iter().any(|end| name.ends_with(end));
     let login = value.split_once("://").and_then(|(_, rest)| rest.split(['/', ' ']).next()?.rsplit_once('@'));
     let has_password = login.is_some_and(|(login, _)| login.contains(':'));
-    let is_long_key = ends_in(&["key"]) && value.len() >= LONGEST_WORD && !value.contains(' ');
+    let is_long_key = ends_in(&["key"]) && value.len() >= 12 && !value.contains(' ');
     has_password
         || is_long_key && !ends_in(&["taskkey", "answerkey", "cachekey", "sortkey"])
         || ends_in(&["apikey", "apikeys", "accesskey", "secretkey", "privatekey", "authkey", "subscriptionkey", "xkey"])
