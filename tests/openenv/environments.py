@@ -202,7 +202,7 @@ class Listed(Counter):
     def num_tasks(self, split: str) -> int:
         return {"train": 20, "validation": 3, "test": 7}[split]
 
-    def reset(self, split: str = "train", index: int = 0, **arguments: Any) -> Said:
+    def reset(self, seed: int | None = None, split: str = "train", index: int = 0, **arguments: Any) -> Said:
         super().reset()
         return Said(text=f"Task {index} of {split}.")
 
@@ -210,5 +210,5 @@ class Listed(Counter):
 class Named(Orders):
     """A task for each name, whatever the seed."""
 
-    def reset(self, name: str = "", **arguments: Any) -> Said:
+    def reset(self, seed: int | None = None, name: str = "", **arguments: Any) -> Said:
         return super().reset(seed=ord(name))
