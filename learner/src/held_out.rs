@@ -13,10 +13,14 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use troupe_env_server::Fingerprint;
 use troupe_proto::{Episode, Message, Split, Turn};
 
-use crate::{fleet::Round, output::LOGS};
+use crate::{
+    fleet::Round,
+    output::{EPISODES, LOGS, transcript_name},
+};
 
 /// What a group showed of its task. The ledger keeps it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -88,6 +92,7 @@ fn short<'a>(texts: impl IntoIterator<Item = &'a str>) -> u64 {
 /// What is read of a line of the ledger.
 #[derive(Deserialize)]
 struct Line {
+    step: u64,
     group: String,
     task: Named,
     look: Option<Look>,
@@ -157,7 +162,7 @@ impl Exposure {
 
     /// Takes in what the run in `folder` has played so far.
     pub fn resume(&mut self, folder: &Path) {
-        for Line { group, task, look } in ledger(folder) {
+        for Line { group, task, look, .. } in ledger(folder) {
             self.note(if group.starts_with("train") { Split::Train } else { Split::Eval }, task, look);
         }
     }
@@ -205,7 +210,7 @@ impl Exposure {
                 tasks.push((false, (scenario.clone(), Vec::new())));
             }
             let (trained, (_, seeds)) = &mut tasks[place];
-            *trained |= self.trained.openings.contains(&(opening, key))
+            *trained |= [key, None].iter().any(|&key| self.trained.openings.contains(&(opening, key)))
                 || key.is_some_and(|key| self.trained.keys.contains(&(scenario.clone(), key)));
             seeds.push(*seed);
         }
@@ -223,5 +228,28 @@ fn ledger(folder: &Path) -> impl Iterator<Item = Line> + use<> {
     let lines = File::open(folder.join(name))
         .into_iter()
         .flat_map(|file| BufReader::new(file).split(b'\n').map_while(Result::ok));
-    lines.filter_map(|line| serde_json::from_slice(&line).ok())
+    let (episodes, mut known) = (folder.join(EPISODES), (None, HashMap::new()));
+    lines.filter_map(|line| serde_json::from_slice(&line).ok()).map(move |line: Line| {
+        if line.look.is_some() || !line.group.starts_with("train") {
+            return line;
+        } else if known.0 != Some(line.step) {
+            known = (Some(line.step), openings(&episodes.join(transcript_name("train", line.step))));
+        }
+        let look = known.1.get(&line.group).map(|&opening| Look { opening, key: None, alike: None, noisy: false });
+        Line { look, ..line }
+    })
+}
+
+/// Of each group in a transcript, for a ledger of the first release, which kept no looks.
+fn openings(transcript: &Path) -> HashMap<String, u64> {
+    let opening = |episode: Value| {
+        let texts = episode["prompt"].as_array()?.iter().flat_map(|message| [&message["role"], &message["content"]]);
+        Some((episode["group"].as_str()?.to_owned(), short(texts.filter_map(Value::as_str))))
+    };
+    fs::read_to_string(transcript)
+        .unwrap_or_default()
+        .lines()
+        .flat_map(serde_json::from_str)
+        .filter_map(opening)
+        .collect()
 }

@@ -167,4 +167,10 @@ async fn a_copied_adapter_remembers_its_tasks_and_those_of_its_start() {
     folder.start("learner", args).exits_with(0).await;
     let table = folder.json("scores/comparison.json");
     assert_eq!([&table["tasks"], &table["trained_on"]], [4, 16]);
+
+    // As the first release left a run.
+    std::fs::remove_file(folder.path("first/adapter/troupe_tasks.json")).unwrap();
+    folder.write("first/ledger.jsonl", folder.read("first/ledger.jsonl").replace("\"look\"", "\"other\""));
+    folder.start("learner", &args.replace("away/moved", "first/adapter")).exits_with(0).await;
+    assert_eq!(folder.json("scores/comparison.json")["trained_on"], 16);
 }

@@ -112,7 +112,7 @@ fn is_fixed(played: &&Played) -> bool {
 }
 
 /// Tasks that open alike may still hide different things, so how the same policies fare on them counts too.
-fn are_alike(trials: &[&Trial]) -> bool {
+pub fn are_alike(trials: &[&Trial]) -> bool {
     let Some((first, others)) = trials.split_first() else { return false };
     let fares_alike = |other: &&Trial| {
         first.episodes.iter().filter(is_fixed).all(|own| {
