@@ -6,8 +6,8 @@
 use anyhow::{Context, bail};
 use troupe_chat::{Chat, ChatError, Form, Guide, Message, Tool};
 use troupe_engine::{Constraint, Engine, Kept, Policy, Request};
+use troupe_input::InputError;
 use troupe_proto::{Episode, Mask, Observation, Reply, Sampling, Sequence, StopReason, ToolCall, Turn, reply_form};
-use troupe_service::InputError;
 
 pub(crate) struct Conversation<'a> {
     chat: &'a Chat,

@@ -13,7 +13,8 @@ use reqwest::{Certificate, Client, RequestBuilder, StatusCode, header::CONTENT_T
 use serde_json::Value;
 use tokio::time::sleep;
 use tracing::{info, warn};
-use troupe_service::{InputError, exit::Resumable, process};
+use troupe_input::InputError;
+use troupe_service::{exit::Resumable, process};
 
 const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 const POLL_EVERY: Duration = Duration::from_secs(2);

@@ -19,8 +19,9 @@ use tokio::{
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status, Streaming};
 use tracing::{info, warn};
+use troupe_input::InputError;
 use troupe_proto::{Observation, PlayRequest, Run, Task, WAITING_EVERY, play_request::Request};
-use troupe_service::{InputError, net::Backoff, traces::Span};
+use troupe_service::{net::Backoff, traces::Span};
 
 pub(crate) use self::{
     loss::Loss,
@@ -137,7 +138,7 @@ impl Play {
         let reason = self.seat.0.blame(status);
         match status.code() {
             _ if is_loss(status) => Loss(reason).into(),
-            Code::FailedPrecondition => troupe_service::InputError(reason).into(),
+            Code::FailedPrecondition => troupe_input::InputError(reason).into(),
             _ => anyhow!(reason),
         }
     }

@@ -5,11 +5,12 @@ use std::time::Instant;
 use anyhow::{Context, ensure};
 use half::bf16;
 use tokio::sync::watch;
+use troupe_episode::seed;
 use troupe_proto::{
     Baseline, BaselineTurn, Episode, Finish, Message, Observation, Reply, Sampling, Sequence, StopReason, Task, Timing,
     Turn, play_request::Request,
 };
-use troupe_service::{seed, traces::Span};
+use troupe_service::traces::Span;
 
 use crate::{conversation::Conversation, environments::Environments, metrics::METRICS};
 

@@ -17,9 +17,10 @@ use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status, transport::Endpoint};
 use tracing::{debug, warn};
 use troupe_engine::CpuOptions;
+use troupe_input::InputError;
 use troupe_proto::{DescribeRunRequest, MAX_MESSAGE_BYTES, PROTOCOL, learner_client::LearnerClient};
 use troupe_service::{
-    Credentials, InputError,
+    Credentials,
     dial::{self, Channel},
     net::{self, Backoff},
 };

@@ -7,9 +7,8 @@ use std::{fs, process::ExitCode};
 use clap::{Parser, Subcommand, ValueEnum, value_parser};
 use troupe_actor::{Access, Options, Sampler};
 use troupe_engine::{CpuOptions, Isa};
-use troupe_service::{
-    CredentialArgs, InputError, cli, exit, follow, metrics::MetricsArgs, net, process, settings, terminal, traces,
-};
+use troupe_input::InputError;
+use troupe_service::{CredentialArgs, cli, exit, follow, metrics::MetricsArgs, net, process, terminal, traces};
 
 /// Plays episodes for a learner, which sends the settings, the model and the weights. Exits when the run ends.
 #[derive(Parser)]
@@ -40,7 +39,7 @@ struct Args {
     #[arg(long, value_name = "NAME", value_parser = parse_isa)]
     kernels: Option<Isa>,
     /// Sample on this device: auto, cuda, cuda:N or cpu [default: cpu]
-    #[arg(long, value_name = "DEVICE", value_parser = |name: &str| settings::Device::try_from(name.to_owned()), conflicts_with = "kernels")]
+    #[arg(long, value_name = "DEVICE", value_parser = |name: &str| troupe_settings::Device::try_from(name.to_owned()), conflicts_with = "kernels")]
     device: Option<settings::Device>,
     /// What to sample with on that device
     #[arg(long, value_enum, default_value_t = Backend::Auto, requires = "device")]
@@ -89,7 +88,8 @@ async fn run(args: Args) -> anyhow::Result<()> {
     }
     let endpoint = |flag: &str, url: &str| net::endpoint(url).map_err(|error| InputError(format!("{flag}: {error}")));
     let host = fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_else(|_| "actor".into());
-    let (device, bytes) = (args.device.unwrap_or(settings::Device::Cpu), |mebibytes: u32| (mebibytes as usize) << 20);
+    let (device, bytes) =
+        (args.device.unwrap_or(troupe_settings::Device::Cpu), |mebibytes: u32| (mebibytes as usize) << 20);
     let sampler = match args.backend {
         Backend::Auto => Sampler::on(device, args.kv_cache_mib.map(bytes)),
         Backend::Torch => Sampler::torch(device),
@@ -99,10 +99,10 @@ async fn run(args: Args) -> anyhow::Result<()> {
         name: format!("{}/{}", host.trim(), std::process::id()),
         learner: endpoint("--learner", &args.learner.unwrap_or_default())?,
         environments: args.env.iter().map(|url| endpoint("--env", url)).collect::<Result<_, _>>()?,
-        episodes: args.episodes.or((!sampler.is_cuda()).then_some(settings::CPU_EPISODES)),
+        episodes: args.episodes.or((!sampler.is_cuda()).then_some(troupe_settings::CPU_EPISODES)),
         cpu: CpuOptions {
             threads: args.threads.map_or_else(process::cores, usize::from),
-            kv_cache_bytes: bytes(args.kv_cache_mib.unwrap_or(settings::CPU_KV_CACHE_MIB)),
+            kv_cache_bytes: bytes(args.kv_cache_mib.unwrap_or(troupe_settings::CPU_KV_CACHE_MIB)),
             isa: args.kernels.unwrap_or_else(Isa::best),
         },
     };

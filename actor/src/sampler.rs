@@ -3,8 +3,9 @@
 use tracing::{info, warn};
 use troupe_cuda::{CudaBackend, CudaOptions, Gpu, MAX_SEQUENCES, Program};
 use troupe_engine::{CpuBackend, CpuOptions, Engine, Vocabulary};
+use troupe_input::InputError;
 use troupe_model::{LoraLayout, int8};
-use troupe_service::{InputError, settings::Device};
+use troupe_settings::Device;
 
 /// The adapters that a GPU keeps room for: the default staleness allows five, and a sixth may be loading.
 const VERSIONS: usize = 6;

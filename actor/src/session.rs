@@ -16,11 +16,13 @@ use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status, Streaming};
 use tracing::{debug, warn};
 use troupe_engine::{BLOCK_TOKENS, Engine};
+use troupe_input::{InputError, secrets};
 use troupe_proto::{
     ActorMessage, Baseline, EpisodeResult, EpisodeTicket, Hello, LearnerMessage, Lease, MAX_MESSAGE_BYTES,
     actor_message, episode_result::Outcome, learner_message,
 };
-use troupe_service::{InputError, metrics::Counted, secrets, settings::CPU_EPISODES, traces::Span};
+use troupe_service::{metrics::Counted, traces::Span};
+use troupe_settings::CPU_EPISODES;
 
 use self::progress::{LONGEST_PAUSE, Reporter, Work};
 use crate::{

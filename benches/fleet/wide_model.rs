@@ -5,7 +5,7 @@ use std::{fs, path::Path};
 
 use safetensors::{Dtype, serialize_to_file, tensor::TensorView};
 use serde_json::Value;
-use troupe_service::seed;
+use troupe_episode::seed;
 
 const LAYERS: usize = 28;
 const INNER: usize = 13_536;

@@ -27,7 +27,8 @@ use troupe_proto::{
     Baseline, BaselineTurn, DescribeRequest, Observation, PlayRequest, Reply, Split, Task,
     environment_client::EnvironmentClient, play_request::Request,
 };
-use troupe_service::{RunFile, net};
+use troupe_service::net;
+use troupe_settings::RunFile;
 
 const MOST_ADDED: Duration = Duration::from_millis(1);
 const LEAST_STEPS_A_SECOND: f64 = 10_000.0;

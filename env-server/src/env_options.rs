@@ -3,7 +3,8 @@
 use std::{fs, ops::RangeInclusive, path::Path};
 
 use serde::Serialize;
-use troupe_service::{InputError, RunFile, nearest};
+use troupe_input::{InputError, nearest};
+use troupe_settings::RunFile;
 
 /// An error lists the scenarios if there are at most this many, and otherwise names the nearest.
 const MOST_LISTED: usize = 8;

@@ -63,6 +63,6 @@ pub enum EnvError {
 impl EnvError {
     /// As a process's last error, whose kind chooses the exit code.
     pub fn into_fatal(self) -> anyhow::Error {
-        if let Self::Refused(problem) = self { troupe_service::InputError(problem).into() } else { self.into() }
+        if let Self::Refused(problem) = self { troupe_input::InputError(problem).into() } else { self.into() }
     }
 }

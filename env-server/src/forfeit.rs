@@ -54,7 +54,7 @@ impl Episode for Forfeiting<Box<dyn Episode>> {
 
 #[cfg(test)]
 mod tests {
-    use troupe_service::RunFile;
+    use troupe_settings::RunFile;
 
     use super::*;
     use crate::rollout::{held_out, play};

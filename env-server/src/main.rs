@@ -10,10 +10,9 @@ use tokio::runtime::Runtime;
 use tonic::service::Routes;
 use tracing::info;
 use troupe_env_server::{SERVICE_NAME, build, service};
-use troupe_service::{
-    CredentialArgs, Door, InputError, RunFileArgs, cli, exit, follow, metrics::MetricsArgs, net, process, terminal,
-    traces,
-};
+use troupe_input::InputError;
+use troupe_service::{CredentialArgs, Door, cli, exit, follow, metrics::MetricsArgs, net, process, terminal, traces};
+use troupe_settings::RunFileArgs;
 
 /// Serves a run's environment over gRPC, one stream for each episode.
 #[derive(Parser)]

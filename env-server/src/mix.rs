@@ -5,8 +5,9 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use troupe_input::InputError;
 use troupe_proto::{Baseline, Description, Observation, Reply, Scenario, Task};
-use troupe_service::{InputError, RunFile, schema, settings};
+use troupe_settings::{RunFile, schema};
 
 use crate::{EnvError, Environment, Episode, Fingerprint, Place, Rng};
 
@@ -53,7 +54,7 @@ pub(crate) fn build(run: &RunFile) -> Result<Arc<dyn Environment>, InputError> {
             return Err(run.error(&format!("{key}.weight"), format!("must be above 0, not {weight}")));
         }
         let name = part.name.get_or_insert_with(|| label.clone()).clone();
-        let env = settings::Env {
+        let env = troupe_settings::Env {
             name,
             system_prompt: part.system_prompt.clone(),
             options: part.options.clone(),

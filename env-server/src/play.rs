@@ -7,8 +7,10 @@ use std::{
 
 use anyhow::bail;
 use troupe_env_server::{EnvError, Episode, Remote, Rng, build, rollout};
+use troupe_input::InputError;
 use troupe_proto::{Baseline, Observation, Reply, Split, Task, reply_form::Form};
-use troupe_service::{Credentials, InputError, RunFileArgs, terminal};
+use troupe_service::{Credentials, terminal};
+use troupe_settings::RunFileArgs;
 
 /// Like `println!`, but a closed pipe is no reason to panic.
 macro_rules! say {

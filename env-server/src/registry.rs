@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use troupe_service::{InputError, RunFile, nearest};
+use troupe_input::{InputError, nearest};
+use troupe_settings::RunFile;
 
 use crate::{Environment, forfeit, system_prompt::WithSystemPrompt};
 

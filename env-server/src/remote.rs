@@ -5,14 +5,15 @@ use std::time::Duration;
 use tokio::{sync::mpsc, time::timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status, Streaming};
+use troupe_input::InputError;
 use troupe_proto::{
     Baseline, BaselineTurn, DescribeRequest, Description, Finish, MAX_MESSAGE_BYTES, Observation, PlayRequest, Reply,
     Task, environment_client::EnvironmentClient, play_request::Request,
 };
 use troupe_service::{
-    Credentials, InputError,
+    Credentials,
     dial::{self, Channel},
-    net, settings,
+    net,
 };
 
 use crate::{EnvError, Environment, Episode, Rng};
@@ -26,7 +27,7 @@ pub struct Remote {
 
 impl Remote {
     /// The first of `env.urls` that answers.
-    pub async fn connect(env: &settings::Env, credentials: &Credentials) -> anyhow::Result<Self> {
+    pub async fn connect(env: &troupe_settings::Env, credentials: &Credentials) -> anyhow::Result<Self> {
         let (patience, mut problems) = (Duration::try_from_secs_f64(env.timeout_seconds)?, Vec::new());
         for url in &env.urls {
             let client = EnvironmentClient::new(credentials.dial(&net::endpoint(url)?)?);

@@ -1,7 +1,7 @@
 //! Random numbers for environments. They are ours so that no upgrade of a library ever changes a task.
 
+use troupe_episode::seed;
 use troupe_proto::Task;
-use troupe_service::seed;
 
 /// A small, fast generator (SplitMix64).
 #[derive(Clone, Debug)]

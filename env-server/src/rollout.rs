@@ -65,6 +65,6 @@ pub async fn play(
 
 /// Plays `task` to its end with one of the environment's own policies.
 pub async fn play_baseline(env: &dyn Environment, task: &Task, policy: Baseline) -> Result<Rollout, EnvError> {
-    let mut rng = Rng::new(troupe_service::seed::derive("baseline", &[task.seed]));
+    let mut rng = Rng::new(troupe_episode::seed::derive("baseline", &[task.seed]));
     play(env, task, |_, episode| episode.baseline(policy, &mut rng)).await
 }

@@ -1,7 +1,7 @@
 //! The JSON Schema of a whole run file: the settings, and each environment's options under its name.
 
 use serde_json::{Map, Value, json};
-use troupe_service::schema;
+use troupe_settings::schema;
 
 use crate::registry::ENVIRONMENTS;
 

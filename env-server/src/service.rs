@@ -16,12 +16,13 @@ use std::{
 use tokio::sync::{Semaphore, mpsc};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Request, Response, Status, Streaming};
+use troupe_input::secrets;
 use troupe_proto::{
     DescribeRequest, Description, MAX_MESSAGE_BYTES, Observation, PlayRequest, WAITING_EVERY,
     environment_server::{self, EnvironmentServer},
     play_request::Request::{Baseline, Finish, Reply, Task},
 };
-use troupe_service::{metrics::Counted, secrets};
+use troupe_service::metrics::Counted;
 
 use crate::{
     EnvError, Environment, Place, Rng,

@@ -3,7 +3,7 @@
 use std::{fs, sync::Arc};
 
 use troupe_proto::{Baseline, Reply, Task};
-use troupe_service::RunFile;
+use troupe_settings::RunFile;
 
 use crate::{
     Environment,

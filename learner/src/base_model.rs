@@ -10,12 +10,14 @@ use anyhow::{Context, bail};
 use serde_json::json;
 use tracing::info;
 use troupe_chat::{Chat, ChatError};
+use troupe_input::{InputError, text};
 use troupe_model::{
     Architecture, Checkpoint, ModelError, Store, StoredFile,
     hub::{Files, Hub},
     peft,
 };
-use troupe_service::{InputError, RunFile, Settings, process, settings::Quantization, terminal::Transfer, text};
+use troupe_service::{process, terminal::Transfer};
+use troupe_settings::{Quantization, RunFile, Settings};
 
 use crate::{
     lineage,

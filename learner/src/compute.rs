@@ -12,7 +12,8 @@ use tracing::{debug, info, warn};
 use troupe_actor::Sampler;
 use troupe_cuda::{CudaOptions, Gpu, Program};
 use troupe_engine::{Engine, Vocabulary};
-use troupe_service::{InputError, Settings, settings};
+use troupe_input::InputError;
+use troupe_settings::Settings;
 use troupe_torch::{Hardware, Loading, TorchBackend, Transformer, memory};
 
 use crate::{
@@ -55,11 +56,11 @@ impl Compute {
         }
     }
 
-    pub fn precision(&self) -> settings::Precision {
+    pub fn precision(&self) -> troupe_settings::Precision {
         match self.loading.precision {
-            troupe_model::Precision::F32 => settings::Precision::Float32,
-            troupe_model::Precision::F16 => settings::Precision::Float16,
-            troupe_model::Precision::Bf16 => settings::Precision::Bfloat16,
+            troupe_model::Precision::F32 => troupe_settings::Precision::Float32,
+            troupe_model::Precision::F16 => troupe_settings::Precision::Float16,
+            troupe_model::Precision::Bf16 => troupe_settings::Precision::Bfloat16,
         }
     }
 
@@ -119,7 +120,7 @@ impl Compute {
 
     fn load_and_check(&self, base: &BaseModel) -> anyhow::Result<Loaded> {
         let (trains, samples) =
-            (self.settings.train.backend == settings::TrainBackend::Auto, self.guest == Guest::Cuda);
+            (self.settings.train.backend == troupe_settings::TrainBackend::Auto, self.guest == Guest::Cuda);
         let gpu = self.hardware.gpu.as_ref().filter(|_| trains || samples);
         let (architecture, loading) = (base.checkpoint.architecture(), self.loading);
         let (model, program) = thread::scope(|scope| {

@@ -4,11 +4,9 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
+use troupe_input::{InputError, nearest};
 use troupe_proto::{Description, Scenario};
-use troupe_service::{
-    InputError, RunFile, nearest,
-    settings::{self, CurriculumKind},
-};
+use troupe_settings::{CurriculumKind, RunFile};
 
 use crate::grpo::reward::mean;
 
@@ -27,7 +25,7 @@ pub(crate) struct CurriculumState {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Curriculum {
-    settings: settings::Curriculum,
+    settings: troupe_settings::Curriculum,
     steps: u64,
     scenarios: Vec<Scenario>,
     /// For each stage, whether it has each scenario.
@@ -154,7 +152,7 @@ impl Curriculum {
 
     /// Shares in proportion to how far each score is below 1, within the bounds.
     fn mastery(&self, state: &CurriculumState) -> Vec<f64> {
-        let settings::Curriculum { min_share, max_share, cold_start, .. } = self.settings;
+        let troupe_settings::Curriculum { min_share, max_share, cold_start, .. } = self.settings;
         let record = |scenario: &Scenario| state.scores.get(&scenario.name).copied().unwrap_or_default();
         let cold = self.scenarios.iter().any(|scenario| scenario.train_tasks > 0 && record(scenario).0 < cold_start);
         let shares = |scale: f64| {

@@ -7,12 +7,13 @@ use tonic::Code;
 use tracing::{info, warn};
 use troupe_chat::Chat;
 use troupe_env_server::{EnvError, Environment, Remote};
+use troupe_input::{InputError, nearest};
 use troupe_proto::{DescribeRequest, Description, Split, Task, environment_client::EnvironmentClient};
 use troupe_service::{
-    Credentials, InputError, RunFile, dial, nearest,
+    Credentials, dial,
     net::{self, Backoff},
-    settings::MAX_ROUND,
 };
+use troupe_settings::{MAX_ROUND, RunFile};
 
 use crate::setup::Setup;
 

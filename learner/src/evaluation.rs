@@ -6,8 +6,9 @@ use anyhow::bail;
 use half::bf16;
 use tokio_util::sync::CancellationToken;
 use tracing::info;
+use troupe_input::InputError;
 use troupe_proto::Baseline;
-use troupe_service::{InputError, RunFile};
+use troupe_settings::RunFile;
 use troupe_weights::Weights;
 
 use crate::{

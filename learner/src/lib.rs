@@ -31,7 +31,5 @@ pub use evaluation::{PolicyKind, dry_run, evaluate};
 pub use setup::Options;
 pub use training::train;
 
-const _: () = assert!(
-    troupe_service::settings::MAX_KEPT as usize == troupe_engine::MAX_KEPT,
-    "sampling.top_k is bounded by the sampler"
-);
+const _: () =
+    assert!(troupe_settings::MAX_KEPT as usize == troupe_engine::MAX_KEPT, "sampling.top_k is bounded by the sampler");

@@ -3,8 +3,10 @@
 use std::{path::PathBuf, process::ExitCode};
 
 use clap::{Parser, Subcommand};
+use troupe_input::InputError;
 use troupe_learner::{Options, PolicyKind};
-use troupe_service::{InputError, RunFileArgs, cli, exit, terminal, traces};
+use troupe_service::{cli, exit, terminal, traces};
+use troupe_settings::RunFileArgs;
 
 /// The name in traces.
 const SERVICE: &str = "troupe-learner";

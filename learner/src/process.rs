@@ -1,7 +1,8 @@
 //! How the learner's process uses the machine: its device and its threads.
 
 use tracing::warn;
-use troupe_service::{InputError, RunFile, settings::Device};
+use troupe_input::InputError;
+use troupe_settings::{Device, RunFile};
 use troupe_torch::Hardware;
 
 /// The device that the settings ask for. A GPU that is asked for and absent is an error, never a quiet CPU run.

@@ -7,7 +7,8 @@ use std::{
 
 use anyhow::bail;
 use tracing::{info, warn};
-use troupe_service::{InputError, RunFile, Settings};
+use troupe_input::InputError;
+use troupe_settings::{RunFile, Settings};
 
 use crate::{
     output::{self, Bucket, EPISODES, Identity, SETTINGS},

@@ -11,8 +11,11 @@ use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 use troupe_actor::{Access, Sampler};
 use troupe_engine::{CpuOptions, Isa};
+use troupe_episode::seed;
+use troupe_input::InputError;
 use troupe_proto::Baseline;
-use troupe_service::{Credentials, Door, InputError, exit::Resumable, net, process, seed, settings::CPU_EPISODES};
+use troupe_service::{Credentials, Door, exit::Resumable, net, process};
+use troupe_settings::CPU_EPISODES;
 
 use crate::{
     fleet::{self, Fate, Fleet, Ledger, Played, Round, RoundId, Rules},

@@ -7,12 +7,13 @@ use tokio::{net::TcpListener, runtime::Runtime};
 use tracing::info;
 use troupe_actor::Sampler;
 use troupe_env_server::Environment;
+use troupe_input::InputError;
 use troupe_proto::{ChatFormat, Description, File, Lora, Run};
 use troupe_service::{
-    CredentialArgs, Credentials, Door, InputError, RunFile, Settings,
+    CredentialArgs, Credentials, Door,
     metrics::{Exposition, MetricsArgs},
-    settings::{self, ModelKind},
 };
+use troupe_settings::{ModelKind, RunFile, Settings};
 use troupe_torch::Hardware;
 
 use crate::{
@@ -121,11 +122,12 @@ impl Setup {
             }
         };
 
-        settings.device = hardware.gpu.as_ref().map_or(settings::Device::Cpu, |gpu| settings::Device::Cuda(gpu.index));
+        settings.device =
+            hardware.gpu.as_ref().map_or(troupe_settings::Device::Cpu, |gpu| troupe_settings::Device::Cuda(gpu.index));
         // What a GPU holds is left open, since it depends on what else is on that GPU when the run starts.
         if hardware.gpu.is_none() {
-            settings.train.micro_batch_tokens.get_or_insert(settings::CPU_MICRO_BATCH_TOKENS);
-            settings.actor.episodes.get_or_insert(settings::CPU_EPISODES);
+            settings.train.micro_batch_tokens.get_or_insert(troupe_settings::CPU_MICRO_BATCH_TOKENS);
+            settings.actor.episodes.get_or_insert(troupe_settings::CPU_EPISODES);
         }
         settings.threads.get_or_insert_with(troupe_service::process::cores);
         // A greedy tabular policy would repeat one reply for ever.

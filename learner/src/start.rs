@@ -3,8 +3,10 @@
 use std::path::PathBuf;
 
 use tch::Device;
+use troupe_episode::seed;
+use troupe_input::InputError;
 use troupe_model::{Architecture, LoraLayout, peft};
-use troupe_service::{InputError, RunFile, Settings, seed};
+use troupe_settings::{RunFile, Settings};
 use troupe_torch::Adapter;
 
 pub(crate) const INIT: &str = "lora.init";

@@ -6,10 +6,11 @@ use anyhow::{Context, anyhow};
 use serde_json::{Value, json};
 use tokio::time::timeout;
 use tonic::Code;
+use troupe_input::InputError;
 use troupe_proto::{
     ActorStatus, Encodings, GetStatusRequest, MAX_MESSAGE_BYTES, Room, RunStatus, monitor_client::MonitorClient,
 };
-use troupe_service::{CredentialArgs, InputError, dial, net, process};
+use troupe_service::{CredentialArgs, dial, net, process};
 
 use crate::output;
 

@@ -7,7 +7,7 @@ use anyhow::{Context, ensure};
 use half::bf16;
 use serde::{Deserialize, Serialize};
 use troupe_proto::Episode;
-use troupe_service::Settings;
+use troupe_settings::Settings;
 
 use crate::{
     grpo::{StepReport, TrainerState, capped_share, learning_rate, reward},
@@ -194,7 +194,7 @@ pub(crate) fn read_logits(folder: &Path, choices: &[String]) -> anyhow::Result<V
 #[cfg(test)]
 mod tests {
     use troupe_proto::{Sequence, Turn};
-    use troupe_service::settings::Schedule;
+    use troupe_settings::Schedule;
 
     use super::*;
 

@@ -6,9 +6,9 @@ use anyhow::bail;
 use half::bf16;
 use tokio_util::sync::CancellationToken;
 use tracing::info;
+use troupe_input::InputError;
 use troupe_model::peft;
 use troupe_proto::Episode;
-use troupe_service::InputError;
 use troupe_torch::{Hardware, memory, to_vec};
 
 use crate::{

@@ -9,7 +9,8 @@ use anyhow::bail;
 use half::bf16;
 use tracing::{info, warn};
 use troupe_proto::{Baseline, Split};
-use troupe_service::{RunFile, Settings, exit::Resumable, process};
+use troupe_service::{exit::Resumable, process};
+use troupe_settings::{RunFile, Settings};
 use troupe_weights::Weights;
 
 use crate::{

@@ -11,7 +11,7 @@ use serde_json::json;
 use support::*;
 use troupe_engine::Isa;
 use troupe_learner::grpo::Trainer;
-use troupe_service::{Settings, settings::Switch};
+use troupe_settings::{Settings, Switch};
 use troupe_torch::{Adapter, Transformer};
 
 fn allow_mebibytes_more(more: usize) {

@@ -8,7 +8,7 @@ use std::{collections::BTreeSet, env, fs, time::Duration};
 
 use serde_json::Value;
 use tokio::time::sleep;
-use troupe_service::seed;
+use troupe_episode::seed;
 
 use self::proxy::Proxy;
 use crate::{

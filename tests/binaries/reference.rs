@@ -5,7 +5,7 @@ use std::{env, fs, path::Path};
 
 use serde_json::Value;
 use troupe_env_server::run_file_schema;
-use troupe_service::schema::{Entry, Unset, for_editors};
+use troupe_settings::schema::{Entry, Unset, for_editors};
 
 use crate::support::repository;
 

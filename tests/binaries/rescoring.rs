@@ -48,7 +48,7 @@ async fn a_reward_that_changed_unseen_is_a_new_run_or_is_refused_by_name() {
 #[tokio::test]
 async fn a_noisy_reward_is_not_taken_for_a_changed_one() {
     let noisy = |call: Call| {
-        Answer::Done(f64::from(troupe_service::seed::derive("noise", &[call.serial as u64]).is_multiple_of(5)))
+        Answer::Done(f64::from(troupe_episode::seed::derive("noise", &[call.serial as u64]).is_multiple_of(5)))
     };
     let folder = Folder::with_environment(&Scripted::serve_on(opaque(), noisy).await.url);
     for steps in 2..6 {

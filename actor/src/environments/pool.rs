@@ -20,9 +20,10 @@ use tokio::{
 };
 use tonic::{Code, Status, transport::Endpoint};
 use tracing::{debug, info, warn};
+use troupe_input::InputError;
 use troupe_proto::{DescribeRequest, MAX_MESSAGE_BYTES, environment_client::EnvironmentClient};
 use troupe_service::{
-    Credentials, InputError,
+    Credentials,
     dial::{self, Channel},
     net::{self, Backoff},
 };

@@ -9,8 +9,9 @@ use std::{
 };
 
 use tonic::transport::{Certificate, Identity, Server, ServerTlsConfig};
+use troupe_input::InputError;
 
-use crate::{InputError, token::Token};
+use crate::token::Token;
 
 const TOKEN: &str = "TROUPE_TOKEN";
 pub(crate) const IN_CLEAR: &str = "TROUPE_TOKEN_IN_CLEAR";
@@ -19,10 +20,6 @@ const CERT: Source = Source { flag: "--tls-cert", variable: "TROUPE_TLS_CERT" };
 const KEY: Source = Source { flag: "--tls-key", variable: "TROUPE_TLS_KEY" };
 const CA: Source = Source { flag: "--tls-ca", variable: "TROUPE_TLS_CA" };
 const SERVER_CA: Source = Source { flag: "--tls-server-ca", variable: "TROUPE_TLS_SERVER_CA" };
-
-/// The `TROUPE_*` variables that are not settings, and so never reach the run directory.
-pub(crate) const VARIABLES: [&str; 7] =
-    [TOKEN, IN_CLEAR, TOKEN_FILE.variable, CERT.variable, KEY.variable, CA.variable, SERVER_CA.variable];
 
 /// The flags that name credentials. None takes a secret as its value.
 #[derive(clap::Args, Clone, Debug, Default)]

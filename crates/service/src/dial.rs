@@ -7,12 +7,12 @@ use tonic::{
     service::{Interceptor, interceptor::InterceptedService},
     transport::{self, ClientTlsConfig, Endpoint, Uri},
 };
+use troupe_input::{InputError, secrets};
 
 use crate::{
-    Credentials, InputError,
+    Credentials,
     credentials::IN_CLEAR,
     net::{self, HANDSHAKE},
-    secrets,
     token::{self, Token},
 };
 

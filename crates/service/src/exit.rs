@@ -1,20 +1,10 @@
 //! How an error becomes an exit code.
 
-use std::{fmt::Display, process::ExitCode};
+use std::process::ExitCode;
+
+use troupe_input::InputError;
 
 use crate::terminal;
-
-/// The user's input is wrong, so retrying will not help. Anywhere in an error's chain, it means exit code 2.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct InputError(pub String);
-
-impl InputError {
-    /// An error that says `message`.
-    pub fn new(message: impl Display) -> Self {
-        Self(message.to_string())
-    }
-}
 
 /// The run stopped early, and the same command resumes it. It means exit code 75.
 #[derive(Debug, thiserror::Error)]
@@ -40,6 +30,6 @@ pub(crate) fn announce(label: &str, cause: &str, exit_code: u8) {
     match (terminal::is_json(), label) {
         (true, "stopped") => tracing::warn!(target: terminal::OUTCOME, exit_code, "{cause}"),
         (true, _) => tracing::error!(target: terminal::OUTCOME, exit_code, "{cause}"),
-        (false, _) => eprintln!("{label}: {}", crate::secrets::scrub(cause)),
+        (false, _) => eprintln!("{label}: {}", troupe_input::secrets::scrub(cause)),
     }
 }

@@ -2,9 +2,10 @@
 
 use tonic::{Code, transport::Endpoint};
 use tracing::{info, warn};
+use troupe_input::InputError;
 use troupe_proto::{AwaitEndRequest, learner_client::LearnerClient};
 
-use crate::{Credentials, InputError, dial, net::Backoff};
+use crate::{Credentials, dial, net::Backoff};
 
 /// Waits for the run to end, however late the learner starts and however often it restarts.
 pub async fn await_end(learner: &Endpoint) -> Result<(), InputError> {

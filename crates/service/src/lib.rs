@@ -1,4 +1,6 @@
-//! What the three binaries share: settings, logging, serving and shutdown.
+//! What the three binaries share: command lines, logs, telemetry, serving and dialling, TLS, tokens and signals.
+//!
+//! It must not know the run file, or what any service does.
 
 pub mod cli;
 mod credentials;
@@ -9,19 +11,10 @@ pub mod follow;
 pub mod metrics;
 pub mod net;
 pub mod process;
-mod run_file;
-pub mod schema;
-pub mod secrets;
-pub mod seed;
-pub mod settings;
 pub mod terminal;
-pub mod text;
 mod token;
 pub mod traces;
 pub mod web;
 
 pub use credentials::{CredentialArgs, Credentials};
 pub use door::Door;
-pub use exit::InputError;
-pub use run_file::{RunFile, RunFileArgs, nearest};
-pub use settings::Settings;

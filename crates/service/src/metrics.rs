@@ -24,8 +24,9 @@ use prometheus_client::{
 use tokio::{sync::watch, time::timeout_at};
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
+use troupe_input::InputError;
 
-use crate::{Credentials, InputError, web::Site};
+use crate::{Credentials, web::Site};
 
 /// A finished process waits no longer than this for a scrape that is due.
 const LONGEST_LINGER: Duration = Duration::from_secs(31);

@@ -4,13 +4,10 @@ use std::{error::Error, io, iter, time::Duration};
 
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
-use tonic::{
-    Status,
-    service::Routes,
-    transport::{Endpoint, Uri},
-};
+use tonic::{Status, service::Routes, transport::Endpoint};
+use troupe_input::InputError;
 
-use crate::{Door, InputError};
+use crate::Door;
 
 /// A peer that is frozen or cut off is noticed within the sum of these two.
 pub(crate) const PING_EVERY: Duration = Duration::from_secs(10);
@@ -46,19 +43,7 @@ pub async fn serve(
 
 /// Where to dial for `url`, which is `http://HOST:PORT`, `https://HOST:PORT` or just `HOST:PORT`.
 pub fn endpoint(url: &str) -> Result<Endpoint, InputError> {
-    if url.contains('@') {
-        // The URL is left out of the message, as it holds a secret.
-        return Err(InputError::new("an address cannot carry a user name or password"));
-    }
-    let full = if url.contains("://") { url.to_owned() } else { format!("http://{url}") };
-    let uri = full
-        .parse::<Uri>()
-        .ok()
-        .filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")) && uri.port().is_some());
-    let uri = uri.ok_or_else(|| {
-        InputError(format!("`{url}` is not an address of the form http://HOST:PORT or https://HOST:PORT"))
-    })?;
-    Ok(Endpoint::from(uri)
+    Ok(Endpoint::from(troupe_input::address(url)?)
         .connect_timeout(HANDSHAKE)
         .http2_keep_alive_interval(PING_EVERY)
         .keep_alive_timeout(PING_TIMEOUT))

@@ -70,7 +70,7 @@ struct AboveBars;
 impl Write for AboveBars {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         let text = String::from_utf8_lossy(line);
-        BARS.suspend(|| io::stderr().write_all(crate::secrets::scrub(&text).as_bytes())).map(|()| line.len())
+        BARS.suspend(|| io::stderr().write_all(troupe_input::secrets::scrub(&text).as_bytes())).map(|()| line.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {

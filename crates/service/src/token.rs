@@ -31,7 +31,7 @@ impl Token {
         }
         let mut header = AsciiMetadataValue::try_from([SCHEME.as_bytes(), secret].concat()).map_err(|_| RULE)?;
         header.set_sensitive(true);
-        crate::secrets::hide(&String::from_utf8_lossy(secret), true);
+        troupe_input::secrets::hide(&String::from_utf8_lossy(secret), true);
         Ok(Self { header, digest: blake3::hash(secret) })
     }
 

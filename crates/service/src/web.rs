@@ -47,9 +47,10 @@ mod tests {
         io::{AsyncReadExt, AsyncWriteExt},
         net::TcpStream,
     };
+    use troupe_input::InputError;
 
     use super::*;
-    use crate::{InputError, token::Token};
+    use crate::token::Token;
 
     async fn start(credentials: &Credentials, insecure: bool) -> String {
         let site = Site::open("--page", "127.0.0.1:0", credentials, insecure).await.unwrap();

@@ -11,8 +11,9 @@ mod world;
 
 use std::sync::Arc;
 
+use troupe_input::InputError;
 use troupe_proto::{Description, Observation, Task};
-use troupe_service::{InputError, RunFile};
+use troupe_settings::RunFile;
 
 use self::{
     episode::Shift,
@@ -37,7 +38,7 @@ struct CarbonScheduler {
 }
 
 pub(crate) fn schema() -> serde_json::Value {
-    troupe_service::schema::of::<Options>()
+    troupe_settings::schema::of::<Options>()
 }
 
 /// Checks the options. Tasks are generated, so there is nothing to load.

@@ -2,7 +2,8 @@
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use troupe_service::{InputError, RunFile};
+use troupe_input::InputError;
+use troupe_settings::RunFile;
 
 use super::world::STAGES;
 use crate::env_options;

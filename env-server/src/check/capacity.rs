@@ -6,7 +6,8 @@ use futures_util::{StreamExt, future::join_all, stream::FuturesUnordered};
 use tokio::time::{Instant, timeout_at};
 use tonic::Code;
 use troupe_proto::Task;
-use troupe_service::{Settings, net};
+use troupe_service::net;
+use troupe_settings::Settings;
 
 use super::{
     client::{Server, Stream},

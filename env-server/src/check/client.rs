@@ -5,12 +5,13 @@ use std::time::Duration;
 use tokio::{sync::mpsc, time::timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status, Streaming};
+use troupe_input::InputError;
 use troupe_proto::{
     DescribeRequest, Description, MAX_MESSAGE_BYTES, Observation, PlayRequest, Task,
     environment_client::EnvironmentClient, play_request::Request,
 };
 use troupe_service::{
-    Credentials, InputError,
+    Credentials,
     dial::{self, Channel},
     net::{self, Backoff},
 };

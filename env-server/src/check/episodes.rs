@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use tonic::Code;
-use troupe_service::{Settings, net};
+use troupe_service::net;
+use troupe_settings::Settings;
 
 use super::{
     client::Server,

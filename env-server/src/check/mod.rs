@@ -22,7 +22,8 @@ use std::{
 
 use anyhow::ensure;
 use tokio::time::Instant;
-use troupe_service::{Credentials, RunFile, RunFileArgs};
+use troupe_service::Credentials;
+use troupe_settings::{RunFile, RunFileArgs};
 
 use self::{
     report::{Report, Topic},

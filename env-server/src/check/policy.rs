@@ -8,8 +8,9 @@ use std::{
 
 use tonic::Status;
 use troupe_env_server::Rng;
+use troupe_episode::seed;
 use troupe_proto::{Baseline, BaselineTurn, Finish, Observation, Reply, Task, play_request::Request};
-use troupe_service::{Settings, seed};
+use troupe_settings::Settings;
 
 use super::{actions::Offer, client::Server, report::quote};
 

@@ -6,8 +6,10 @@ use futures_util::future::join_all;
 use tokio::{task::spawn_blocking, time::timeout};
 use tonic::{Code, service::Routes};
 use troupe_env_server::{SERVICE_NAME, build, service};
+use troupe_input::{InputError, nearest};
 use troupe_proto::{Description, Scenario};
-use troupe_service::{Credentials, InputError, RunFile, Settings, dial, nearest, net};
+use troupe_service::{Credentials, dial, net};
+use troupe_settings::{RunFile, Settings};
 
 use super::{
     client::Server,

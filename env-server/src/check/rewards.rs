@@ -1,7 +1,7 @@
 //! Whether rewards are there, and tell one way of playing from another.
 
 use troupe_proto::Description;
-use troupe_service::Settings;
+use troupe_settings::Settings;
 
 use super::{
     actions::Offer,

@@ -6,8 +6,9 @@ use futures_util::{StreamExt, stream};
 use tokio::time::{Instant, timeout_at};
 use tonic::{Code, Status};
 use troupe_env_server::Rng;
+use troupe_episode::seed;
 use troupe_proto::{Baseline, Description, Scenario, Split, Task};
-use troupe_service::{Settings, seed};
+use troupe_settings::Settings;
 
 use super::{
     actions::Offer,

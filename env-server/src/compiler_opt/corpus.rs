@@ -8,7 +8,8 @@ use std::{
 };
 
 use serde_json::Value as Json;
-use troupe_service::{InputError, RunFile};
+use troupe_input::InputError;
+use troupe_settings::RunFile;
 
 use super::{bril, options::Options, problem::Problem};
 use crate::{Fingerprint, hold_out::hold_out, rows::text};

@@ -15,8 +15,9 @@ mod tests;
 
 use std::sync::Arc;
 
+use troupe_input::InputError;
 use troupe_proto::{Description, Observation, Scenario, Split, Task};
-use troupe_service::{InputError, RunFile};
+use troupe_settings::RunFile;
 
 use self::{
     corpus::Corpus,
@@ -39,7 +40,7 @@ struct CompilerOpt {
 }
 
 pub(crate) fn schema() -> serde_json::Value {
-    troupe_service::schema::of::<Options>()
+    troupe_settings::schema::of::<Options>()
 }
 
 /// Reads and runs every program of the user's, so that nothing in the files can fail once the run has started.

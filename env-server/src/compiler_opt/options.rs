@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use troupe_service::{InputError, RunFile};
+use troupe_input::InputError;
+use troupe_settings::RunFile;
 
 use super::generate::Shape;
 use crate::env_options;

@@ -3,8 +3,9 @@
 
 use std::path::Path;
 
+use troupe_input::InputError;
 use troupe_proto::Message;
-use troupe_service::{InputError, RunFile};
+use troupe_settings::RunFile;
 
 use super::{
     options::Options,

@@ -10,8 +10,9 @@ mod split;
 
 use std::sync::Arc;
 
+use troupe_input::InputError;
 use troupe_proto::{Baseline, Description, Message, Observation, Reply, Scenario, Split, Task};
-use troupe_service::{InputError, RunFile};
+use troupe_settings::RunFile;
 
 use self::{
     file::File,
@@ -42,7 +43,7 @@ struct Dataset {
 }
 
 pub(crate) fn schema() -> serde_json::Value {
-    troupe_service::schema::of::<Options>()
+    troupe_settings::schema::of::<Options>()
 }
 
 /// Reads and checks every row, so that nothing in the files can fail once the run has started.

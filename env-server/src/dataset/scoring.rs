@@ -1,8 +1,9 @@
 //! Which replies a row's answer accepts.
 
 use bigdecimal::{BigDecimal, Signed, Zero};
+use troupe_input::InputError;
 use troupe_proto::Reply;
-use troupe_service::{InputError, RunFile};
+use troupe_settings::RunFile;
 
 use super::{
     number,

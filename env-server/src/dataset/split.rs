@@ -2,8 +2,8 @@
 
 use std::{borrow::Cow, collections::HashSet};
 
+use troupe_episode::seed;
 use troupe_proto::Message;
-use troupe_service::seed;
 
 use super::file::File;
 use crate::{

@@ -16,8 +16,9 @@ mod tools;
 
 use std::sync::Arc;
 
+use troupe_input::InputError;
 use troupe_proto::{Description, Observation, Task};
-use troupe_service::{InputError, RunFile};
+use troupe_settings::RunFile;
 
 use self::{
     episode::Repair,
@@ -38,7 +39,7 @@ struct HpcSre {
 }
 
 pub(crate) fn schema() -> serde_json::Value {
-    troupe_service::schema::of::<Options>()
+    troupe_settings::schema::of::<Options>()
 }
 
 /// Builds the environment from the run's options.

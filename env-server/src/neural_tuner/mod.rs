@@ -13,8 +13,9 @@ mod tools;
 
 use std::{path::Path, sync::Arc};
 
+use troupe_input::InputError;
 use troupe_proto::{Description, Observation, Split, Task};
-use troupe_service::{InputError, RunFile};
+use troupe_settings::RunFile;
 
 use self::{episode::Tuning, options::Options, problem::Kind, rows::Row};
 use crate::{EnvError, Environment, Episode, Fingerprint, Rng, env_options, tasks};
@@ -61,7 +62,7 @@ struct NeuralTuner {
 }
 
 pub(crate) fn schema() -> serde_json::Value {
-    troupe_service::schema::of::<Options>()
+    troupe_settings::schema::of::<Options>()
 }
 
 /// Reads the options and checks every row, so that nothing can fail once the run has started.

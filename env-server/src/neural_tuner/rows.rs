@@ -6,7 +6,7 @@ use std::{
 };
 
 use serde_json::{Map, Value};
-use troupe_service::seed;
+use troupe_episode::seed;
 
 use super::problem::{Difficulty, Kind, SHAPES};
 use crate::{hold_out::hold_out, rows::Flaw};

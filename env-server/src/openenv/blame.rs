@@ -4,7 +4,8 @@ use std::sync::LazyLock;
 
 use fancy_regex::Regex;
 use serde_json::Value;
-use troupe_service::{InputError, RunFile};
+use troupe_input::InputError;
+use troupe_settings::RunFile;
 
 use super::{
     notices::Notices,

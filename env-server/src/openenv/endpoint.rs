@@ -17,7 +17,8 @@ use reqwest::{
     redirect,
 };
 use serde_json::Value;
-use troupe_service::{InputError, RunFile, secrets};
+use troupe_input::{InputError, secrets};
+use troupe_settings::RunFile;
 
 use super::{
     options::{Options, Protocol},

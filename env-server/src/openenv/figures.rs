@@ -6,7 +6,7 @@ use std::{
 };
 
 use serde_json::Value;
-use troupe_service::nearest;
+use troupe_input::nearest;
 
 use super::wire::{self, Frame};
 

@@ -36,8 +36,9 @@ use std::{
 use serde_json::Value;
 use tokio::sync::OnceCell;
 use tracing::info;
+use troupe_input::InputError;
 use troupe_proto::{Baseline, Description, Observation, Scenario, Split, Task};
-use troupe_service::{InputError, RunFile};
+use troupe_settings::RunFile;
 
 pub use self::options::remove_secrets;
 use self::{
@@ -66,7 +67,7 @@ struct Bridge {
 }
 
 pub(crate) fn schema() -> serde_json::Value {
-    troupe_service::schema::of::<Options>()
+    troupe_settings::schema::of::<Options>()
 }
 
 pub(crate) fn build(run: &RunFile) -> Result<Arc<dyn Environment>, InputError> {

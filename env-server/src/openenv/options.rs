@@ -5,7 +5,8 @@ use std::{collections::BTreeMap, path::PathBuf};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
-use troupe_service::{InputError, RunFile, nearest, secrets};
+use troupe_input::{InputError, nearest, secrets};
+use troupe_settings::RunFile;
 
 use super::score::{ERRORS, FORMAT, REWARD, STRIKES};
 use crate::{Fingerprint, env_options, tasks};

@@ -3,7 +3,7 @@
 use std::{borrow::Cow, time::Duration};
 
 use serde_json::{Map, Value};
-use troupe_service::secrets;
+use troupe_input::secrets;
 
 /// A larger answer is refused before it is read.
 pub(super) const MAX_ANSWER_BYTES: usize = 48 << 20;

@@ -12,7 +12,7 @@ pub(crate) mod text;
 
 use std::{borrow::Cow, fmt::Display, path::Path};
 
-use troupe_service::{InputError, nearest};
+use troupe_input::{InputError, nearest};
 
 /// The two fields that are read from every row.
 pub(crate) type Fields<'a> = [&'a str; 2];

@@ -4,7 +4,8 @@ use std::{borrow::Cow, path::Path};
 
 use encoding_rs::{Encoding, UTF_8};
 use icu_normalizer::ComposingNormalizerBorrowed;
-use troupe_service::{InputError, RunFile, text};
+use troupe_input::{InputError, text};
+use troupe_settings::RunFile;
 
 use super::Flaw;
 use crate::env_options;

@@ -17,8 +17,9 @@ mod tools;
 
 use std::sync::Arc;
 
+use troupe_input::InputError;
 use troupe_proto::{Description, Observation, Task};
-use troupe_service::{InputError, RunFile};
+use troupe_settings::RunFile;
 
 use self::{
     case::{Case, SCENARIOS, Traps},
@@ -39,7 +40,7 @@ struct SupportOps {
 }
 
 pub(crate) fn schema() -> serde_json::Value {
-    troupe_service::schema::of::<Options>()
+    troupe_settings::schema::of::<Options>()
 }
 
 /// Builds the environment from `[env.options]`.

@@ -3,7 +3,7 @@ use std::collections::BTreeSet;
 use proptest::prelude::*;
 use serde_json::{Value, json};
 use troupe_proto::{Baseline, Reply, Split, Task, reply_form::Form};
-use troupe_service::RunFile;
+use troupe_settings::RunFile;
 
 use super::{
     build,

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, sync::Arc};
 use tempfile::TempDir;
 use troupe_env_server::{EnvError, Environment, build};
 use troupe_proto::{Message, Reply, Split, Task};
-use troupe_service::RunFile;
+use troupe_settings::RunFile;
 
 use crate::folder;
 

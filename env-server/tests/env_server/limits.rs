@@ -2,7 +2,7 @@
 
 use troupe_env_server::{MAX_REQUEST_BYTES, build, rollout::held_out};
 use troupe_proto::{Reply, ToolCall};
-use troupe_service::RunFile;
+use troupe_settings::RunFile;
 
 #[tokio::test]
 async fn huge_and_deeply_nested_replies_are_malformed() {

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use troupe_env_server::Environment;
-use troupe_service::{RunFile, net};
+use troupe_service::net;
+use troupe_settings::RunFile;
 
 use crate::input::{folder, joined, parts, text, write};
 

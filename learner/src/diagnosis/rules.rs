@@ -1,9 +1,6 @@
 //! When each cause shows, and what to say of it.
 
-use troupe_service::{
-    Settings,
-    settings::{Device, UniformGroups},
-};
+use troupe_settings::{Device, Settings, UniformGroups};
 
 use super::{
     Cause, Diagnosis,

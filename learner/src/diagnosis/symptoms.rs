@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use troupe_proto::{Episode, Reply, StopReason, Timing, Turn};
-use troupe_service::Settings;
+use troupe_settings::Settings;
 
 use super::signs;
 use crate::{fleet::Round, grpo::reward, output::StepRecord};

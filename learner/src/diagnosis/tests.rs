@@ -1,7 +1,7 @@
 //! The edges of the rules. `tests/binaries/diagnoses.rs` has each cause in a real run.
 
 use troupe_proto::Timing;
-use troupe_service::{Settings, settings::Device};
+use troupe_settings::{Device, Settings};
 
 use super::{
     Cause::*,

@@ -6,8 +6,9 @@ use anyhow::bail;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use troupe_chat::standalone_template;
+use troupe_input::{InputError, text};
 use troupe_model::{Checkpoint, ModelError};
-use troupe_service::{InputError, Settings, text};
+use troupe_settings::Settings;
 
 use super::card::{Subject, card};
 use crate::base_model::BaseModel;

@@ -12,13 +12,13 @@ use std::{
 use anyhow::{Context, bail};
 use tracing::{info, warn};
 use troupe_chat::Chat;
+use troupe_input::InputError;
 use troupe_model::{
     Checkpoint, ModelError, Precision,
     hub::{Files, Hub},
     merge::{Merge, SHARD_BYTES},
     peft,
 };
-use troupe_service::InputError;
 
 pub(crate) use self::bundle::{Origin, companions};
 use self::{

@@ -33,8 +33,8 @@ use tokio::{
     time::{self, Instant},
 };
 use tracing::warn;
+use troupe_input::InputError;
 use troupe_proto::{Baseline, Hello, RunEnd, Split, learner_message::Message};
-use troupe_service::InputError;
 use troupe_weights::Weights;
 
 use self::{

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use troupe_episode::seed;
 use troupe_proto::{Room, Run, Sampling, Scenario, Split};
-use troupe_service::{Settings, seed, settings::History};
+use troupe_settings::{History, Settings};
 
 use super::{TICK, group::GroupId, tasks::Tasks};
 

@@ -12,7 +12,6 @@ use troupe_proto::{
     learner_server::{self, Learner, LearnerServer},
     monitor_server::{self, Monitor, MonitorServer},
 };
-use troupe_service::settings;
 
 use super::{
     Fleet, Phase, RELEASE, connection, transfer,
@@ -36,7 +35,7 @@ struct LearnerService {
     followers: Limit,
 }
 
-pub(crate) fn routes(fleet: Arc<Fleet>, run: Run, files: Vec<StoredFile>, settings: &settings::Fleet) -> Routes {
+pub(crate) fn routes(fleet: Arc<Fleet>, run: Run, files: Vec<StoredFile>, settings: &troupe_settings::Fleet) -> Routes {
     // An actor needs one of each, and so does an env-server that follows the run.
     let ample = settings.max_actors.saturating_mul(2).saturating_add(256);
     let service = Arc::new(LearnerService {

@@ -1,7 +1,7 @@
 //! Which task each slot gets. It depends on the seed, the slot and the scenarios' weights, so a resume needs no cursor.
 
+use troupe_episode::seed;
 use troupe_proto::{Scenario, Split, Task};
-use troupe_service::seed;
 
 use super::group::GroupId;
 

@@ -98,7 +98,7 @@ mod tests {
     use half::bf16;
     use tokio::{sync::Semaphore, time::sleep};
     use tonic::Code;
-    use troupe_service::seed;
+    use troupe_episode::seed;
     use troupe_weights::Weights;
 
     use super::*;

@@ -1,6 +1,6 @@
 //! When a micro-batch is worth a second forward pass, to save its activations' memory.
 
-use troupe_service::settings::Switch;
+use troupe_settings::Switch;
 use troupe_torch::memory::Footprint;
 
 /// The activations that a CPU keeps whole.

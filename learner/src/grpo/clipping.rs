@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use troupe_service::settings::{Loss, Objective, Ratio};
+use troupe_settings::{Loss, Objective, Ratio};
 
 use super::reward;
 

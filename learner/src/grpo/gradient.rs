@@ -8,8 +8,10 @@ use anyhow::bail;
 use tch::{Kind, Tensor};
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
+use troupe_episode::seed;
 use troupe_model::Precision;
-use troupe_service::{Settings, exit::Resumable, seed, settings::Switch};
+use troupe_service::exit::Resumable;
+use troupe_settings::{Settings, Switch};
 use troupe_torch::{
     Adapter, Backward, Distribution, Scores, Transformer,
     memory::{self, Footprint},

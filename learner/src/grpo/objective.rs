@@ -2,10 +2,7 @@
 //! `docs/objective.md` gives the formulas.
 
 use tch::Tensor;
-use troupe_service::{
-    Settings,
-    settings::{Loss, Objective, Ratio},
-};
+use troupe_settings::{Loss, Objective, Ratio, Settings};
 use troupe_torch::{indices, send};
 
 use super::batch::MicroBatch;

@@ -3,7 +3,7 @@
 use std::f64::consts::PI;
 
 use tch::Tensor;
-use troupe_service::settings::{Schedule, Train};
+use troupe_settings::{Schedule, Train};
 
 /// The rate of `step`, counted from 1. As in transformers, a warm-up starts from exactly 0.
 pub(crate) fn learning_rate(train: &Train, step: u64) -> f64 {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use troupe_proto::{Episode, Turn};
-use troupe_service::settings::ScaleRewards;
+use troupe_settings::ScaleRewards;
 
 /// Keeps a nearly uniform group's advantages bounded.
 const DEVIATION_FLOOR: f64 = 1e-4;

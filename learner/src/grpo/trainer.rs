@@ -5,10 +5,7 @@ use tch::Tensor;
 use tokio_util::sync::CancellationToken;
 use tracing::debug;
 use troupe_proto::Episode;
-use troupe_service::{
-    Settings,
-    settings::{CPU_MICRO_BATCH_TOKENS, Ratio, UniformGroups},
-};
+use troupe_settings::{CPU_MICRO_BATCH_TOKENS, Ratio, Settings, UniformGroups};
 use troupe_torch::{Adapter, Distribution, Scores, Transformer, memory, to_vec};
 
 use super::{

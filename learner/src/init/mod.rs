@@ -13,7 +13,8 @@ use anyhow::bail;
 use clap::builder::{PossibleValue, PossibleValuesParser};
 use tracing::warn;
 use troupe_env_server::run_file_schema;
-use troupe_service::{InputError, schema};
+use troupe_input::InputError;
+use troupe_settings::schema;
 
 use self::starters::STARTERS;
 use crate::output;

@@ -1,7 +1,7 @@
 //! Lays out a starter's run file, with each setting under its description from the schema.
 
 use serde_json::Value;
-use troupe_service::schema::{Entry, Unset, without_links};
+use troupe_settings::schema::{Entry, Unset, without_links};
 
 use super::{SCHEMA_FILE, starters::Starter};
 

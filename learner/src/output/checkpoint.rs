@@ -10,7 +10,7 @@ use anyhow::{Context, ensure};
 use safetensors::{Dtype, SafeTensors, tensor::TensorView};
 use serde::{Deserialize, Serialize};
 use tracing::warn;
-use troupe_service::InputError;
+use troupe_input::InputError;
 
 use super::{EvalRecord, PARTIAL, Scores, StepRecord, best::Best, names_in, remove, write_atomically};
 use crate::{

@@ -7,7 +7,7 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
-use troupe_service::Settings;
+use troupe_settings::Settings;
 
 use super::write_atomically;
 use crate::{fleet::Round, grpo::reward, held_out::Sorted};

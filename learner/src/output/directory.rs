@@ -11,7 +11,8 @@ use anyhow::{Context, bail};
 use serde::Serialize;
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
-use troupe_service::{InputError, Settings};
+use troupe_input::InputError;
+use troupe_settings::Settings;
 
 use super::{
     Bucket, EvalRecord, Identity, Progress, Saved, Setback, StepRecord,

@@ -9,10 +9,8 @@ use std::{
 
 use tracing::{info, warn};
 use troupe_proto::Split;
-use troupe_service::{
-    Settings,
-    terminal::{self, Meter, Reading},
-};
+use troupe_service::terminal::{self, Meter, Reading};
+use troupe_settings::Settings;
 
 use super::{Comparison, Counts, EvalRecord, Progress, StepRecord, comparison::Estimate, directory::BEST, pace::Pace};
 use crate::fleet::{Fleet, RoundId};

@@ -7,7 +7,8 @@ use std::{
 };
 
 use anyhow::{Context, bail};
-use troupe_service::{InputError, Settings};
+use troupe_input::InputError;
+use troupe_settings::Settings;
 
 use super::{EvalRecord, comparison, json_lines, manifest::MANIFEST, remove, transcript};
 use crate::fleet::Round;

@@ -8,7 +8,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use troupe_proto::Description;
-use troupe_service::Settings;
+use troupe_settings::Settings;
 
 use crate::base_model::BaseModel;
 

@@ -2,7 +2,8 @@
 
 use std::collections::VecDeque;
 
-use troupe_service::{Settings, terminal};
+use troupe_service::terminal;
+use troupe_settings::Settings;
 
 use super::{Progress, StepRecord};
 use crate::grpo::reward::mean;

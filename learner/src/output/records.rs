@@ -7,7 +7,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 use troupe_proto::Episode;
-use troupe_service::Settings;
+use troupe_settings::Settings;
 
 use super::{Counts, Scores};
 use crate::{

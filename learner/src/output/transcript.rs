@@ -6,7 +6,7 @@ use anyhow::Context;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use troupe_proto::{Message, Turn};
-use troupe_service::Settings;
+use troupe_settings::Settings;
 
 use super::{json_lines, names_in, remove};
 use crate::{

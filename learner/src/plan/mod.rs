@@ -7,10 +7,7 @@ mod tests;
 use troupe_cuda::{CudaBackend, MAX_SEQUENCES, Program, usual_episodes};
 use troupe_engine::BLOCK_TOKENS;
 use troupe_model::{Config, LoraLayout, Precision, int8};
-use troupe_service::{
-    Settings,
-    settings::{self, ActorBackend, Quantization, Switch, TrainBackend},
-};
+use troupe_settings::{ActorBackend, Quantization, Settings, Switch, TrainBackend};
 use troupe_torch::memory::{Footprint, kv_bytes_per_token};
 
 pub use self::report::{Gpu, print};
@@ -96,10 +93,12 @@ impl<'a> Plan<'a> {
         let footprint = Footprint {
             architecture: &config.architecture,
             precision: match settings.model.precision {
-                settings::Precision::Auto => gpu.map_or(Precision::F32, |gpu| Program::usual_precision(gpu.capability)),
-                settings::Precision::Float32 => Precision::F32,
-                settings::Precision::Bfloat16 => Precision::Bf16,
-                settings::Precision::Float16 => Precision::F16,
+                troupe_settings::Precision::Auto => {
+                    gpu.map_or(Precision::F32, |gpu| Program::usual_precision(gpu.capability))
+                }
+                troupe_settings::Precision::Float32 => Precision::F32,
+                troupe_settings::Precision::Bfloat16 => Precision::Bf16,
+                troupe_settings::Precision::Float16 => Precision::F16,
             },
             quantized: config.nf4 || settings.model.quantization == Quantization::Nf4,
             adapter: layout.parameters,
@@ -160,7 +159,7 @@ impl<'a> Plan<'a> {
         let floor = self.kv_cache_for(self.context);
         let free = match (actor.kv_cache_mib, self.free().filter(|_| self.guest != Guest::Nobody)) {
             (Some(given), _) => return (given as usize) << 20,
-            (None, None) => return floor.max((settings::CPU_KV_CACHE_MIB as usize) << 20),
+            (None, None) => return floor.max((troupe_settings::CPU_KV_CACHE_MIB as usize) << 20),
             (None, Some(free)) => free,
         };
         let budget = train.micro_batch_tokens.unwrap_or(STEP);
@@ -187,7 +186,7 @@ impl<'a> Plan<'a> {
 
     /// The most that the guest decodes at once.
     pub fn sequences(&self) -> usize {
-        let usual = if self.memory.is_some() { MAX_SEQUENCES } else { settings::CPU_EPISODES as usize };
+        let usual = if self.memory.is_some() { MAX_SEQUENCES } else { troupe_settings::CPU_EPISODES as usize };
         self.settings.actor.episodes.map_or(usual, |episodes| episodes as usize)
     }
 
@@ -200,7 +199,7 @@ impl<'a> Plan<'a> {
     fn usual_budget(&self) -> usize {
         let (whole, rule) = (self.largest(false), self.checkpointing());
         match self.memory {
-            None => settings::CPU_MICRO_BATCH_TOKENS,
+            None => troupe_settings::CPU_MICRO_BATCH_TOKENS,
             _ if rule.switch == Switch::Off || whole >= BUSY_TOKENS && !rule.applies(&self.footprint, 1) => whole,
             _ => self.largest(true),
         }

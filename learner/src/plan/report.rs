@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use troupe_model::{Config, hub::Files};
-use troupe_service::{RunFile, settings::Quantization};
+use troupe_settings::{Quantization, RunFile};
 
 use super::{Capacity, Guest, Plan};
 use crate::{base_model, output, setup::Options, start::Start};

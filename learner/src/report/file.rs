@@ -13,7 +13,7 @@ use anyhow::Context;
 use base64::{engine::general_purpose::STANDARD, write::EncoderWriter};
 use flate2::{Compression, write::GzEncoder};
 use serde_json::Value;
-use troupe_service::InputError;
+use troupe_input::InputError;
 
 use super::{
     groups,

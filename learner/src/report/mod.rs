@@ -25,7 +25,7 @@ use std::{
 use anyhow::bail;
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
-use troupe_service::InputError;
+use troupe_input::InputError;
 
 use self::run::Run;
 pub use self::server::LiveArgs;

@@ -10,7 +10,7 @@ use std::{
 use anyhow::Context;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
-use troupe_service::InputError;
+use troupe_input::InputError;
 
 use super::{curves::Curves, lines::Cursor};
 use crate::output::{Counts, EPISODES, Estimate, LOGS, MANIFEST, SETTINGS, transcript_name};

@@ -6,7 +6,7 @@ use tch::Device;
 use troupe_learner::grpo::Trainer;
 use troupe_model::EMBEDDING;
 use troupe_proto::{Episode, Kept, Mask, StopReason};
-use troupe_service::settings::{Loss, UniformGroups};
+use troupe_settings::{Loss, UniformGroups};
 use troupe_torch::{PrefixTree, Transformer, to_vec};
 
 use crate::support::*;
@@ -171,7 +171,7 @@ fn the_final_end_token_is_trained_even_if_it_is_the_pad_token() {
 fn a_gradient_that_is_not_finite_changes_nothing() {
     let model = Model::new();
     let mut trainer =
-        model.trainer(&model.adapter(1), |s| s.objective.scale_rewards = troupe_service::settings::ScaleRewards::None);
+        model.trainer(&model.adapter(1), |s| s.objective.scale_rewards = troupe_settings::ScaleRewards::None);
     let before = trainer.state();
     let report = trainer.step(1, &[&[episode(&[1], &[2], 1e300), episode(&[1], &[3], 0.0)]]);
     assert!(!report.grad_norm.is_finite() && trainer.state() == before);

@@ -2,7 +2,7 @@
 
 use troupe_learner::grpo::Trainer;
 use troupe_model::Precision;
-use troupe_service::Settings;
+use troupe_settings::Settings;
 use troupe_torch::{Adapter, Distribution, Loading, PrefixTree, Support, Target, Transformer, to_vec};
 
 use crate::support::*;
@@ -25,7 +25,7 @@ fn group(trainer: &Trainer, reward: f64) -> Vec<Vec<troupe_proto::Episode>> {
 fn the_loss_scale_saves_gradients_that_would_underflow_or_overflow() {
     let model = Model::new();
     let mut settings = Settings::default();
-    settings.objective.scale_rewards = troupe_service::settings::ScaleRewards::None;
+    settings.objective.scale_rewards = troupe_settings::ScaleRewards::None;
     let exact = model.trainer(&model.adapter(1), |own| own.clone_from(&settings));
     for (reward, is_lowered) in [(1e-6, false), (1e4, true)] {
         let (mut half, groups) = (in_float16(&model, &model.adapter(1), &settings), group(&exact, reward));

@@ -7,10 +7,7 @@ use serde::Deserialize;
 use troupe_learner::grpo::Trainer;
 use troupe_model::{Checkpoint, LoraLayout, TensorFile, peft};
 use troupe_proto::{Episode, Sequence, StopReason, Turn};
-use troupe_service::{
-    Settings,
-    settings::{Objective, Train, UniformGroups},
-};
+use troupe_settings::{Objective, Settings, Train, UniformGroups};
 use troupe_torch::{Adapter, PrefixTree, Transformer, to_vec};
 
 use crate::support::{assert_close, device, fixtures, slices};

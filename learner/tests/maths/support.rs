@@ -9,10 +9,11 @@ use safetensors::{Dtype, tensor::TensorView};
 use serde_json::json;
 use tch::Device;
 use tempfile::TempDir;
+use troupe_episode::seed;
 use troupe_learner::grpo::Trainer;
 use troupe_model::{Architecture, Checkpoint, EMBEDDING, LoraLayout};
 use troupe_proto::{Episode, Sequence, StopReason, Turn};
-use troupe_service::{Settings, seed};
+use troupe_settings::Settings;
 use troupe_torch::{Adapter, Hardware, Transformer, to_vec};
 
 pub fn fixtures() -> PathBuf {

@@ -22,12 +22,14 @@ use tonic_health::ServingStatus;
 use tracing::warn;
 
 pub(crate) use self::guard::Speech;
+use troupe_input::InputError;
+
 use self::{
     guard::{GuardLayer, Rules},
     lobby::Visitor,
 };
 use crate::{
-    Credentials, InputError,
+    Credentials,
     net::{PING_EVERY, PING_TIMEOUT},
 };
 

@@ -14,9 +14,9 @@ use opentelemetry_sdk::{
 use tokio::runtime::{Builder, Runtime};
 use tonic::transport::{Certificate, ClientTlsConfig, Identity};
 use tracing::warn;
+use troupe_input::InputError;
 
 use super::variables::Config;
-use crate::InputError;
 
 /// Failures get one log line in this long, however many there are.
 const QUIET: Duration = Duration::from_secs(300);

@@ -7,8 +7,7 @@ use tonic::{
     transport::Uri,
 };
 use tracing::warn;
-
-use crate::InputError;
+use troupe_input::InputError;
 
 /// Spans that may wait for the collector. A step of long episodes has more than the SDK's default of 2,048.
 const QUEUE: u64 = 16_384;
@@ -66,13 +65,13 @@ impl Config {
         })?;
         if let Some(headers) = otlp("HEADERS")
             && endpoint.value.parse().is_ok_and(|uri: tonic::transport::Uri| {
-                uri.scheme_str() == Some("http") && !crate::secrets::is_loopback(uri.host().unwrap_or_default())
+                uri.scheme_str() == Some("http") && !troupe_input::secrets::is_loopback(uri.host().unwrap_or_default())
             })
             && headers
                 .value
                 .split(',')
                 .filter_map(|pair| pair.split_once('='))
-                .any(|(key, _)| crate::secrets::is_secret(key, ""))
+                .any(|(key, _)| troupe_input::secrets::is_secret(key, ""))
         {
             return Err(headers.error("a key would cross the network in clear; give the collector's https:// address"));
         }

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use tracing::warn;
 use troupe_proto::{Baseline, Episode, EpisodeResult, Split, episode_result::Outcome};
-use troupe_service::{Settings, settings::UniformGroups};
+use troupe_settings::{Settings, UniformGroups};
 
 use super::{Fatal, Ledger, open_group::OpenGroup};
 use crate::{
@@ -184,7 +184,7 @@ impl Ledger {
                 "{MAX_DROPS_IN_A_ROW} groups in a row could not be played; the last: {reason}"
             )));
         }
-        self.close(id, Fate::Failed(troupe_service::secrets::scrub(reason).into()));
+        self.close(id, Fate::Failed(troupe_input::secrets::scrub(reason).into()));
     }
 
     /// An actor that should try a group before it is dropped, because those that it failed on may be at fault.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tracing::warn;
 use troupe_proto::{Hello, LedgerStatus, RunStatus, WeightsStatus, learner_message::Message};
-use troupe_service::settings::CPU_EPISODES;
+use troupe_settings::CPU_EPISODES;
 
 use super::Ledger;
 use crate::fleet::{

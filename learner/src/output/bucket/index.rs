@@ -2,7 +2,7 @@
 
 use object_store::UpdateVersion;
 use serde::{Deserialize, Serialize};
-use troupe_service::InputError;
+use troupe_input::InputError;
 
 use super::store::Store;
 use crate::output::{Identity, directory::CHECKPOINTS, manifest};

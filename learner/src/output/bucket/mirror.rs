@@ -11,7 +11,8 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
-use troupe_service::{InputError, exit::Resumable};
+use troupe_input::InputError;
+use troupe_service::exit::Resumable;
 
 use super::{
     Fenced,

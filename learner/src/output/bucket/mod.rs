@@ -16,7 +16,8 @@ use std::{fmt, path::Path};
 use anyhow::{Context, bail};
 use object_store::aws::AmazonS3Builder;
 use tokio::runtime::{Builder, Runtime};
-use troupe_service::{InputError, RunFile, Settings};
+use troupe_input::InputError;
+use troupe_settings::{RunFile, Settings};
 
 use self::{
     index::{Holder, Index},

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Context, bail};
 use tracing::{info, warn};
-use troupe_service::InputError;
+use troupe_input::InputError;
 
 use super::{
     index::{Entry, Index, Object},

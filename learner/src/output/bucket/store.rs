@@ -12,7 +12,7 @@ use object_store::{
 };
 use tokio::task::JoinSet;
 use tonic::transport::Uri;
-use troupe_service::{InputError, secrets};
+use troupe_input::{InputError, secrets};
 
 /// A larger file travels in parts of this size. S3 takes 10,000 parts of at least 5 MiB.
 const PART_BYTES: u64 = 8 << 20;

@@ -16,15 +16,17 @@ use super::{
     index::{BestEntry, Entry, Index, Object},
     store::{self, Store},
 };
-use crate::output::{
-    PARTIAL,
-    best::{self, Best},
-    checkpoint,
-    comparison::FILE as VERDICT,
-    directory::{ADAPTER, BEST, CHECKPOINTS, EPISODES, LOGS, SETTINGS},
-    loggers, names_in, transcript,
+use crate::{
+    output::{
+        PARTIAL,
+        best::{self, Best},
+        checkpoint,
+        comparison::FILE as VERDICT,
+        directory::{ADAPTER, BEST, CHECKPOINTS, EPISODES, LOGS, SETTINGS},
+        loggers, names_in, transcript,
+    },
+    report,
 };
-use crate::report;
 
 /// While the run goes on, transcripts give way to the next checkpoint after this long.
 const TRANSCRIPTS_TURN: Duration = Duration::from_secs(60);

@@ -25,7 +25,7 @@ use std::{
 
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
-use troupe_service::Settings;
+use troupe_settings::Settings;
 
 use self::{curve::Curve, events::Events, table::Table, wandb::Wandb};
 pub(super) use self::{curve::FILE as CURVE, table::FILE as TABLE};

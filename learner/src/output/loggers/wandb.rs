@@ -16,7 +16,8 @@ use anyhow::{Context, anyhow, bail};
 use serde::Serialize;
 use tokio_util::sync::CancellationToken;
 use tracing::{debug, info, warn};
-use troupe_service::{exit::Resumable, process, seed, settings};
+use troupe_episode::seed;
+use troupe_service::{exit::Resumable, process};
 
 use super::{PATIENCE, POLL};
 use crate::output::{Progress, remove, write_atomically};
@@ -66,7 +67,7 @@ fn is_foreign(path: &Path) -> bool {
 
 impl Wandb {
     /// Gives `progress` the id that it lacks. `None` if the run has no project, or cannot be announced.
-    pub fn start(folder: &Path, settings: &settings::Wandb, progress: &mut Progress) -> Option<Self> {
+    pub fn start(folder: &Path, settings: &troupe_settings::Wandb, progress: &mut Progress) -> Option<Self> {
         let (path, given) = (folder.join(FILE), |text: &Option<String>| text.clone().filter(|text| !text.is_empty()));
         let Some(project) = given(&settings.project) else {
             // A follower would take an old notice for this learner's.
@@ -120,7 +121,7 @@ fn launch(folder: &Path, patience: Duration) -> anyhow::Result<(Sender<Cancellat
     let mut command = Command::new(COMMAND);
     for (name, _) in std::env::vars_os() {
         let shown = name.to_string_lossy();
-        if troupe_service::secrets::is_secret(&shown, "") && !shown.starts_with("WANDB_") {
+        if troupe_input::secrets::is_secret(&shown, "") && !shown.starts_with("WANDB_") {
             command.env_remove(name);
         }
     }

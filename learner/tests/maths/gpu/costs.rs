@@ -5,7 +5,7 @@ use serde_json::json;
 use troupe_emulator::{Counts, count};
 use troupe_engine::{Backend, Batch, Choice, Span};
 use troupe_learner::grpo::Trainer;
-use troupe_service::Settings;
+use troupe_settings::Settings;
 use troupe_torch::Adapter;
 
 use super::{Rig, model};

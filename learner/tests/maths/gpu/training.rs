@@ -4,7 +4,7 @@ use serde_json::json;
 use tch::Tensor;
 use troupe_learner::grpo::Trainer;
 use troupe_model::{LoraLayout, Precision};
-use troupe_service::{Settings, settings::ScaleRewards};
+use troupe_settings::{ScaleRewards, Settings};
 use troupe_torch::{Adapter, Backward, Distribution, Transformer, send, to_vec};
 
 use super::{Rig, gemma, in_nf4, model};

@@ -7,7 +7,7 @@ use troupe_proto::{
     Baseline, Episode, EpisodeResult, File, Hello, Lease, Mask, Run, Scenario, Sequence, Split, StopReason, Timing,
     Turn, episode_result::Outcome, learner_message::Message,
 };
-use troupe_service::{Settings, settings::UniformGroups};
+use troupe_settings::{Settings, UniformGroups};
 use troupe_weights::Weights;
 
 use super::Fatal;

@@ -85,7 +85,7 @@ fn stamped(png: &[u8]) -> anyhow::Result<Vec<u8>> {
 #[cfg(test)]
 mod tests {
     use serde_json::json;
-    use troupe_service::seed;
+    use troupe_episode::seed;
 
     use super::*;
     use crate::output::json_lines;

@@ -1,4 +1,6 @@
-//! Every setting of a run, with its default.
+//! The run file: every setting with its default, the layers that override it, and its schema.
+//!
+//! It must not know what a setting is used for, or any environment's options.
 //!
 //! A setting's doc comment is its text in the schema, in `learner init` and in `docs/configuration.md`, so its links
 //! start from `docs/`. A last line of `Default: WORDS.` or `Required.` stands for a default that is not a value.
@@ -6,6 +8,8 @@
 #![allow(missing_docs)]
 
 mod ranges;
+mod run_file;
+pub mod schema;
 mod values;
 
 use std::collections::BTreeMap;
@@ -14,7 +18,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::ranges::RANGES;
-pub use self::values::{Device, History};
+pub use self::{
+    run_file::{RunFile, RunFileArgs},
+    values::{Device, History},
+};
 use crate::schema::AnyTable;
 
 /// The most ids that top-k or top-p may keep, since they travel with every token.

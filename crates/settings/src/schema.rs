@@ -5,7 +5,7 @@ use std::ops::Bound;
 use schemars::{JsonSchema, Schema, generate::SchemaSettings, transform::RecursiveTransform};
 use serde_json::{Map, Value, json};
 
-use crate::{Settings, settings::RANGES};
+use crate::{RANGES, Settings};
 
 /// What a `toml::Table` is in a schema.
 pub type AnyTable = Map<String, Value>;

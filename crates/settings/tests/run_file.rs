@@ -1,7 +1,8 @@
 //! Run files as users write them, right and wrong.
 #![cfg(test)]
 
-use troupe_service::{InputError, RunFile, settings::Schedule};
+use troupe_input::InputError;
+use troupe_settings::{RunFile, Schedule};
 
 fn load(text: impl AsRef<[u8]>, variables: &[(&str, &str)], sets: &[&str]) -> Result<RunFile, InputError> {
     let folder = tempfile::tempdir().unwrap();

@@ -138,7 +138,7 @@ impl Settings {
             FINITE.check(&format!("env.reward_weights.{name}"), *weight)?;
         }
         for url in &env.urls {
-            crate::net::endpoint(url).map_err(|error| ("env.urls".to_owned(), error.0))?;
+            troupe_input::address(url).map_err(|error| ("env.urls".to_owned(), error.0))?;
         }
         Ok(())
     }

@@ -10,9 +10,14 @@ use config::{Config, File, FileFormat};
 use serde::de::DeserializeOwned;
 use toml::de::{DeTable, DeValue};
 
-use crate::{InputError, Settings, credentials, secrets, settings::Env, text};
+use troupe_input::{InputError, nearest, secrets, text};
+
+use crate::{Env, Settings};
 
 const VARIABLE_PREFIX: &str = "TROUPE_";
+/// The variables with that prefix that are not settings, and so never reach the run directory.
+const CREDENTIALS: [&str; 7] =
+    ["TOKEN", "TOKEN_IN_CLEAR", "TOKEN_FILE", "TLS_CERT", "TLS_KEY", "TLS_CA", "TLS_SERVER_CA"];
 
 /// The flags that name a run.
 #[derive(clap::Args, Debug)]
@@ -64,8 +69,7 @@ impl RunFile {
     ) -> Result<Self, InputError> {
         let mut overrides = Vec::new();
         for (name, value) in variables {
-            if let Some(key) = name.strip_prefix(VARIABLE_PREFIX).filter(|_| !credentials::VARIABLES.contains(&&*name))
-            {
+            if let Some(key) = name.strip_prefix(VARIABLE_PREFIX).filter(|key| !CREDENTIALS.contains(key)) {
                 overrides.push(Override { key: key.to_lowercase().replace("__", "."), value, origin: name });
             }
         }
@@ -196,12 +200,6 @@ impl RunFile {
     fn line_at(&self, offset: usize) -> usize {
         1 + self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
     }
-}
-
-/// The one of `known` that is spelled most like `word`.
-pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    let likeness = |name: &str| strsim::jaro_winkler(&word.to_lowercase(), &name.to_lowercase());
-    known.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
 }
 
 /// Turns serde's message about `key` into a user's words.

@@ -1,0 +1,3 @@
+//! Tasks, episodes, groups and token sequences.
+
+pub mod seed;
