@@ -7,7 +7,7 @@ use half::bf16;
 use tokio::sync::watch;
 use troupe_episode::seed;
 use troupe_proto::{
-    Baseline, BaselineTurn, Episode, Finish, Message, Observation, Reply, Sampling, Sequence, StopReason, Task, Timing,
+    Baseline, BaselineTurn, Choice, Episode, Finish, Message, Observation, Reply, Sampling, StopReason, Task, Timing,
     Turn, play_request::Request,
 };
 use troupe_service::traces::Span;
@@ -100,7 +100,9 @@ pub(crate) async fn play(
                 }
             }
             Player::Tabular { choices, logits } => {
-                (choose(choices, logits, sampling.temperature, turn_seed, &mut episode)?, None)
+                let (index, log_prob) = troupe_tabular::choose(logits, sampling.temperature, turn_seed)?;
+                let reply = Reply::text(choices.get(index as usize).context("there are more logits than choices")?);
+                (Turn { choice: Some(Choice { index, log_prob }), reply: Some(reply), ..Turn::default() }, None)
             }
             Player::Baseline(_) => (Turn::default(), None),
         };
@@ -158,20 +160,4 @@ fn abridge(message: &mut Message, bytes: usize) {
     if kept < whole {
         message.content = format!("{}… ({whole} bytes in all)", &message.content[..kept]);
     }
-}
-
-/// A tabular policy's turn. Its sequence is the index of each choice, after a leading 0 that stands for the prompt.
-fn choose(
-    choices: &[String],
-    logits: &[bf16],
-    temperature: f64,
-    seed: u64,
-    episode: &mut Episode,
-) -> anyhow::Result<Turn> {
-    let logits: Vec<f32> = logits.iter().copied().map(f32::from).collect();
-    let (index, log_prob) = troupe_engine::sample(&logits, temperature as f32, seed)?;
-    episode.sequences.resize(1, Sequence { ids: vec![0] });
-    episode.sequences[0].ids.push(index);
-    let reply = Reply::text(choices.get(index as usize).context("there are more logits than choices")?);
-    Ok(Turn { start: episode.turns.len() as u32 + 1, log_probs: vec![log_prob], reply: Some(reply), ..Turn::default() })
 }

@@ -2,6 +2,8 @@
 //!
 //! Every episode of a lease is answered exactly once, with the episode or with a failure, unless the lease is revoked
 //! or the connection is lost. A failure is only ever reported: the learner decides what is played again.
+//!
+//! It must not know how episodes are trained on, or libtorch, but for its `torch` feature.
 
 mod conversation;
 mod environments;
@@ -62,17 +64,7 @@ pub struct Access {
 }
 
 /// Works for the learner until `shutdown`, dialling again whenever the connection is lost.
-pub async fn run(options: Options, shutdown: CancellationToken) -> anyhow::Result<()> {
-    run_with(options, Sampler::Cpu, shutdown).await
-}
-
-/// [`run`], with another `sampler` than the CPU engine.
-pub async fn run_with(options: Options, sampler: Sampler, shutdown: CancellationToken) -> anyhow::Result<()> {
-    run_with_access(options, sampler, Access::default(), shutdown).await
-}
-
-/// [`run_with`], for servers that ask for credentials.
-pub async fn run_with_access(
+pub async fn run(
     options: Options,
     sampler: Sampler,
     access: Access,

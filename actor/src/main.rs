@@ -40,7 +40,7 @@ struct Args {
     kernels: Option<Isa>,
     /// Sample on this device: auto, cuda, cuda:N or cpu [default: cpu]
     #[arg(long, value_name = "DEVICE", value_parser = |name: &str| troupe_settings::Device::try_from(name.to_owned()), conflicts_with = "kernels")]
-    device: Option<settings::Device>,
+    device: Option<troupe_settings::Device>,
     /// What to sample with on that device
     #[arg(long, value_enum, default_value_t = Backend::Auto, requires = "device")]
     backend: Backend,
@@ -112,6 +112,6 @@ async fn run(args: Args) -> anyhow::Result<()> {
     tokio::select! {
         biased;
         ended = follow::await_end_with(&learner, &credentials) => Ok(ended?),
-        result = troupe_actor::run_with_access(options, sampler, access, process::shutdown_on_signal()?) => result,
+        result = troupe_actor::run(options, sampler, access, process::shutdown_on_signal()?) => result,
     }
 }

@@ -76,7 +76,6 @@ impl Session {
             capacity: self.seats(options),
             incarnation: self.incarnation,
             release: env!("CARGO_PKG_VERSION").into(),
-            reports: true,
             // The engine sets one block aside.
             max_context: (self.model.language.as_ref())
                 .map(|(_, engine)| engine.cached_tokens().saturating_sub(BLOCK_TOKENS) as u64),
@@ -102,8 +101,7 @@ impl Session {
         shutdown: &CancellationToken,
     ) -> anyhow::Result<()> {
         let (mut episodes, mut leases) = (JoinSet::new(), HashMap::<u64, Vec<AbortHandle>>::new());
-        // `pause` is set by a learner that reads reports.
-        let (mut reporter, mut pause) = (Reporter::default(), None);
+        let (mut reporter, mut pause) = (Reporter::default(), LONGEST_PAUSE / 4);
         let mut measuring = pin!(Work::after(Duration::ZERO, &self.model));
         loop {
             let message = tokio::select! {
@@ -112,11 +110,11 @@ impl Session {
                 () = self.environments.lost() => break,
                 () = self.model.failed() => bail!("the engine has stopped"),
                 work = &mut measuring => {
-                    if let Some(progress) = reporter.report(work).filter(|_| pause.is_some()) {
+                    if let Some(progress) = reporter.report(work) {
                         // If results fill the outbox, the next report will do.
                         drop(outbox.try_send(ActorMessage { message: Some(actor_message::Message::Progress(progress)) }));
                     }
-                    measuring.set(Work::after(pause.unwrap_or(LONGEST_PAUSE / 4), &self.model));
+                    measuring.set(Work::after(pause, &self.model));
                     continue;
                 }
                 message = inbox.message() => message?.ok_or_else(|| Status::unavailable("the learner closed the stream"))?,
@@ -133,7 +131,7 @@ impl Session {
                     debug!(lease = lease.id, group = lease.group, episodes = lease.episodes.len(), "took a lease");
                     let quarter =
                         Duration::try_from_secs_f64(lease.seconds / 4.0).ok().filter(|pause| !pause.is_zero());
-                    pause = quarter.map(|quarter| quarter.min(LONGEST_PAUSE));
+                    pause = quarter.map_or(pause, |quarter| quarter.min(LONGEST_PAUSE));
                     METRICS.version.set(lease.version.as_ref().map_or(0, |version| version.number as i64));
                     let lease = Arc::new(lease);
                     let spawn = |&ticket| {

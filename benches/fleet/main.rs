@@ -95,7 +95,7 @@ impl Run {
     async fn crowd(&self, count: usize) -> JoinSet<Result<(), Status>> {
         let mut puppets = Vec::new();
         for index in 0..count {
-            puppets.push(Puppet::join(&self.url, &format!("light-{index}"), 8, true).await.unwrap());
+            puppets.push(Puppet::join(&self.url, &format!("light-{index}"), 8).await.unwrap());
         }
         puppets.into_iter().map(work).collect()
     }
@@ -146,7 +146,7 @@ async fn ledger(actors: usize) {
 async fn memory(stalled: bool) {
     let folder = Folder::with_environment(&environment::serve(Duration::ZERO).await);
     let run = Run::start(folder, &format!("{TABULAR} train.groups_per_step=2")).await;
-    let _stalled = if stalled { Some(Puppet::join(&run.url, "stalled", 64, true).await.unwrap()) } else { None };
+    let _stalled = if stalled { Some(Puppet::join(&run.url, "stalled", 64).await.unwrap()) } else { None };
     let (_crowd, began) = (run.crowd(4).await, Instant::now());
     let mut readings = Vec::new();
     for step in [1000, 4000, 7000, 10_000].map(|step| size(step) as u64) {

@@ -4,11 +4,10 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
+use troupe_episode::stats::mean;
 use troupe_input::{InputError, nearest};
 use troupe_proto::{Description, Scenario};
 use troupe_settings::{CurriculumKind, RunFile};
-
-use crate::grpo::reward::mean;
 
 /// The weight of a scenario's newest group in its score.
 const SCORE_RATE: f64 = 0.25;

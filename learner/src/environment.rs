@@ -13,38 +13,69 @@ use troupe_service::{
     Credentials, dial,
     net::{self, Backoff},
 };
-use troupe_settings::{MAX_ROUND, RunFile};
-
-use crate::setup::Setup;
+use troupe_settings::{MAX_ROUND, RunFile, Settings};
 
 /// Of each scenario, spread over its seeds.
 const TRIED_TASKS: usize = 32;
 /// An environment that takes longer to start a task may be waiting for a server, and is not checked.
 const TRIAL_PATIENCE: Duration = Duration::from_secs(5);
 
-/// Builds the run's environment or, if `env.urls` names servers, waits for one and asks it.
-pub(crate) async fn describe(
-    run: &RunFile,
-    credentials: &Credentials,
-) -> anyhow::Result<(Description, Option<Arc<dyn Environment>>)> {
-    let (description, hosted) = if run.settings.env.urls.is_empty() {
-        let hosted = troupe_env_server::build(run)?;
-        hosted.settle().await.map_err(EnvError::into_fatal)?;
-        (hosted.describe(), Some(hosted))
-    } else {
-        let description = ask_servers(run, credentials).await?;
-        compare_with_own_settings(run, &description);
-        (description, None)
-    };
-    check(run, &description)?;
-    Ok((description, hosted))
+pub(crate) struct Env {
+    pub description: Description,
+    pub hosted: Option<Arc<dyn Environment>>,
 }
 
-/// The environment, wherever it is, to play a few episodes without an actor.
-pub(crate) async fn reach(setup: &Setup) -> anyhow::Result<Arc<dyn Environment>> {
-    match &setup.hosted {
-        Some(hosted) => Ok(hosted.clone()),
-        None => Ok(Arc::new(Remote::connect(&setup.settings.env, &setup.credentials).await?)),
+impl Env {
+    /// Builds the run's environment or, if `env.urls` names servers, waits for one and asks it.
+    pub async fn find(run: &RunFile, credentials: &Credentials) -> anyhow::Result<Self> {
+        let (description, hosted) = if run.settings.env.urls.is_empty() {
+            let hosted = troupe_env_server::build(run)?;
+            hosted.settle().await.map_err(EnvError::into_fatal)?;
+            (hosted.describe(), Some(hosted))
+        } else {
+            let description = ask_servers(run, credentials).await?;
+            compare_with_own_settings(run, &description);
+            (description, None)
+        };
+        check(run, &description)?;
+        Ok(Self { description, hosted })
+    }
+
+    /// The environment, wherever it is, to play a few episodes without an actor.
+    pub async fn reach(&self, settings: &Settings, credentials: &Credentials) -> anyhow::Result<Arc<dyn Environment>> {
+        match &self.hosted {
+            Some(hosted) => Ok(hosted.clone()),
+            None => Ok(Arc::new(Remote::connect(&settings.env, credentials).await?)),
+        }
+    }
+
+    /// Makes `options` fit to be stored.
+    pub fn resolve(&self, options: &mut toml::Table) {
+        match &self.hosted {
+            Some(hosted) => *options = hosted.options(),
+            None => troupe_env_server::remove_secrets(options),
+        }
+    }
+
+    /// Refuses a run whose tasks the model could not even read, such as under too short a context.
+    pub async fn check_prompts(&self, run: &RunFile, chat: &Chat, max_context: u32) -> Result<(), InputError> {
+        let Some(env) = &self.hosted else { return Ok(()) };
+        let mut problem = None;
+        for scenario in env.describe().scenarios {
+            for seed in (0..scenario.train_tasks).step_by((scenario.train_tasks as usize).div_ceil(TRIED_TASKS).max(1))
+            {
+                let task = Task { scenario: scenario.name.clone(), split: Split::Train.into(), seed };
+                // An environment's own failures are handled as they are during the run.
+                let Ok(Ok((_, opening))) = timeout(TRIAL_PATIENCE, env.start(&task)).await else { return Ok(()) };
+                match troupe_actor::open_episode(chat, &opening, max_context) {
+                    Ok(_) => return Ok(()),
+                    Err(error) => problem = Some(error),
+                }
+            }
+        }
+        problem.map_or(Ok(()), |error| {
+            Err(InputError(format!("{}: no task that was tried can start: {error:#}", run.path().display())))
+        })
     }
 }
 
@@ -61,30 +92,6 @@ fn compare_with_own_settings(run: &RunFile, description: &Description) {
         Err(error) => format!("this run file's cannot be compared with them: {error}"),
     };
     warn!("the env-servers' own options and system prompt apply, and {problem}");
-}
-
-/// Refuses a run whose tasks the model could not even read, such as under too short a context.
-pub(crate) async fn check_prompts(
-    run: &RunFile,
-    env: &dyn Environment,
-    chat: &Chat,
-    max_context: u32,
-) -> Result<(), InputError> {
-    let mut problem = None;
-    for scenario in env.describe().scenarios {
-        for seed in (0..scenario.train_tasks).step_by((scenario.train_tasks as usize).div_ceil(TRIED_TASKS).max(1)) {
-            let task = Task { scenario: scenario.name.clone(), split: Split::Train.into(), seed };
-            // An environment's own failures are handled as they are during the run.
-            let Ok(Ok((_, opening))) = timeout(TRIAL_PATIENCE, env.start(&task)).await else { return Ok(()) };
-            match troupe_actor::open_episode(chat, &opening, max_context) {
-                Ok(_) => return Ok(()),
-                Err(error) => problem = Some(error),
-            }
-        }
-    }
-    problem.map_or(Ok(()), |error| {
-        Err(InputError(format!("{}: no task that was tried can start: {error:#}", run.path().display())))
-    })
 }
 
 async fn ask_servers(run: &RunFile, credentials: &Credentials) -> Result<Description, InputError> {

@@ -11,14 +11,15 @@ use troupe_proto::Baseline;
 use troupe_settings::RunFile;
 use troupe_weights::Weights;
 
-use crate::{
+use troupe_insight::{
+    comparison::{Comparison, Scores},
     held_out::Exposure,
-    output::{self, Comparison, EvalDirectory, EvalRecord, Identity, Scores},
     report,
-    services::Services,
-    setup::{Options, Setup},
-    trainee,
 };
+use troupe_run::{EvalDirectory, EvalRecord, transcript};
+use troupe_service::terminal;
+
+use crate::{host::Options, services::Services, setup::Setup, trainee};
 
 /// Episodes in a dry run.
 const DRY_RUN_TASKS: u64 = 3;
@@ -50,15 +51,15 @@ pub fn evaluate(
     // Nothing trains, so the actors have every core.
     setup.settings.train.max_staleness = Some(0);
     require_held_out(run, &setup)?;
-    let earlier = adapter.and_then(|adapter| Identity::stored_in(&adapter.join("..")));
+    let earlier = adapter.and_then(|adapter| setup.identity().stored_in(&adapter.join("..")));
     setup.settle_context(run, earlier.as_ref())?;
     let mut exposure = Exposure::default();
     let init = setup.settings.lora.init.as_deref().map(Path::new);
     adapter.into_iter().chain(init).for_each(|adapter| exposure.inherit(adapter));
-    let start = setup.base().and_then(|base| Some((base.start.layout.clone(), base.start.values.clone()?)));
-    let (base, trained) = trainee::stored_weights(&mut setup, adapter)?;
+    let start = setup.subject.base().and_then(|base| Some((base.start.layout.clone(), base.start.values.clone()?)));
+    let (base, trained) = trainee::stored_weights(&mut setup.subject, &setup.env.description.choices, adapter)?;
     // One engine plays them all, so the start must have the adapter's shape.
-    let start = start.filter(|(layout, _)| setup.base().is_some_and(|base| base.start.layout == *layout));
+    let start = start.filter(|(layout, _)| setup.subject.base().is_some_and(|base| base.start.layout == *layout));
     let mut entrants = Vec::new();
     if with_model {
         entrants.push(("base", Baseline::Unspecified, base));
@@ -68,7 +69,8 @@ pub fn evaluate(
         entrants.extend(trained.map(|weights| ("adapter", Baseline::Unspecified, weights)));
     }
     for (kind, baseline) in [(PolicyKind::Random, Baseline::Random), (PolicyKind::Heuristic, Baseline::Heuristic)] {
-        if policies.contains(&kind) || (policies.is_empty() && setup.description.baselines().any(|own| own == baseline))
+        if policies.contains(&kind)
+            || (policies.is_empty() && setup.env.description.baselines().any(|own| own == baseline))
         {
             require_baseline(run, &setup, baseline)?;
             entrants.push((baseline.label(), baseline, Vec::new()));
@@ -76,7 +78,7 @@ pub fn evaluate(
     }
     let mut directory = out.map(EvalDirectory::create).transpose()?;
 
-    let scores = Services::during(&setup, listener, |services| {
+    let scores = Services::during(&setup, listener, &CancellationToken::new(), |services| {
         let score = |(name, baseline, weights)| {
             info!("evaluating {name}");
             let began = Instant::now();
@@ -86,7 +88,7 @@ pub fn evaluate(
             let scores = Scores::new(name, &round, &setup.settings);
             if let Some(directory) = &mut directory {
                 directory.log(
-                    &EvalRecord::new(&round, &scores, &exposure.sort(), &setup.settings, began.elapsed()),
+                    &EvalRecord::new(&round, name, scores.counted(&exposure.sort()), &setup.settings, began.elapsed()),
                     &round,
                     &setup.settings,
                 )?;
@@ -96,7 +98,7 @@ pub fn evaluate(
         entrants.into_iter().map(score).collect::<anyhow::Result<Vec<_>>>()
     })?;
     let comparison = Comparison::new(&scores, &exposure.sort());
-    output::print(&comparison);
+    terminal::print(&comparison);
     out.map_or(Ok(()), |out| comparison.write(out).map(|()| report::leave(out, &CancellationToken::new())))
 }
 
@@ -105,11 +107,11 @@ pub fn dry_run(run: &RunFile) -> anyhow::Result<()> {
     let (mut setup, listener) = Setup::new(run, &Options::default(), false, None)?;
     require_baseline(run, &setup, Baseline::Random)?;
     setup.settings.eval.tasks = DRY_RUN_TASKS;
-    let round = Services::during(&setup, listener, |services| {
+    let round = Services::during(&setup, listener, &CancellationToken::new(), |services| {
         services.fleet.publish(0, Weights::new([]));
         services.evaluate(Baseline::Random)
     })?;
-    output::print(output::readable(&round, &setup.settings));
+    terminal::print(transcript::readable(&round, &setup.settings));
     if round.failed() > 0 {
         bail!("{} of the {} episodes could not be played", round.failed(), round.groups.len());
     }
@@ -122,6 +124,10 @@ fn require_held_out(run: &RunFile, setup: &Setup) -> Result<(), InputError> {
 }
 
 fn require_baseline(run: &RunFile, setup: &Setup, baseline: Baseline) -> Result<(), InputError> {
-    let problem = format!("`{}` has no {} policy", setup.description.name, baseline.label());
-    if setup.description.baselines().any(|own| own == baseline) { Ok(()) } else { Err(run.error("env.name", problem)) }
+    let problem = format!("`{}` has no {} policy", setup.env.description.name, baseline.label());
+    if setup.env.description.baselines().any(|own| own == baseline) {
+        Ok(())
+    } else {
+        Err(run.error("env.name", problem))
+    }
 }

@@ -1,35 +1,29 @@
-//! Lends groups to actors, trains on their episodes and publishes the weights.
+//! The learner's commands and its loop: it wires a fleet, a trainee and a run directory together.
+//!
+//! It may know every other crate, so it should hold no job that one of them could.
 
-mod base_model;
-mod compute;
 mod curriculum;
-mod diagnosis;
+mod display;
 mod environment;
 mod evaluation;
-pub mod export;
-mod fleet;
-pub mod grpo;
-mod held_out;
+mod host;
 pub mod init;
-mod lineage;
 mod metrics;
-mod output;
-pub mod plan;
-mod process;
 mod replay;
-pub mod report;
 mod resume;
+mod rules;
 mod services;
 mod setup;
-mod start;
 pub mod status;
-mod tabular;
+mod subject;
 mod trainee;
 mod training;
 
 pub use evaluation::{PolicyKind, dry_run, evaluate};
-pub use setup::Options;
+pub use host::Options;
 pub use training::train;
 
-const _: () =
-    assert!(troupe_settings::MAX_KEPT as usize == troupe_engine::MAX_KEPT, "sampling.top_k is bounded by the sampler");
+const _: () = assert!(
+    troupe_settings::MAX_KEPT as usize == troupe_engine::MAX_KEPT && troupe_proto::MAX_KEPT == troupe_engine::MAX_KEPT,
+    "sampling.top_k and the protocol are bounded by the sampler"
+);

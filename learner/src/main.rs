@@ -31,7 +31,7 @@ struct Args {
     #[command(flatten)]
     options: Options,
     #[command(flatten)]
-    live: troupe_learner::report::LiveArgs,
+    live: troupe_insight::report::LiveArgs,
     /// Play a few episodes with the random policy and print them; load no model, and write nothing
     #[arg(long)]
     dry_run: bool,
@@ -40,7 +40,7 @@ struct Args {
     check_env: bool,
     /// With --dry-run, print the run's memory plan for this device instead, from the model's config.json alone
     #[arg(long, value_name = "NAME", value_enum, ignore_case = true, requires = "dry_run")]
-    gpu: Option<troupe_learner::plan::Gpu>,
+    gpu: Option<troupe_compute::Gpu>,
 }
 
 #[derive(Subcommand)]
@@ -76,13 +76,13 @@ enum Command {
         ("One run, finished or not", "learner report runs/first"),
         ("Two runs, overlaid", "learner report runs/first runs/second --out compare.html"),
     ]))]
-    Report(troupe_learner::report::Args),
+    Report(troupe_insight::report::Args),
     /// Merge a trained adapter into its base model, or push either to the Hub
     #[command(after_help = cli::examples(&[
         ("A model that needs no PEFT to load", "learner export runs/first --merged merged-model"),
         ("The adapter, in a private repository; HF_TOKEN must allow writing", "learner export runs/first --push OWNER/NAME"),
     ]))]
-    Export(troupe_learner::export::Args),
+    Export(troupe_export::Args),
     /// Show a running learner's step, actors and ledger
     #[command(after_help = cli::examples(&[
         ("Of a learner that was started with --bind", "learner status --learner http://127.0.0.1:50051"),
@@ -112,11 +112,13 @@ fn run(args: Args) -> anyhow::Result<()> {
         (Some(Command::Eval { run, adapter, policy, out, options }), _) => traces::during(SERVICE, || {
             troupe_learner::evaluate(&run.load()?, &options, adapter.as_deref(), &policy, out.as_deref())
         }),
-        (Some(Command::Report(args)), _) => troupe_learner::report::write(&args),
+        (Some(Command::Report(args)), _) => troupe_insight::report::write(&args),
         (Some(Command::Status(args)), _) => troupe_learner::status::show(&args),
-        (Some(Command::Export(args)), _) => troupe_learner::export::run(&args),
+        (Some(Command::Export(args)), _) => troupe_export::run(&args),
         (None, Some(run)) if args.dry_run => match args.gpu {
-            Some(gpu) => troupe_learner::plan::print(&run.load()?, &args.options, gpu),
+            Some(gpu) => {
+                troupe_compute::print_plan(&run.load()?, gpu, args.options.local_actors(), args.options.bind.is_some())
+            }
             None => troupe_learner::dry_run(&run.load()?),
         },
         (None, Some(run)) => {

@@ -5,12 +5,9 @@ use std::{
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
+use troupe_fleet::Fleet;
+use troupe_run::{EvalRecord, StepRecord};
 use troupe_service::metrics::{self, Sheet};
-
-use crate::{
-    fleet::Fleet,
-    output::{EvalRecord, StepRecord},
-};
 
 /// Of rewards or scenarios, whose names an environment chooses. The run directory has them all.
 const MOST_NAMES: usize = 64;

@@ -14,7 +14,9 @@ use troupe_chat::Chat;
 use troupe_env_server::{Environment, rollout};
 use troupe_proto::{Message, Reply, Split, Task, ToolCall};
 
-use crate::{environment, grpo::reward, setup::Setup};
+use troupe_episode::reward;
+
+use crate::setup::Setup;
 
 /// The episodes that are replayed once, and those that are replayed twice if one of them differs.
 const GLANCE: usize = 8;
@@ -23,23 +25,11 @@ const SCRUTINY: usize = 32;
 /// A line of a transcript.
 #[derive(Deserialize)]
 struct Stored {
-    task: StoredTask,
-    prompt: Vec<StoredMessage>,
+    task: troupe_episode::Task,
+    prompt: Vec<troupe_episode::Message>,
     rewards: BTreeMap<String, f64>,
     metrics: BTreeMap<String, f64>,
     turns: Vec<StoredTurn>,
-}
-
-#[derive(Deserialize)]
-struct StoredTask {
-    scenario: String,
-    seed: u64,
-}
-
-#[derive(Deserialize)]
-struct StoredMessage {
-    role: String,
-    content: String,
 }
 
 #[derive(Deserialize)]
@@ -47,15 +37,9 @@ struct StoredTurn {
     reply: String,
     answer: Option<String>,
     cut_off: bool,
-    tool_calls: Option<Vec<StoredCall>>,
+    tool_calls: Option<Vec<troupe_episode::ToolCall>>,
     #[serde(default)]
     tool_call_error: String,
-}
-
-#[derive(Deserialize)]
-struct StoredCall {
-    name: String,
-    arguments: String,
 }
 
 /// What an environment made of an episode.
@@ -107,7 +91,10 @@ impl StoredTurn {
         (reply.text, reply.cut_off) = (self.answer.as_ref().unwrap_or(&self.reply).clone(), self.cut_off);
         match (&self.tool_calls, chat) {
             (Some(calls), _) => {
-                let call = |call: &StoredCall| ToolCall { name: call.name.clone(), arguments: call.arguments.clone() };
+                let call = |call: &troupe_episode::ToolCall| ToolCall {
+                    name: call.name.clone(),
+                    arguments: call.arguments.clone(),
+                };
                 Reply {
                     tool_calls: calls.iter().map(call).collect(),
                     tool_call_error: self.tool_call_error.clone(),
@@ -141,11 +128,11 @@ fn sample(transcripts: &[String]) -> Vec<Stored> {
 /// Says how the environment scores the episodes of `transcripts` differently now, if it does. `with_prompts` says that
 /// nothing else vouches for its tasks either.
 pub(crate) fn change(setup: &Setup, transcripts: &[String], with_prompts: bool) -> anyhow::Result<Option<String>> {
-    let (episodes, _entered) = (sample(transcripts), setup.runtime.enter());
-    let env = setup.runtime.block_on(environment::reach(setup))?;
+    let (episodes, _entered) = (sample(transcripts), setup.host.runtime.enter());
+    let env = setup.host.runtime.block_on(setup.env.reach(&setup.settings, &setup.host.credentials))?;
     let (chat, patience) =
-        (setup.base().map(|base| &base.chat), Duration::from_secs_f64(setup.settings.env.timeout_seconds));
-    let replay = |episode: &Stored| setup.runtime.block_on(episode.replay(&*env, chat, patience));
+        (setup.subject.base().map(|base| &base.chat), Duration::from_secs_f64(setup.settings.env.timeout_seconds));
+    let replay = |episode: &Stored| setup.host.runtime.block_on(episode.replay(&*env, chat, patience));
     info!("replaying stored episodes, to see that their rewards are as they were");
 
     let glanced: Vec<_> =
@@ -167,7 +154,7 @@ pub(crate) fn change(setup: &Setup, transcripts: &[String], with_prompts: bool) 
     }
     let noisy: BTreeSet<_> = twice.iter().flat_map(|(_, first, second)| first.differing(second)).collect();
     Ok(twice.iter().find_map(|(episode, now, _)| {
-        let (then, StoredTask { scenario, seed }) = (episode.record(), &episode.task);
+        let (then, troupe_episode::Task { scenario, seed }) = (episode.record(), &episode.task);
         if with_prompts && then.prompt_differs(now) {
             return Some(format!("the environment's tasks changed: task {seed} of `{scenario}` has another prompt"));
         }

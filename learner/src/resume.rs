@@ -10,11 +10,9 @@ use tracing::{info, warn};
 use troupe_input::InputError;
 use troupe_settings::{RunFile, Settings};
 
-use crate::{
-    output::{self, Bucket, EPISODES, Identity, SETTINGS},
-    replay,
-    setup::Setup,
-};
+use troupe_run::{Bucket, Identity, files::names_in, has_steps, layout::SETTINGS, transcript};
+
+use crate::{replay, setup::Setup};
 
 /// The run's directory and identity, with its context settled. It writes nothing.
 pub(crate) fn find(
@@ -23,8 +21,8 @@ pub(crate) fn find(
     out: Option<PathBuf>,
     bucket: Option<&Bucket>,
 ) -> anyhow::Result<(PathBuf, Identity)> {
-    let identity = Identity::new(&setup.settings, setup.base(), &setup.description);
-    let in_bucket = bucket.map(Bucket::identity).transpose()?.flatten();
+    let identity = setup.identity();
+    let in_bucket = bucket.map(|bucket| bucket.identity(&identity)).transpose()?.flatten();
     if let Some((bucket, stored)) = bucket.zip(in_bucket.as_ref())
         && let Some(change) = rescored(setup, &identity, stored, || bucket.transcripts())?
     {
@@ -32,7 +30,9 @@ pub(crate) fn find(
     }
     let out = match out {
         Some(out) => {
-            match stored_in(&out).map(|stored| rescored(setup, &identity, &stored, || Ok(transcripts(&out)))) {
+            match stored_in(&out, &identity)
+                .map(|stored| rescored(setup, &identity, &stored, || Ok(transcript::latest(&out))))
+            {
                 Some(Ok(Some(change))) => bail!(InputError(format!(
                     "{}: it holds another run: {change}; choose another directory with --out",
                     out.display()
@@ -42,12 +42,12 @@ pub(crate) fn find(
         }
         None => default_folder(run, setup, &identity, in_bucket.is_none())?,
     };
-    setup.settle_context(run, in_bucket.or_else(|| stored_in(&out)).as_ref())?;
+    setup.settle_context(run, in_bucket.or_else(|| stored_in(&out, &identity)).as_ref())?;
     Ok((out, identity.with_context(setup.settings.sampling.max_context)))
 }
 
-fn stored_in(folder: &Path) -> Option<Identity> {
-    Identity::stored_in(folder).filter(|_| output::has_steps(folder))
+fn stored_in(folder: &Path, ours: &Identity) -> Option<Identity> {
+    ours.stored_in(folder).filter(|_| has_steps(folder))
 }
 
 /// How the rewards of a run that is otherwise this one have changed, if they have in a way that its identity hides.
@@ -57,21 +57,10 @@ fn rescored(
     stored: &Identity,
     transcripts: impl FnOnce() -> anyhow::Result<Vec<String>>,
 ) -> anyhow::Result<Option<String>> {
-    if identity.difference(stored).is_some() || stored.is_settled() && !setup.description.opaque {
+    if identity.difference(stored).is_some() || !stored.is_opaque() && !identity.is_opaque() {
         return Ok(None);
     }
     replay::change(setup, &transcripts()?, !identity.has_fingerprint_of(stored))
-}
-
-/// The last few of a run, of those that are left, since a user may clear them away.
-pub(crate) fn transcripts(folder: &Path) -> Vec<String> {
-    let names = output::newest_transcripts(names_in(&folder.join(EPISODES)));
-    names.iter().filter_map(|name| fs::read_to_string(folder.join(EPISODES).join(name)).ok()).collect()
-}
-
-fn names_in(folder: &Path) -> Vec<String> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    entries.filter_map(|entry| entry.file_name().into_string().ok()).collect()
 }
 
 /// Where an earlier use of this command left its run, or else a place for a new one. Earlier runs are known by what
@@ -79,14 +68,12 @@ fn names_in(folder: &Path) -> Vec<String> {
 fn default_folder(run: &RunFile, setup: &Setup, identity: &Identity, may_be_new: bool) -> anyhow::Result<PathBuf> {
     let (settings, usual) = (&setup.settings, identity.default_folder(run.path(), &setup.settings));
     let runs = usual.parent().unwrap_or(&usual);
-    let is_same_but_for_length = |stored: &Identity| {
-        let same_context = stored.gave_context(setup.model_limit()) == settings.sampling.max_context.is_some();
-        identity.difference(stored).is_none() && same_context
-    };
+    let is_same_but_for_length =
+        |stored: &Identity| identity.difference(stored).is_none() && stored.gave_context() == identity.gave_context();
     let stem = usual.to_string_lossy().rsplit_once('-').map_or_else(String::new, |(stem, _)| format!("{stem}-"));
-    let folders = names_in(runs).into_iter().map(|name| runs.join(name));
+    let folders = names_in(runs).unwrap_or_default().into_iter().map(|name| runs.join(name));
     let mut earlier: Vec<_> = (folders.filter(|folder| folder.to_string_lossy().starts_with(&stem)))
-        .filter_map(|folder| Some((stored_in(&folder).filter(is_same_but_for_length)?, folder)))
+        .filter_map(|folder| Some((stored_in(&folder, identity).filter(is_same_but_for_length)?, folder)))
         .collect();
     earlier.sort_by_key(|(stored, folder)| (!identity.has_fingerprint_of(stored), folder.clone()));
 
@@ -98,7 +85,7 @@ fn default_folder(run: &RunFile, setup: &Setup, identity: &Identity, may_be_new:
         if folder != usual && own.as_ref().map(length) != Some(length(settings)) {
             let steps = own.map(|own| own.train.steps).filter(|&steps| steps < settings.train.steps);
             shorter = shorter.max(steps.map(|steps| (steps, folder)));
-        } else if let Some(change) = rescored(setup, identity, &stored, || Ok(transcripts(&folder)))? {
+        } else if let Some(change) = rescored(setup, identity, &stored, || Ok(transcript::latest(&folder)))? {
             info!("{} holds another run: {change}", folder.display());
         } else {
             return Ok(folder);
@@ -110,5 +97,5 @@ fn default_folder(run: &RunFile, setup: &Setup, identity: &Identity, may_be_new:
     }
     let mut names = [usual.clone()].into_iter().chain((2..).map(|count| format!("{}-{count}", usual.display()).into()));
     // One that cannot be read is left for the run directory to mend or to refuse.
-    Ok(names.find(|folder: &PathBuf| stored_in(folder).is_none()).unwrap_or(usual))
+    Ok(names.find(|folder: &PathBuf| stored_in(folder, identity).is_none()).unwrap_or(usual))
 }

@@ -2,7 +2,7 @@
 
 use std::{
     sync::Arc,
-    time::{Duration, Instant, SystemTime},
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, anyhow, bail};
@@ -11,19 +11,17 @@ use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 use troupe_actor::{Access, Sampler};
 use troupe_engine::{CpuOptions, Isa};
-use troupe_episode::seed;
 use troupe_input::InputError;
 use troupe_proto::Baseline;
 use troupe_service::{Credentials, Door, exit::Resumable, net, process};
 use troupe_settings::CPU_EPISODES;
 
-use crate::{
-    fleet::{self, Fate, Fleet, Ledger, Played, Round, RoundId, Rules},
-    grpo::reward,
-    metrics::Metrics,
-    output::{Setback, watch_evaluation},
-    setup::{LOOPBACK, Setup},
-};
+use troupe_compute::machine;
+use troupe_episode::{Fate, Played, Round, RoundId, reward};
+use troupe_fleet::Fleet;
+use troupe_run::Setback;
+
+use crate::{display::watch_evaluation, metrics::Metrics, rules, setup::Setup};
 
 /// How often a learner with no actor says so.
 const REMIND_EVERY: Duration = Duration::from_secs(30);
@@ -39,29 +37,30 @@ pub(crate) struct Services<'a> {
 
 impl<'a> Services<'a> {
     /// Serves on `listener` while `work` runs, and then tells every peer how it ended.
-    /// If another learner is to take the run up, they are left to wait for it.
+    /// If another learner is to take the run up, they are left to wait for it. A signal cancels `interrupted`.
     pub fn during<T>(
         setup: &'a Setup,
         listener: TcpListener,
+        interrupted: &CancellationToken,
         work: impl FnOnce(&mut Self) -> anyhow::Result<T>,
     ) -> anyhow::Result<T> {
         let closing = CancellationToken::new();
-        let mut services = Self::start(setup, listener, &closing)?;
+        let mut services = Self::start(setup, listener, &closing, interrupted.clone())?;
         let outcome = work(&mut services);
         match &outcome {
             Err(error) if error.is::<Resumable>() || error.is::<Setback>() => {}
             outcome => services.fleet.end(outcome.as_ref().err().map(|error| format!("{error:#}"))),
         }
         let ended = Instant::now();
-        if setup.serves_remote {
+        if setup.host.serves_remote {
             // Whoever is still dialling must get one call through, or it would wait for ever.
             std::thread::sleep((2 * net::LONGEST_BACKOFF).saturating_sub(services.fleet.undisturbed_for()));
         }
         closing.cancel();
         services.fleet.close();
-        setup.runtime.block_on(services.tasks.join_all());
-        if let Some(exposition) = setup.exposition.as_ref().filter(|_| services.fleet.has_ended()) {
-            setup.runtime.block_on(services.interrupted.run_until_cancelled(exposition.close_after_scrape(ended)));
+        setup.host.runtime.block_on(services.tasks.join_all());
+        if let Some(exposition) = setup.host.exposition.as_ref().filter(|_| services.fleet.has_ended()) {
+            setup.host.runtime.block_on(services.interrupted.run_until_cancelled(exposition.close_after_scrape(ended)));
         }
         outcome
     }
@@ -83,7 +82,7 @@ impl<'a> Services<'a> {
     }
 
     fn take(&mut self, id: RoundId) -> anyhow::Result<Round> {
-        self.setup.runtime.block_on(async {
+        self.setup.host.runtime.block_on(async {
             let began = Instant::now();
             loop {
                 tokio::select! {
@@ -115,36 +114,42 @@ impl<'a> Services<'a> {
         }
     }
 
-    fn start(setup: &'a Setup, listener: TcpListener, closing: &CancellationToken) -> anyhow::Result<Self> {
-        let _entered = setup.runtime.enter();
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        let incarnation = seed::derive("incarnation", &[now.as_nanos() as u64, std::process::id().into()]);
-        let run = setup.describe_run(incarnation);
-        let rules = Rules::new(&setup.settings, &setup.curriculum.scenarios(), setup.vocab(), &run);
-        let fleet = Fleet::new(Ledger::new(rules));
-        let files = setup.base().iter().flat_map(|base| base.int8.iter().chain([&base.tokenizer])).cloned().collect();
-        let mut routes = fleet::routes(Arc::clone(&fleet), run, files, &setup.settings.fleet);
-        let mut names = fleet::SERVICE_NAMES.to_vec();
-        if let Some(hosted) = &setup.hosted {
+    fn start(
+        setup: &'a Setup,
+        listener: TcpListener,
+        closing: &CancellationToken,
+        interrupted: CancellationToken,
+    ) -> anyhow::Result<Self> {
+        let _entered = setup.host.runtime.enter();
+        let Setup { settings, subject, env, curriculum, .. } = setup;
+        let fleet = Fleet::new(rules::new(settings, subject, &env.description, curriculum.scenarios()));
+        let files = subject.base().into_iter().flat_map(|base| base.int8.iter().chain([&base.tokenizer]));
+        let mut routes = fleet.routes(files.map(|file| (file.hash.clone(), file.path.clone())).collect());
+        let mut names = troupe_fleet::SERVICE_NAMES.to_vec();
+        if let Some(hosted) = &env.hosted {
             routes = routes.add_service(troupe_env_server::service(Arc::clone(hosted)));
             names.push(troupe_env_server::SERVICE_NAME);
         }
-        let (interrupted, mut tasks) = (process::shutdown_on_signal()?, JoinSet::new());
+        let (signalled, relay, mut tasks) = (process::shutdown_on_signal()?, interrupted.clone(), JoinSet::new());
+        tokio::spawn(async move {
+            signalled.cancelled().await;
+            relay.cancel();
+        });
         let mut serve = |door: Door, listener| {
             let (routes, names, shutdown) = (routes.clone(), names.clone(), closing.clone());
             tasks.spawn(async move { door.serve(listener, routes, &names, shutdown).await });
         };
         // Local actors have a door of their own, so the learner's certificate need not name loopback.
-        let private = if setup.serves_remote {
-            info!("listening on {}", setup.door.url(&listener)?);
-            serve(setup.door.clone(), listener);
-            setup.runtime.block_on(net::listen(LOOPBACK, false))?
+        let private = if setup.host.serves_remote {
+            info!("listening on {}", setup.host.door.url(&listener)?);
+            serve(setup.host.door.clone(), listener);
+            setup.host.runtime.block_on(net::listen(net::LOOPBACK, false))?
         } else {
             listener
         };
-        let access = Access { learner: Credentials::private()?, environments: setup.credentials.clone() };
+        let access = Access { learner: Credentials::private()?, environments: setup.host.credentials.clone() };
         let local = net::endpoint(&net::local_url(&private)?)?;
-        if setup.local_actors > 0 {
+        if setup.host.local_actors > 0 {
             serve(Door::new(&access.learner)?, private);
         }
 
@@ -153,18 +158,22 @@ impl<'a> Services<'a> {
             shutdown.run_until_cancelled(timed.keep_time()).await;
             Ok(())
         });
-        let (limits, sampler) = (&setup.settings.actor, setup.sampler()?);
-        for index in 0..setup.local_actors {
+        let (limits, sampler) = (&settings.actor, subject.sampler(settings.threads.unwrap_or(1))?);
+        for index in 0..setup.host.local_actors {
             let actor = troupe_actor::Options {
                 name: format!("local-{index}"),
                 learner: local.clone(),
                 environments: Vec::new(),
                 episodes: limits.episodes.or(matches!(sampler, Sampler::Cpu).then_some(CPU_EPISODES)),
-                cpu: CpuOptions { threads: setup.threads().1, kv_cache_bytes: setup.kv_cache(), isa: Isa::best() },
+                cpu: CpuOptions {
+                    threads: machine::split_threads(settings, setup.host.local_actors).1,
+                    kv_cache_bytes: subject.kv_cache(),
+                    isa: Isa::best(),
+                },
             };
             let (sampler, access, shutdown) = (sampler.clone(), access.clone(), closing.clone());
             tasks.spawn(async move {
-                troupe_actor::run_with_access(actor, sampler, access, shutdown).await.context("the local actor failed")
+                troupe_actor::run(actor, sampler, access, shutdown).await.context("the local actor failed")
             });
         }
         Ok(Self { setup, metrics: Metrics::expose(&fleet), fleet, tasks, interrupted })

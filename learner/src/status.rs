@@ -10,9 +10,7 @@ use troupe_input::InputError;
 use troupe_proto::{
     ActorStatus, Encodings, GetStatusRequest, MAX_MESSAGE_BYTES, Room, RunStatus, monitor_client::MonitorClient,
 };
-use troupe_service::{CredentialArgs, dial, net, process};
-
-use crate::output;
+use troupe_service::{CredentialArgs, dial, net, process, terminal};
 
 const PATIENCE: Duration = Duration::from_secs(10);
 /// The table shows no more actors than this.
@@ -34,7 +32,7 @@ pub struct Args {
 /// Prints the state of a running learner.
 pub fn show(args: &Args) -> anyhow::Result<()> {
     let status = process::light_runtime()?.block_on(ask(args))?;
-    output::print(if args.json { to_json(&status).to_string() } else { to_text(&status) });
+    terminal::print(if args.json { to_json(&status).to_string() } else { to_text(&status) });
     Ok(())
 }
 
@@ -49,8 +47,7 @@ async fn ask(args: &Args) -> anyhow::Result<RunStatus> {
     match answer.with_context(|| format!("no answer from {url} within {PATIENCE:?}"))? {
         Ok(status) => Ok(status.into_inner()),
         Err(status) if status.code() == Code::Unimplemented => {
-            Err(InputError(format!("--learner: the server at {url} is not a learner, or is of an earlier release"))
-                .into())
+            Err(InputError(format!("--learner: the server at {url} is not a learner")).into())
         }
         Err(status) if let Some(cause) = dial::refusal(&status) => {
             Err(InputError(format!("--learner {url}: {cause}")).into())

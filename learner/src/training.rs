@@ -7,42 +7,59 @@ use std::{
 
 use anyhow::bail;
 use half::bf16;
+use serde::{Deserialize, Serialize};
+use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
-use troupe_proto::{Baseline, Split};
-use troupe_service::{exit::Resumable, process};
+use troupe_episode::{Fate, Round, RoundId, Split, reward, stats};
+use troupe_fleet::Syncs;
+use troupe_insight::{
+    Loggers,
+    comparison::{Comparison, Scores},
+    diagnosis::{Context, Diagnoses, Symptoms},
+    held_out::Exposure,
+    report::{self, LiveArgs},
+};
+use troupe_proto::Baseline;
+use troupe_run::{Bucket, EvalRecord, Progress, RunDirectory, StepRecord, Supply, Timing};
+use troupe_service::exit::Resumable;
 use troupe_settings::{RunFile, Settings};
+use troupe_trainee::Trainee;
 use troupe_weights::Weights;
 
 use crate::{
-    diagnosis::{Context, Symptoms},
-    fleet::{Fate, Round, RoundId},
-    grpo::reward,
-    held_out::Exposure,
-    output::{
-        Bucket, Comparison, Display, EvalRecord, Loggers, Progress, RunDirectory, Scores, StepRecord, Supply, Timing,
-    },
-    report::{self, LiveArgs},
-    resume,
-    services::Services,
-    setup::{Options, Setup},
-    trainee::{self, Trainee},
+    curriculum::CurriculumState, display::Display, host::Options, resume, services::Services, setup::Setup, trainee,
 };
 
 /// Steps in a row whose gradient is not finite before the run is given up.
 const MAX_BAD_STEPS: u32 = 10;
 
+/// What the loop keeps in each checkpoint.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+struct Notes {
+    /// Of the first evaluation and of the latest.
+    scores: Vec<Scores>,
+    curriculum: CurriculumState,
+    #[serde(default)]
+    diagnoses: Diagnoses,
+    /// The run's id in Weights & Biases, once it has been sent there.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    wandb_id: Option<String>,
+}
+
 /// Trains, or resumes, the run in the directory `out`, which by default is named after the run file and its settings.
 /// Call it on the main thread, outside any async runtime.
 pub fn train(run: &RunFile, options: &Options, live: &LiveArgs, out: Option<PathBuf>) -> anyhow::Result<()> {
     // Before the model, which may take minutes to fetch.
-    let bucket = Bucket::connect(run)?;
+    let bucket = Bucket::connect(run, report::is_foreign)?;
     let has_bucket = bucket.is_some();
     let (mut setup, listener) = Setup::new(run, options, true, None)?;
-    let page = live.listen(&setup.credentials, options.insecure)?;
+    let page = live.listen(&setup.host.credentials, options.insecure)?;
     let (out, identity) = resume::find(run, &mut setup, out, bucket.as_ref())?;
     let (mut directory, saved) = RunDirectory::open(&out, &setup.settings, identity, bucket)?;
     info!("the run directory is {}", out.display());
-    let (mut trainee, mut progress) = (trainee::new(&setup)?, Progress::default());
+    let stop = CancellationToken::new();
+    let mut trainee = trainee::new(&setup.subject, &setup.settings, &setup.env.description, stop.clone())?;
+    let mut progress = Progress::<Notes>::default();
     if let Some(saved) = saved {
         directory.resume(&saved, &mut *trainee)?;
         progress = saved.progress;
@@ -50,20 +67,21 @@ pub fn train(run: &RunFile, options: &Options, live: &LiveArgs, out: Option<Path
     }
     let is_news = progress.step < setup.settings.train.steps;
     if is_news {
-        directory.withdraw_verdict(&mut progress)?;
+        progress.notes.diagnoses.withdraw_verdict();
+        directory.reopen(&progress.notes)?;
     }
     let mut exposure = Exposure::default();
     setup.settings.lora.init.iter().for_each(|init| exposure.inherit(init.as_ref()));
     exposure.resume(directory.path());
     // Like the logs, the file goes back to what the checkpoint knew.
-    progress.diagnoses.write(directory.path())?;
-    let mut loggers = Loggers::start(directory.path(), &setup.settings, &mut progress);
+    progress.notes.diagnoses.write(directory.path())?;
+    let mut wandb_id = progress.notes.wandb_id.take();
+    let mut loggers = Loggers::start(directory.path(), &setup.settings, &progress, &mut wandb_id);
+    progress.notes.wandb_id = wandb_id;
     let _page = page.and_then(|page| page.serve(directory.path()));
-    let mut unreported = None;
-    let outcome = Services::during(&setup, listener, |services| {
+    let mut is_reported = true;
+    let outcome = Services::during(&setup, listener, &stop, |services| {
         let display = Display::new(&setup.settings, &progress, &services.fleet);
-        let stop = setup.runtime.block_on(async { process::shutdown_on_signal() })?;
-        trainee.stop_on(stop.clone());
         let outcome = Training {
             setup: &setup,
             directory: &mut directory,
@@ -79,12 +97,12 @@ pub fn train(run: &RunFile, options: &Options, live: &LiveArgs, out: Option<Path
         if has_bucket {
             report::leave(directory.path(), &stop);
         } else {
-            unreported = Some(stop.clone());
+            is_reported = false;
         }
         // Before the fleet hears of the end, since a learner that is restarted to finish the upload needs its peers.
         graver(outcome.map_err(|error| directory.explain(error)), directory.close(&stop))
     });
-    if let Some(stop) = unreported {
+    if !is_reported {
         report::leave(directory.path(), &stop);
     }
     loggers.close(&outcome);
@@ -105,16 +123,21 @@ fn graver(work: anyhow::Result<()>, saving: anyhow::Result<()>) -> anyhow::Resul
 
 struct Training<'a> {
     setup: &'a Setup,
-    directory: &'a mut RunDirectory,
+    directory: &'a mut RunDirectory<Notes>,
     trainee: Box<dyn Trainee + 'a>,
-    progress: Progress,
+    progress: Progress<Notes>,
     exposure: Exposure,
     display: Display,
     /// Spent on logs and checkpoints since the last step was recorded.
     saving: Duration,
 }
 
-impl Training<'_> {
+impl<'a> Training<'a> {
+    fn context(&self) -> Context<'a> {
+        let Setup { settings, host, env, .. } = self.setup;
+        Context { settings, has_remote_actors: host.serves_remote, name: &env.description.name }
+    }
+
     /// Trains to the last step. However that ends, the steps that were completed are checkpointed.
     fn run(mut self, services: &mut Services, is_news: bool) -> anyhow::Result<()> {
         let outcome = self.run_steps(services);
@@ -123,8 +146,15 @@ impl Training<'_> {
         graver(outcome, saving)?;
         self.directory.write_adapter(&[self.trainee.files()?, vec![self.exposure.file()?]].concat())?;
         let comparison = if self.setup.settings.eval.every > 0 { Some(self.compare(services)?) } else { None };
-        let remarks = self.trainee.summary().into_iter().chain(self.progress.diagnoses.remark()).collect();
-        self.display.summarize(&self.progress, is_news, remarks, comparison.as_ref(), self.directory.path());
+        let remarks = self.trainee.summary().into_iter().chain(self.progress.notes.diagnoses.remark()).collect();
+        self.display.summarize(
+            &self.progress,
+            is_news,
+            remarks,
+            self.progress.notes.diagnoses.found(),
+            comparison.as_ref(),
+            self.directory.path(),
+        );
         Ok(())
     }
 
@@ -166,26 +196,31 @@ impl Training<'_> {
         let Setup { settings, curriculum, .. } = self.setup;
         let (step, began) = (self.progress.step + 1, Instant::now());
         // Only now, so that no sampling hides in the time of an evaluation.
-        services.fleet.open_steps(|step| curriculum.weights(&self.progress.curriculum, step));
+        services.fleet.open_steps(|step| curriculum.weights(&self.progress.notes.curriculum, step));
         let round = services.wait_for(RoundId { step, purpose: Split::Train })?;
         let waiting = publishing + began.elapsed();
         let groups: Vec<_> = round.with_fate(Fate::Complete).map(|group| &group.episodes[..]).collect();
         let report = self.trainee.step(step, &groups)?;
-        services.fleet.audit(&round, &report);
+        services.fleet.trained(&round, &report.divergences, |place, span| {
+            span.set("troupe.uniform", report.uniform[place]);
+            span.set("troupe.loss", report.loss);
+            span.set("troupe.grad_norm", report.grad_norm);
+        });
         self.exposure.observe(&round);
 
         let (whole, trained) = (publishing + began.elapsed(), Instant::now());
         let timing =
             Timing { earlier_seconds: self.progress.wall_seconds, saving: self.saving, publishing, waiting, whole };
-        let supply = Supply { actors: services.fleet.actors(), syncs: services.fleet.take_syncs() };
-        let stage = curriculum.stage(&self.progress.curriculum, step);
+        let Syncs { count, bytes } = services.fleet.take_syncs();
+        let supply = Supply { actors: services.fleet.actors(), syncs: count, sync_bytes: bytes };
+        let stage = curriculum.stage(&self.progress.notes.curriculum, step);
         let record = StepRecord::new(&round, &report, settings, stage, timing, supply);
         let means = round.groups.iter().filter_map(|group| {
             let totals =
                 group.episodes.iter().filter_map(|episode| reward::total(episode, &settings.env.reward_weights));
-            Some((group.task.scenario.as_str(), reward::mean(totals)?))
+            Some((group.task.scenario.as_str(), stats::mean(totals)?))
         });
-        curriculum.observe(&mut self.progress.curriculum, &means.collect::<Vec<_>>());
+        curriculum.observe(&mut self.progress.notes.curriculum, &means.collect::<Vec<_>>());
         self.progress.count_step(&record);
         self.directory.log_step(&record, &round, &report)?;
         services.metrics.step(&record);
@@ -196,8 +231,8 @@ impl Training<'_> {
     }
 
     fn diagnose(&mut self, round: &Round, record: &StepRecord) -> anyhow::Result<()> {
-        let (settings, diagnoses) = (&self.setup.settings, &mut self.progress.diagnoses);
-        if diagnoses.observe(record.step, Symptoms::new(round, record, settings), &Context::of(self.setup)) {
+        let (context, diagnoses) = (self.context(), &mut self.progress.notes.diagnoses);
+        if diagnoses.observe(record.step, Symptoms::new(round, record, context.settings), &context) {
             diagnoses.write(self.directory.path())?;
         }
         Ok(())
@@ -208,23 +243,18 @@ impl Training<'_> {
         let (settings, began) = (&self.setup.settings, Instant::now());
         let round = services.evaluate(Baseline::Unspecified)?;
         self.exposure.observe(&round);
-        let scores = Scores::new("model", &round, settings);
-        let record = EvalRecord::new(
-            &round,
-            &scores.beside(&self.progress.scores),
-            &self.exposure.sort(),
-            settings,
-            began.elapsed(),
-        );
+        let counted =
+            Scores::new("model", &round, settings).beside(&self.progress.notes.scores).counted(&self.exposure.sort());
+        let record = EvalRecord::new(&round, "model", counted, settings, began.elapsed());
         self.directory.log_evaluation(&record, &round)?;
         services.metrics.evaluation(&record);
         self.display.evaluation(&record);
-        if self.progress.diagnoses.observe_evaluation(record.step, record.counts, round.failures().next()) {
-            self.progress.diagnoses.write(self.directory.path())?;
+        if self.progress.notes.diagnoses.observe_evaluation(record.step, record.counts, round.failures().next()) {
+            self.progress.notes.diagnoses.write(self.directory.path())?;
         }
         let policy = if record.step == 0 { "base" } else { "adapter" };
-        self.progress.scores.retain(|scores| scores.policy != policy);
-        self.progress.scores.push(Scores::new(policy, &round, settings));
+        self.progress.notes.scores.retain(|scores| scores.policy != policy);
+        self.progress.notes.scores.push(Scores::new(policy, &round, settings));
         if self.progress.count_evaluation(record) {
             self.checkpoint()?;
         }
@@ -233,13 +263,13 @@ impl Training<'_> {
 
     /// The first and the last evaluation, beside the environment's baselines on the same tasks.
     fn compare(&mut self, services: &mut Services) -> anyhow::Result<Comparison> {
-        let (setup, mut scores) = (self.setup, self.progress.scores.clone());
+        let (setup, mut scores) = (self.setup, self.progress.notes.scores.clone());
         let mut play = |policy: &str, baseline, services: &mut Services| {
             let round = services.evaluate(baseline)?;
             self.exposure.observe(&round);
             anyhow::Ok(Scores::new(policy, &round, &setup.settings))
         };
-        if let Some(base) = setup.base().filter(|base| base.start.values.is_some()) {
+        if let Some(base) = setup.subject.base().filter(|base| base.start.values.is_some()) {
             // Version 0 was the adapter of lora.init.
             scores
                 .iter_mut()
@@ -248,13 +278,14 @@ impl Training<'_> {
             services.fleet.publish(self.progress.step, Weights::new(vec![bf16::ZERO; base.start.layout.parameters]));
             scores.insert(0, play("base", Baseline::Unspecified, services)?);
         }
-        for baseline in setup.description.baselines() {
+        for baseline in setup.env.description.baselines() {
             scores.push(play(baseline.label(), baseline, services)?);
         }
         let comparison = Comparison::new(&scores, &self.exposure.sort());
         if let Some(lift) = comparison.lift_over(Baseline::Random.label()) {
-            self.progress.diagnoses.judge(self.progress.step, lift, &Context::of(self.setup));
-            self.progress.diagnoses.write(self.directory.path())?;
+            let context = self.context();
+            self.progress.notes.diagnoses.judge(self.progress.step, lift, &context);
+            self.progress.notes.diagnoses.write(self.directory.path())?;
             // So that running the finished job again does not announce the verdict as new.
             self.directory.checkpoint(&self.progress, &*self.trainee)?;
         }

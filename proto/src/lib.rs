@@ -1,4 +1,6 @@
 //! The troupe.v1 gRPC protocol. The `.proto` files beside this crate are its reference.
+//!
+//! It must not know the rest of Troupe. Its messages stop at the edge of the learner, which has its own types.
 
 #[allow(missing_docs, clippy::all)]
 mod generated {
@@ -17,6 +19,9 @@ pub const PROTOCOL: u32 = 2;
 
 /// The largest message that any service accepts.
 pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
+
+/// The most ids that a [`Kept`] lists.
+pub const MAX_KEPT: usize = 256;
 
 /// How often a server says that an episode is still waiting.
 pub const WAITING_EVERY: std::time::Duration = std::time::Duration::from_secs(1);
@@ -71,11 +76,6 @@ impl Episode {
     /// How many of those it chose, rather than had forced on it.
     pub fn sampled_tokens(&self) -> usize {
         self.turns.iter().map(|turn| turn.sampled().count()).sum()
-    }
-
-    /// Whether a limit on tokens ended the last reply or the episode.
-    pub fn is_cut_off(&self) -> bool {
-        matches!(self.stop_reason(), StopReason::TokenLimit | StopReason::ContextLimit | StopReason::ObservationLimit)
     }
 }
 

@@ -9,6 +9,9 @@ use troupe_input::InputError;
 
 use crate::Door;
 
+/// A free port that only this machine can reach.
+pub const LOOPBACK: &str = "127.0.0.1:0";
+
 /// A peer that is frozen or cut off is noticed within the sum of these two.
 pub(crate) const PING_EVERY: Duration = Duration::from_secs(10);
 pub(crate) const PING_TIMEOUT: Duration = Duration::from_secs(20);

@@ -77,3 +77,8 @@ impl Write for AboveBars {
         io::stderr().flush()
     }
 }
+
+/// Prints a result on standard output. A closed pipe must not fail a run that is complete.
+pub fn print(text: impl std::fmt::Display) {
+    drop(std::io::Write::write_fmt(&mut std::io::stdout(), format_args!("{text}\n")));
+}

@@ -9,6 +9,7 @@
 
 mod ranges;
 mod run_file;
+mod schedule;
 pub mod schema;
 mod values;
 

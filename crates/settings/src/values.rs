@@ -5,6 +5,8 @@ use std::{borrow::Cow, str::FromStr};
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Deserializer, Serialize};
 
+use crate::Switch;
+
 /// How many earlier turns the model sees.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "toml::Value", into = "toml::Value")]
@@ -118,4 +120,11 @@ pub(super) fn one_or_many<'de, D: Deserializer<'de>>(deserializer: D) -> Result<
 /// As PEFT does, this takes "all-linear" for every layer.
 pub(super) fn targets<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
     one_or_many(deserializer).map(|names| if names == ["all-linear"] { Vec::new() } else { names })
+}
+
+impl Switch {
+    /// The choice, unless it is left open.
+    pub fn forced(self) -> Option<bool> {
+        (self != Self::Auto).then_some(self == Self::On)
+    }
 }

@@ -17,7 +17,7 @@ use troupe_input::InputError;
 use troupe_settings::schema;
 
 use self::starters::STARTERS;
-use crate::output;
+use troupe_service::terminal;
 
 /// Written beside the run file, so that an editor needs no network and the schema fits this build.
 const SCHEMA_FILE: &str = "troupe.schema.json";
@@ -60,7 +60,7 @@ pub fn run(Args { env, out }: &Args) -> anyhow::Result<()> {
     lines.push(format!("\n  learner --config {config} --dry-run   # see a few episodes, with no model"));
     lines.push(format!("  env-server check --config {config}    # audit the rewards"));
     lines.push(format!("  learner --config {config}             # train"));
-    output::print(lines.join("\n"));
+    terminal::print(lines.join("\n"));
     Ok(())
 }
 

@@ -28,7 +28,7 @@ fn with_choices() -> Folder {
 async fn status_shows_the_step_the_ledger_the_actors_and_the_room_for_more() {
     let folder = with_choices();
     let (learner, url) = tabular(&folder, "").await;
-    let mut puppet = Puppet::join(&url, "one\nof a kind", 4, true).await.unwrap();
+    let mut puppet = Puppet::join(&url, "one\nof a kind", 4).await.unwrap();
     for _ in 0..2 {
         let Ok(Message::Lease(lease)) = puppet.receive().await else { panic!("it is no lease") };
         puppet.answer(&lease, 0.0).await;
@@ -68,7 +68,7 @@ async fn what_is_past_a_limit_is_refused_with_the_reason() {
     let greedy = folder.start("actor", &format!("--learner {url} --episodes 65537"));
     assert_says(&greedy.exits_with(2).await, "lower --episodes");
 
-    let mut only = Puppet::join(&url, "only", 1, true).await.unwrap();
+    let mut only = Puppet::join(&url, "only", 1).await.unwrap();
     folder.start("actor", &format!("--learner {url}")).says("its limit of 1 actors (fleet.max_actors)").await;
     assert_eq!(status_when(&url, |_| true).await.room.unwrap().setting, "fleet.max_actors");
 
@@ -82,7 +82,7 @@ async fn what_is_past_a_limit_is_refused_with_the_reason() {
 async fn an_actor_whose_log_probabilities_are_wrong_is_quarantined_and_told_why() {
     let folder = with_choices();
     let (mut learner, url) = tabular(&folder, "--set train.steps=100000 --set sampling.max_turns=2").await;
-    let mut wrong = Puppet::join(&url, "wrong", 4, true).await.unwrap();
+    let mut wrong = Puppet::join(&url, "wrong", 4).await.unwrap();
     let _right = folder.start("actor", &format!("--learner {url} --episodes 4"));
     eventually(status_when(&url, |status| status.actors.len() == 2)).await;
     let reason = loop {
@@ -96,9 +96,8 @@ async fn an_actor_whose_log_probabilities_are_wrong_is_quarantined_and_told_why(
     learner.says("quarantined actor wrong").await;
 
     drop(wrong);
-    let again = async { Puppet::join(&url, "wrong", 4, false).await?.receive().await };
-    let refusal = again.await.unwrap_err();
-    assert!(refusal.code() == Code::FailedPrecondition && refusal.message().ends_with(&reason), "{refusal}");
+    let again = async { Puppet::join(&url, "wrong", 4).await?.receive().await };
+    assert_eq!(again.await.unwrap(), Message::Quarantine(reason));
     let step = status_when(&url, |_| true).await.step;
     eventually(status_when(&url, |status| status.step > step + 2)).await;
 }
@@ -114,7 +113,7 @@ async fn an_actor_keeps_its_leases_while_it_waits_for_the_environment_and_not_on
     let actor = folder.start("actor", &format!("--learner {url} --threads 1"));
     hanging.hangs().await;
 
-    let _idle = Puppet::join(&url, "idle", 8, false).await.unwrap();
+    tokio::spawn(Puppet::join(&url, "spare", 8).await.unwrap().stall());
     // A lease straggles no sooner than it would have expired.
     let ledger = eventually(status_when(&url, |status| status.actors[1].load > 0)).await.ledger.unwrap();
     assert_eq!((ledger.leases_doubled, ledger.leases_expired), (1, 0));

@@ -4,8 +4,8 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming, transport::Channel};
 use troupe_proto::{
-    ActorMessage, DescribeRunRequest, Episode, EpisodeResult, GetStatusRequest, Hello, LearnerMessage, Lease,
-    MAX_MESSAGE_BYTES, PROTOCOL, RunStatus, Sequence, StopReason, Turn, actor_message, episode_result::Outcome,
+    ActorMessage, Choice, DescribeRunRequest, Episode, EpisodeResult, GetStatusRequest, Hello, LearnerMessage, Lease,
+    MAX_MESSAGE_BYTES, PROTOCOL, RunStatus, StopReason, Turn, actor_message, episode_result::Outcome,
     learner_client::LearnerClient, learner_message::Message, monitor_client::MonitorClient,
 };
 use troupe_service::net;
@@ -19,13 +19,12 @@ pub struct Puppet {
 }
 
 impl Puppet {
-    /// Joins on a connection of its own. One that `reports` says so, and then sends no progress.
-    pub async fn join(url: &str, name: &str, capacity: u32, reports: bool) -> Result<Self, Status> {
+    /// Joins on a connection of its own. It sends no progress.
+    pub async fn join(url: &str, name: &str, capacity: u32) -> Result<Self, Status> {
         let mut learner = LearnerClient::new(net::endpoint(url).unwrap().connect_lazy());
         let run = learner.describe_run(DescribeRunRequest { protocol: PROTOCOL }).await?.into_inner();
         let release = env!("CARGO_PKG_VERSION").into();
-        let hello =
-            Hello { name: name.into(), capacity, incarnation: run.incarnation, release, reports, max_context: None };
+        let hello = Hello { name: name.into(), capacity, incarnation: run.incarnation, release, max_context: None };
         let (outbox, outgoing) = mpsc::channel(capacity as usize);
         outbox.try_send(ActorMessage { message: Some(actor_message::Message::Hello(hello)) }).unwrap();
         let inbox = learner.work(ReceiverStream::new(outgoing)).await?.into_inner();
@@ -41,17 +40,11 @@ impl Puppet {
         for ticket in &lease.episodes {
             let choice = ticket.seed as u32 % self.choices;
             let turn = Turn {
-                start: 1,
-                log_probs: vec![-(self.choices as f32).ln() - error],
+                choice: Some(Choice { index: choice, log_prob: -(self.choices as f32).ln() - error }),
                 rewards: [("score".into(), f64::from(choice % 2))].into(),
                 ..Turn::default()
             };
-            let episode = Episode {
-                sequences: vec![Sequence { ids: vec![0, choice] }],
-                turns: vec![turn],
-                stop_reason: StopReason::Done.into(),
-                ..Episode::default()
-            };
+            let episode = Episode { turns: vec![turn], stop_reason: StopReason::Done.into(), ..Episode::default() };
             self.send(EpisodeResult {
                 lease: lease.id,
                 index: ticket.index,
@@ -60,6 +53,21 @@ impl Puppet {
                 ..EpisodeResult::default()
             })
             .await;
+        }
+    }
+
+    /// Keeps renewing every lease that it is given, and answers none.
+    #[allow(dead_code, reason = "the benchmarks answer")]
+    pub async fn stall(mut self) {
+        let mut progress = troupe_proto::Progress::default();
+        loop {
+            match tokio::time::timeout(std::time::Duration::from_millis(200), self.receive()).await {
+                Ok(Ok(Message::Lease(lease))) => progress.leases.push(lease.id),
+                Ok(Err(_)) => return,
+                _ => {}
+            }
+            let message = Some(actor_message::Message::Progress(progress.clone()));
+            drop(self.outbox.send(ActorMessage { message }).await);
         }
     }
 

@@ -77,12 +77,12 @@ async fn a_signal_in_the_middle_of_a_step_saves_the_step_before_and_none_of_this
     folder.train(&format!("--out one {flags} --set train.steps=1")).await;
 
     let args = format!("--config run.toml --out out {flags} --set env.urls={}", script().await.url);
-    let mut learner = Process::spawn(folder.command("learner", &args).env("RUST_LOG", "troupe_learner=debug"));
-    learner.says("step 2 has taken pass 2 ").await;
+    let mut learner = Process::spawn(folder.command("learner", &args).env("RUST_LOG", "troupe_trainer=debug"));
+    learner.says("update 502 was pass 2 ").await;
     learner.signal("TERM").await;
     let said = learner.exits_with(75).await;
     assert_says(&said, "interrupted while training");
-    assert!(!said.contains("step 2 has taken pass 500"));
+    assert!(!said.contains("update 1000 "));
 
     assert_eq!(folder.column("out/metrics.jsonl", "step"), [1.0]);
     let [stopped, whole] = ["out", "one"].map(|run| {

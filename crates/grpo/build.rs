@@ -1,0 +1,5 @@
+//! Links to libtorch.
+
+fn main() {
+    troupe_libtorch::link();
+}

@@ -1,0 +1,168 @@
+//! GRPO: rewards to advantages, groups to the trainer's data, and the loss that it is given.
+//!
+//! It must not know how episodes were played or where they are stored, nor how the trainer fits them on a device.
+
+mod advantages;
+mod objective;
+
+use troupe_episode::{Episode, reward, stats};
+use troupe_settings::{CPU_MICRO_BATCH_TOKENS, Ratio, Settings, UniformGroups};
+use troupe_torch::{Adapter, Distribution, Transformer, to_vec};
+use troupe_trainee::{StepReport, capped_share};
+use troupe_trainer::{Adam, Datum, Limits, Options, Packed, Pass, Trainer};
+
+use self::objective::StepSize;
+pub use self::objective::Surrogate;
+
+/// Sampled tokens enough to estimate `sampler_kl` from.
+const PROBE_TOKENS: usize = 64;
+
+/// A step's episodes, scored and packed.
+#[derive(Debug)]
+pub struct Prepared<'a> {
+    /// By group, then by episode.
+    pub advantages: Vec<Vec<f64>>,
+    /// The episodes that are trained on.
+    pub packed: Packed<'a>,
+    /// For each group, whether its rewards were all equal.
+    uniform: Vec<bool>,
+    skips_uniform: bool,
+    /// Each datum's episode, counted within the step.
+    places: Vec<usize>,
+}
+
+/// A trainer, and what it is to do with groups.
+pub struct Grpo {
+    /// It has the adapter.
+    pub trainer: Trainer,
+    /// What it is given.
+    pub loss: Surrogate,
+    settings: Settings,
+}
+
+impl Grpo {
+    /// Trains `adapter` on `model`, whose tokenizer has `vocab` tokens. Without `limits`, it takes a CPU's.
+    pub fn new(
+        model: Transformer,
+        adapter: Adapter,
+        settings: &Settings,
+        vocab: usize,
+        limits: Option<Limits>,
+    ) -> Self {
+        let Settings { train, sampling, .. } = settings;
+        let tokens = train.micro_batch_tokens.unwrap_or(CPU_MICRO_BATCH_TOKENS);
+        let options = Options {
+            distribution: Distribution { temperature: sampling.temperature, vocab },
+            adam: Adam {
+                betas: [train.adam_beta1, train.adam_beta2],
+                epsilon: train.adam_epsilon,
+                weight_decay: train.weight_decay,
+                max_grad_norm: train.max_grad_norm,
+            },
+            dropout: settings.lora.dropout,
+            seed: settings.seed,
+            context: sampling.max_context.map_or(model.architecture().max_positions, |tokens| tokens as usize),
+            limits: limits.unwrap_or(Limits { tokens, most: tokens, room: None }),
+            checkpointing: train.activation_checkpointing.forced(),
+        };
+        let (trainer, loss) = (Trainer::new(model, adapter, options), Surrogate(settings.objective.clone()));
+        Self { trainer, loss, settings: settings.clone() }
+    }
+
+    /// Finds the advantages, and packs the episodes that are to be trained on.
+    pub fn prepare<'a>(&self, groups: &[&'a [Episode]]) -> Prepared<'a> {
+        let Settings { train, objective, env, .. } = &self.settings;
+        let rewards_of =
+            |group: &&[Episode]| group.iter().map(|episode| reward::total(episode, &env.reward_weights)).collect();
+        let rewards: Vec<Vec<_>> = groups.iter().map(rewards_of).collect();
+        let advantages = advantages::advantages(&rewards, objective.scale_rewards);
+        let uniform: Vec<_> = rewards.into_iter().map(reward::is_uniform).collect();
+        // A KL term gives even a uniform group a gradient.
+        let skips_uniform = train.uniform_groups != UniformGroups::Train && objective.beta == 0.0;
+
+        let is_masked = |episode: &Episode| objective.mask_cut_off && episode.is_cut_off();
+        let episodes = || groups.iter().copied().flatten();
+        let tokens = episodes().filter(|episode| !is_masked(episode)).map(Episode::sampled_tokens).sum();
+        let size = StepSize { episodes: episodes().count(), tokens };
+        let trained = (groups.iter().zip(&advantages).zip(&uniform))
+            .flat_map(|((group, advantages), &uniform)| group.iter().zip(advantages).map(move |pair| (pair, uniform)))
+            .enumerate()
+            .filter(|(_, ((episode, _), uniform))| !(is_masked(episode) || skips_uniform && *uniform));
+        let (places, data): (_, Vec<_>) = trained
+            .flat_map(|(place, ((episode, &advantage), _))| {
+                let share = objective::token_share(&self.settings, size, episode.sampled_tokens());
+                // A ratio for the whole episode needs all its sequences in one pass. Otherwise the budget may part them.
+                let parts = episode.sequences.chunks(if objective.ratio == Ratio::Episode { usize::MAX } else { 1 });
+                parts.map(move |sequences| (place, Datum::even(sequences, share as f32, advantage as f32)))
+            })
+            .unzip();
+        Prepared { packed: self.trainer.pack(data), advantages, uniform, skips_uniform, places }
+    }
+
+    /// Trains on the `groups` of `step`, which is counted from 1. A step that fails changes nothing.
+    ///
+    /// Even with nothing to train on, the optimizer takes its step, on a zero gradient. That is what training
+    /// the uniform groups would do, so skipping them changes nothing but the time.
+    pub fn step(&mut self, step: u64, groups: &[&[Episode]]) -> anyhow::Result<StepReport> {
+        let Prepared { advantages, packed, uniform, skips_uniform, places } = self.prepare(groups);
+        let (Settings { train, objective, .. }, tokens) = (&self.settings, Vec::from_iter(packed.tokens()));
+        let probed = tokens.is_empty().then(|| self.probe(groups)).transpose()?;
+        let learning_rate = train.rate_at(step);
+        let passes = self.trainer.step(&packed, &self.loss, learning_rate, objective.passes)?;
+
+        let first = &passes[0];
+        let (drawn, scored) = match &probed {
+            Some((drawn, scored)) => (drawn.clone(), scored),
+            None => (tokens.iter().map(|token| (places[token.datum], token.sampler_log_prob)).collect(), first),
+        };
+        let mut log_ratios = vec![Vec::new(); groups.iter().map(|group| group.len()).sum()];
+        for ((place, sampled), scored) in drawn.into_iter().zip(&scored.log_probs) {
+            log_ratios[place].push(f64::from(scored - sampled));
+        }
+        let mut by_episode =
+            log_ratios.iter().map(|gaps| (!gaps.is_empty()).then(|| stats::divergence(gaps.iter().copied())));
+        let mean = |figure: &dyn Fn(&Pass) -> f64| stats::mean(passes.iter().map(figure)).unwrap_or(f64::NAN);
+        let clipped = |pass: &Pass| {
+            let changes = pass.log_probs.iter().zip(&first.log_probs).map(|(new, old)| new - old);
+            self.loss.clipped_share(&Vec::from_iter(tokens.iter().copied().zip(changes)))
+        };
+        let from_reference = first.reference_log_probs.iter().zip(&first.log_probs);
+        Ok(StepReport {
+            loss: mean(&|pass| pass.loss),
+            grad_norm: mean(&|pass| pass.norm),
+            learning_rate,
+            sampler_kl: stats::divergence(log_ratios.iter().flatten().copied()),
+            divergences: groups.iter().map(|group| by_episode.by_ref().take(group.len()).collect()).collect(),
+            reference_kl: stats::divergence(from_reference.map(|(reference, own)| f64::from(reference - own))),
+            clipped_ratio: mean(&clipped),
+            sampler_capped_ratio: capped_share(objective.sampler_weight_cap, log_ratios.iter().flatten().copied()),
+            entropy: stats::mean(scored.entropies.iter().copied().map(f64::from)).unwrap_or(f64::NAN),
+            trained_tokens: tokens.len(),
+            packed_tokens: packed.sizes().iter().sum(),
+            advantages,
+            turn_advantages: None,
+            uniform,
+            skips_uniform,
+        })
+    }
+
+    /// With nothing to train, a few episodes still show whether the sampler agrees with the learner.
+    /// Gives each draw's episode and the sampler's log-probability, and what the learner makes of them.
+    fn probe(&self, groups: &[&[Episode]]) -> anyhow::Result<(Vec<(usize, f32)>, Pass)> {
+        let (mut drawn, mut sequences) = (Vec::new(), Vec::new());
+        for (place, episode) in groups.iter().copied().flatten().enumerate() {
+            if drawn.len() < PROBE_TOKENS {
+                drawn.extend(episode.sequences.iter().flat_map(|it| &it.draws).map(|draw| (place, draw.log_prob)));
+                sequences.extend(&episode.sequences);
+            }
+        }
+        if drawn.is_empty() {
+            return Ok(Default::default());
+        }
+        let scores = self.trainer.score(sequences)?;
+        Ok((
+            drawn,
+            Pass { log_probs: to_vec(&scores.log_probs), entropies: to_vec(&scores.entropies), ..Pass::default() },
+        ))
+    }
+}

@@ -1,0 +1,146 @@
+//! What must stay the same for a run to be resumed rather than replaced.
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use troupe_settings::Settings;
+
+/// Settings that say where and how fast a run goes, or how far, and may change at a resume.
+/// The model and the environment's options are compared by their contents instead, so that files may move.
+const FREE: &[&str] = &[
+    "device",
+    "threads",
+    "model.name",
+    "model.revision",
+    "model.chat_template",
+    "model.precision",
+    "lora.init",
+    "train.steps",
+    "train.activation_checkpointing",
+    "train.backend",
+    "train.max_staleness",
+    "train.micro_batch_tokens",
+    "eval.every",
+    "checkpoint",
+    "output",
+    "wandb",
+    "fleet",
+    "actor",
+    "env.urls",
+    "env.timeout_seconds",
+    "env.options",
+];
+
+pub(crate) const INITIAL_ADAPTER: &str = "the adapter of lora.init";
+pub(crate) const ENVIRONMENT: &str = "the environment's data or options";
+/// Until it is settled, it is the run file's, or `null`.
+pub(crate) const CONTEXT: &str = "sampling.max_context";
+/// These three say how a run came about, and are not compared.
+pub(crate) const CONTEXT_GIVEN: &str = "context given";
+pub(crate) const MODEL_LIMIT: &str = "model's limit";
+pub(crate) const OPAQUE: &str = "opaque rewards";
+
+/// By the name that a user knows each part by.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Identity(pub(crate) BTreeMap<String, Value>);
+
+impl Identity {
+    /// For an environment with that `fingerprint`, which is blind to some of its scoring if that is `opaque`.
+    pub fn new(settings: &Settings, fingerprint: &str, opaque: bool) -> Self {
+        let given = settings.sampling.max_context.is_some();
+        Self(parts_of(settings)).with([
+            (ENVIRONMENT, json!(fingerprint)),
+            (OPAQUE, json!(opaque)),
+            (CONTEXT_GIVEN, json!(given)),
+            (MODEL_LIMIT, Value::Null),
+            (INITIAL_ADAPTER, Value::Null),
+        ])
+    }
+
+    /// Adds a language model: the hash of each of its parts, that of `lora.init`, and its `limit` on the context.
+    #[must_use]
+    pub fn on_model(
+        self,
+        hashes: impl IntoIterator<Item = (&'static str, String)>,
+        init: Option<String>,
+        limit: u32,
+    ) -> Self {
+        self.with(hashes.into_iter().map(|(name, hash)| (format!("the model's {name}"), json!(hash))))
+            .with([(INITIAL_ADAPTER, json!(init)), (MODEL_LIMIT, json!(limit))])
+    }
+
+    /// The same run, once its context is settled.
+    #[must_use]
+    pub fn with_context(self, context: Option<u32>) -> Self {
+        self.with([(CONTEXT, json!(context))])
+    }
+
+    fn with(mut self, parts: impl IntoIterator<Item = (impl Into<String>, Value)>) -> Self {
+        self.0.extend(parts.into_iter().map(|(name, value)| (name.into(), value)));
+        self
+    }
+
+    /// The context that a stored run goes on with.
+    pub fn context(&self) -> Option<u32> {
+        u32::try_from(self.0.get(CONTEXT)?.as_u64()?).ok()
+    }
+
+    /// Whether the run file set the context.
+    pub fn gave_context(&self) -> bool {
+        self.0.get(CONTEXT_GIVEN) == Some(&json!(true))
+    }
+
+    /// Whether its rewards could change and leave its fingerprint as it is.
+    pub fn is_opaque(&self) -> bool {
+        self.0.get(OPAQUE) == Some(&json!(true))
+    }
+
+    /// Whether both are known to have the same tasks.
+    pub fn has_fingerprint_of(&self, stored: &Self) -> bool {
+        self.0.get(ENVIRONMENT) == stored.0.get(ENVIRONMENT)
+    }
+
+    /// Says how this differs from a `stored` run, if it does, in the parts that both have.
+    pub fn difference(&self, stored: &Self) -> Option<String> {
+        let changed = |(name, old): (&String, &Value)| match (&**name, self.0.get(name).filter(|new| *new != old)?) {
+            (CONTEXT_GIVEN | MODEL_LIMIT | OPAQUE, _) => None,
+            (CONTEXT, new) if new.is_null() || old.is_null() => None,
+            (ENVIRONMENT, _) => Some(format!("{name} changed, or the code of its rewards")),
+            _ if name.starts_with("the ") => Some(format!("{name} changed")),
+            (_, new) => Some(format!("{name} was {old} and is now {new}")),
+        };
+        let changes: Vec<_> = stored.0.iter().filter_map(changed).collect();
+        (!changes.is_empty()).then(|| changes.join("; "))
+    }
+
+    /// A name that another command never gets.
+    pub fn default_folder(&self, run_file: &Path, settings: &Settings) -> PathBuf {
+        let whole = json!([self, settings.train.steps, settings.train.max_staleness, settings.eval]).to_string();
+        let run_file = std::path::absolute(run_file).unwrap_or_else(|_| run_file.into());
+        let parts = [run_file.parent().and_then(Path::file_name), run_file.file_stem()];
+        let name = parts.into_iter().flatten().map(|part| part.to_string_lossy()).collect::<Vec<_>>().join("-");
+        Path::new("runs").join(format!("{name}-{:.8}", blake3::hash(whole.as_bytes()).to_hex().as_str()))
+    }
+}
+
+pub(crate) fn parts_of(settings: &Settings) -> BTreeMap<String, Value> {
+    let mut parts = BTreeMap::new();
+    flatten("", json!(settings), &mut parts);
+    parts
+}
+
+fn flatten(key: &str, value: Value, parts: &mut BTreeMap<String, Value>) {
+    match value {
+        _ if FREE.contains(&key) => {}
+        Value::Object(table) if !key.contains('.') => {
+            table
+                .into_iter()
+                .for_each(|(name, value)| flatten(format!("{key}.{name}").trim_start_matches('.'), value, parts));
+        }
+        value => drop(parts.insert(key.to_owned(), value)),
+    }
+}

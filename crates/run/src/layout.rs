@@ -1,0 +1,26 @@
+//! The names in a run directory.
+
+/// The format, and whose run it is.
+pub const MANIFEST: &str = "troupe.json";
+/// The settings, resolved.
+pub const SETTINGS: &str = "run.toml";
+/// A line for each step, each evaluation and each group.
+pub const LOGS: [&str; 3] = ["metrics.jsonl", "eval.jsonl", "ledger.jsonl"];
+/// The folder of transcripts.
+pub const EPISODES: &str = "episodes";
+/// The folder that a run resumes from.
+pub const CHECKPOINTS: &str = "checkpoints";
+/// The folder of the last version.
+pub const ADAPTER: &str = "adapter";
+/// The folder of the version with the highest held-out reward.
+pub const BEST: &str = "best";
+/// The closing table. This and the rest are written by other crates, and only uploaded by this one.
+pub const COMPARISON: &str = "comparison.json";
+/// Why the run is not learning.
+pub const DIAGNOSES: &str = "diagnoses.json";
+/// A row for each episode.
+pub const TABLE: &str = "rewards.csv";
+/// The plot of the reward.
+pub const CURVE: &str = "reward_curve.png";
+/// The page.
+pub const REPORT: &str = "report.html";

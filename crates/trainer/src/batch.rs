@@ -1,0 +1,134 @@
+//! Packs a step's data into prefix trees that fit a token budget.
+
+use std::collections::BTreeSet;
+
+use troupe_episode::{Sequence, Support};
+use troupe_torch::{PrefixTree, Target, common_prefix};
+
+use crate::Datum;
+
+/// A step's data, in micro-batches. Its tokens have one order, which [`Gradient`](crate::Gradient) keeps.
+#[derive(Debug)]
+pub struct Packed<'a>(pub(crate) Vec<MicroBatch<'a>>);
+
+/// A trained token.
+#[derive(Clone, Copy, Debug)]
+pub struct Token {
+    /// Its datum's place among those that were packed.
+    pub datum: usize,
+    /// As that has it.
+    pub advantage: f32,
+    /// Under whatever drew it.
+    pub sampler_log_prob: f32,
+}
+
+impl Packed<'_> {
+    /// How many tokens each micro-batch runs through the model.
+    pub fn sizes(&self) -> Vec<usize> {
+        self.0.iter().map(|batch| batch.tree.tokens()).collect()
+    }
+
+    /// The trained tokens, in their order.
+    pub fn tokens(&self) -> impl Iterator<Item = Token> {
+        self.0.iter().flat_map(|batch| {
+            (0..batch.targets.len()).map(|at| Token {
+                datum: batch.samples[batch.data[at]].0,
+                advantage: batch.advantages[at],
+                sampler_log_prob: batch.sampler_log_probs[at],
+            })
+        })
+    }
+}
+
+/// A datum, after its place in the step.
+pub(crate) type Sample<'a> = (usize, Datum<'a>);
+
+fn inputs<'a>((_, datum): &Sample<'a>) -> impl Iterator<Item = &'a [u32]> + use<'a> {
+    datum.sequences.iter().map(Sequence::context)
+}
+
+/// One forward and backward pass. Each public vector has an entry for each trained token.
+#[derive(Debug)]
+pub(crate) struct MicroBatch<'a> {
+    samples: Vec<Sample<'a>>,
+    pub tree: PrefixTree,
+    pub targets: Vec<Target<'a>>,
+    pub sampler_log_probs: Vec<f32>,
+    pub advantages: Vec<f32>,
+    pub weights: Vec<f32>,
+    /// The token's datum, counted within this micro-batch.
+    pub data: Vec<usize>,
+}
+
+impl<'a> MicroBatch<'a> {
+    pub fn new(samples: &[Sample<'a>]) -> Self {
+        let tree = PrefixTree::new(&samples.iter().flat_map(inputs).collect::<Vec<_>>());
+        let (targets, sampler_log_probs, advantages, weights, data) = Default::default();
+        let mut batch = Self { samples: samples.into(), tree, targets, sampler_log_probs, advantages, weights, data };
+        let mut branches = 0..;
+        for (index, (_, datum)) in samples.iter().enumerate() {
+            for (Sequence { ids, draws }, branch) in datum.sequences.iter().zip(&mut branches) {
+                batch.targets.extend(draws.iter().map(|draw| Target {
+                    node: batch.tree.node(branch, draw.position as usize - 1),
+                    id: ids[draw.position as usize],
+                    support: match &draw.support {
+                        Support::All => troupe_torch::Support::All,
+                        Support::Ids(ids) => troupe_torch::Support::Ids(ids),
+                        Support::Mask(words) => troupe_torch::Support::Mask(words),
+                    },
+                }));
+                batch.sampler_log_probs.extend(draws.iter().map(|draw| draw.log_prob));
+            }
+            batch.advantages.extend(&datum.advantages);
+            batch.weights.extend(&datum.weights);
+            batch.data.resize(batch.targets.len(), index);
+        }
+        batch
+    }
+
+    pub fn is_divisible(&self) -> bool {
+        self.samples.len() > 1
+    }
+
+    /// Two micro-batches with the same targets, in the same order.
+    pub fn halves(&self) -> [Self; 2] {
+        <[_; 2]>::from(self.samples.split_at(self.samples.len() / 2)).map(Self::new)
+    }
+}
+
+/// Cuts `samples` into micro-batches of at most `budget` distinct tokens. A longer sample gets one to itself.
+///
+/// A prompt that fills the budget would then run again for every episode. So a micro-batch may go past what its samples
+/// share by as much again, up to the budget, and to `most` tokens in all.
+pub(crate) fn pack<'a>(mut samples: Vec<Sample<'a>>, budget: usize, most: usize) -> Packed<'a> {
+    samples.retain(|sample| inputs(sample).any(|ids| !ids.is_empty()));
+    // Sorted, neighbours share the most.
+    samples.sort_by(|a, b| inputs(a).flatten().cmp(inputs(b).flatten()));
+    let (mut starts, mut tokens, mut packed) = (Vec::new(), 0, BTreeSet::new());
+    for (index, sample) in samples.iter().enumerate() {
+        let shared = inputs(sample).map(|ids| shared_prefix(&packed, ids)).max().unwrap_or(0);
+        tokens += add(&mut packed, sample);
+        if starts.is_empty() || tokens > budget.max(most.min(shared + shared.min(budget))) {
+            starts.push(index);
+            packed.clear();
+            tokens = add(&mut packed, sample);
+        }
+    }
+    let ends = starts.iter().skip(1).copied().chain([samples.len()]);
+    Packed(starts.iter().zip(ends).map(|(&start, end)| MicroBatch::new(&samples[start..end])).collect())
+}
+
+/// Adds a sample's sequences to those `packed`, and counts the tokens that they add to the tree.
+fn add<'a>(packed: &mut BTreeSet<&'a [u32]>, sample: &Sample<'a>) -> usize {
+    let new_tokens = |ids: &'a [u32]| {
+        let shared = shared_prefix(packed, ids);
+        packed.insert(ids);
+        ids.len() - shared
+    };
+    inputs(sample).map(new_tokens).sum()
+}
+
+fn shared_prefix<'a>(packed: &BTreeSet<&'a [u32]>, ids: &'a [u32]) -> usize {
+    let neighbours = [packed.range::<&[u32], _>(..ids).next_back(), packed.range::<&[u32], _>(ids..).next()];
+    neighbours.into_iter().flatten().map(|other| common_prefix(other, ids)).max().unwrap_or(0)
+}

@@ -1,0 +1,50 @@
+//! What is trained on, and what is made small.
+
+use tch::Tensor;
+use troupe_episode::Sequence;
+
+/// Tokens to train on. A micro-batch has all of a datum, or none of it.
+#[derive(Clone, Debug)]
+pub struct Datum<'a> {
+    /// Their draws are the trained tokens, each within its support.
+    pub sequences: &'a [Sequence],
+    /// For each draw, what its loss is multiplied by. The step's loss is the sum, so micro-batches simply add up.
+    pub weights: Vec<f32>,
+    /// For each draw, how much it is to be favoured, for a loss that asks.
+    pub advantages: Vec<f32>,
+}
+
+impl<'a> Datum<'a> {
+    /// One whose draws all have the same weight and advantage.
+    pub fn even(sequences: &'a [Sequence], weight: f32, advantage: f32) -> Self {
+        let draws = sequences.iter().map(|sequence| sequence.draws.len()).sum();
+        Self { sequences, weights: vec![weight; draws], advantages: vec![advantage; draws] }
+    }
+}
+
+/// A micro-batch's trained tokens. Each field has an entry for each.
+pub struct Tokens<'a> {
+    /// Log-probabilities under the policy being trained. Only these carry a gradient.
+    pub policy: &'a Tensor,
+    /// Under the policy as it was when the step began.
+    pub old: &'a Tensor,
+    /// Under the reference, if the loss [wants it](Loss::wants_reference).
+    pub reference: Option<&'a Tensor>,
+    /// Under whatever drew them.
+    pub sampler: &'a [f32],
+    /// As their data have them.
+    pub advantages: &'a [f32],
+    /// Which of the micro-batch's data each is of, from 0.
+    pub data: &'a [usize],
+}
+
+/// An objective.
+pub trait Loss {
+    /// The loss of each token, before its weight. It must not read a tensor's values, or a GPU would wait.
+    fn of_tokens(&self, tokens: &Tokens) -> Tensor;
+
+    /// Whether it needs the reference's log-probabilities, which cost another forward pass.
+    fn wants_reference(&self) -> bool {
+        false
+    }
+}
