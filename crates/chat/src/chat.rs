@@ -29,18 +29,10 @@ pub struct Chat {
 }
 
 impl Chat {
-    /// Reads a folder as Transformers saves it. `template` is Jinja source to use in place of its own.
+    /// Reads two folders as Transformers saves them: a model's, and one that says which of its tokens are `eos_token`
+    /// and the like, which is the same or an adapter's. `template` is Jinja source to use in place of the model's own.
     ///
-    /// The stop ids are every end token that its files name, and the token that closes an assistant's turn.
-    pub fn from_checkpoint(
-        folder: &Path,
-        template: Option<String>,
-        arguments: Map<String, Value>,
-    ) -> Result<Self, ChatError> {
-        Self::from_folders((folder, folder), template, arguments)
-    }
-
-    /// The same, for a model and an adapter's folder, which says which of its tokens are `eos_token` and the like.
+    /// The stop ids are every end token that the files name, and the token that closes an assistant's turn.
     pub fn from_folders(
         folders: (&Path, &Path),
         template: Option<String>,

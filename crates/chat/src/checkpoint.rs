@@ -2,7 +2,6 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
-    fs,
     io::ErrorKind,
     path::{Path, PathBuf},
 };
@@ -161,8 +160,8 @@ impl Config {
 
 /// The text of a file, if it exists.
 fn read(path: &Path) -> Result<Option<String>, ChatError> {
-    match fs::read_to_string(path) {
-        Ok(text) => Ok(Some(text.trim_start_matches('\u{feff}').into())),
+    match troupe_input::text::read_verbatim(path) {
+        Ok(text) => Ok(Some(text)),
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         Err(error) => Err(problem(path, error)),
     }

@@ -1,4 +1,5 @@
 //! Messages to tokens and back: the tokenizer, chat templates, tool calls and grammars.
+//! It must not know the protocol.
 //!
 //! An episode's ids only grow: [`Chat::prompt`], a reply as it was sampled, [`Chat::next_turn`], the next reply, and
 //! so on. Every sampled token thus keeps the context it was sampled in, whatever the template does to earlier turns.

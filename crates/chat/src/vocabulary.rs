@@ -180,7 +180,7 @@ impl Vocabulary {
 }
 
 fn load<'a>(json: &[u8], named: impl Iterator<Item = &'a String>) -> tokenizers::Result<Tokenizer> {
-    let mut tokenizer = Tokenizer::from_bytes(json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json))?;
+    let mut tokenizer = Tokenizer::from_bytes(json)?;
     tokenizer.with_padding(None).with_truncation(None)?;
     let added = tokenizer.get_added_tokens_decoder();
     let promoted: Vec<_> = named

@@ -21,7 +21,7 @@ fn load(files: Value) -> Result<Chat, ChatError> {
             json => fs::write(path, json.to_string()).unwrap(),
         }
     }
-    Chat::from_checkpoint(folder.path(), None, Default::default())
+    Chat::from_folders((folder.path(), folder.path()), None, Default::default())
 }
 
 #[test]
@@ -36,6 +36,14 @@ fn the_template_is_found_wherever_transformers_puts_it() {
     ] {
         assert_eq!(load(files).unwrap().format().template, TEMPLATE);
     }
+}
+
+#[test]
+fn files_from_windows_lose_their_mark_and_keep_their_line_ends() {
+    let template = format!("{TEMPLATE}\r\n");
+    let marked = |text: &str| format!("\u{feff}{text}");
+    let files = json!({"chat_template.jinja": marked(&template), "tokenizer.json": marked(&byte_level().to_string())});
+    assert_eq!(load(files).unwrap().format().template, template);
 }
 
 #[test]
@@ -170,7 +178,7 @@ fn a_template_from_another_folder_overrides_and_takes_arguments() {
     fs::write(other.path().join("chat_template.jinja"), format!("{{{{ mood }}}}{TEMPLATE}")).unwrap();
     let load = |name: &str| {
         let arguments = [(name.into(), json!("calm"))].into_iter().collect();
-        Chat::from_checkpoint(model.path(), Some(checkpoint_template(other.path()).unwrap()), arguments)
+        Chat::from_folders((model.path(), model.path()), Some(checkpoint_template(other.path()).unwrap()), arguments)
     };
     let expected = encode(&byte_level(), "calm<turn>user\nhi<end>\n<turn>assistant\n");
     assert_eq!(load("mood").unwrap().prompt(&[Message::new("user", "hi")], &[]).unwrap(), expected);

@@ -31,7 +31,7 @@ fn load(template: &Value, arguments: &Value) -> Chat {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
     fs::write(folder.path().join("tokenizer_config.json"), template["tokenizer_config"].to_string()).unwrap();
-    Chat::from_checkpoint(folder.path(), None, from_value(arguments.clone()).unwrap()).unwrap()
+    Chat::from_folders((folder.path(), folder.path()), None, from_value(arguments.clone()).unwrap()).unwrap()
 }
 
 fn compare(chat: &Chat, episode: &Value, name: &str) {

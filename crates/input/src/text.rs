@@ -1,18 +1,23 @@
-//! From a user's file to text whose lines end in `\n`.
+//! From a user's file to text.
 
-use std::{borrow::Cow, fs, path::Path};
+use std::{borrow::Cow, fs, io, path::Path};
 
 use encoding_rs::{Encoding, UTF_8};
 
 use crate::InputError;
 
-const MARK: &[u8] = "\u{feff}".as_bytes();
+const MARK: &str = "\u{feff}";
 
-/// Reads the file at `path` as UTF-8, unless it has another encoding's byte-order mark.
+/// Reads the file at `path` as UTF-8, unless it has another encoding's byte-order mark. Its lines will end in `\n`.
 pub fn read(path: &Path) -> Result<String, InputError> {
     let bytes = fs::read(path).map_err(|error| InputError(format!("cannot read {}: {error}", path.display())))?;
     decode(bytes, UTF_8)
         .map_err(|(line, cause)| InputError(format!("{}:{line}: {cause}; save the file as UTF-8", path.display())))
+}
+
+/// Reads a UTF-8 file of a model's, without its byte-order mark. Its line ends stay, since a run is known by its hash.
+pub fn read_verbatim(path: &Path) -> io::Result<String> {
+    Ok(fs::read_to_string(path)?.trim_start_matches(MARK).into())
 }
 
 /// Reads `bytes` in `encoding`, or in that of their byte-order mark. An error has its line. UTF-8 is not copied.
@@ -35,7 +40,7 @@ pub fn decode(mut bytes: Vec<u8>, encoding: &'static Encoding) -> Result<String,
 fn plain_lines(bytes: &mut Vec<u8>) {
     let (mut read, mut written) = (0, 0);
     while read < bytes.len() {
-        while bytes[read..].starts_with(MARK) {
+        while bytes[read..].starts_with(MARK.as_bytes()) {
             read += MARK.len();
         }
         let end =

@@ -37,7 +37,6 @@ pub struct Architecture {
     /// Whether the embedding is also the vocabulary projection.
     pub tied: bool,
     /// Where it departs from Llama.
-    #[serde(default, skip_serializing_if = "Variant::is_llama")]
     pub variant: Variant,
 }
 
@@ -63,12 +62,6 @@ pub struct Variant {
     pub window: Option<Window>,
     /// The decoder is the text tower of a multimodal model, which changes its modules' names.
     pub text_tower: bool,
-}
-
-impl Variant {
-    pub(crate) fn is_llama(&self) -> bool {
-        *self == Self::default()
-    }
 }
 
 /// The function on a feed-forward's gate.
@@ -240,7 +233,7 @@ impl Architecture {
     }
 
     /// The names of the two norms that every block has. [`Self::norm`] says what they are applied to.
-    pub fn block_norms(layer: usize) -> [String; 2] {
+    fn block_norms(layer: usize) -> [String; 2] {
         ["input_layernorm", "post_attention_layernorm"].map(|norm| format!("model.layers.{layer}.{norm}.weight"))
     }
 

@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fs, io,
+    io,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
@@ -11,9 +11,13 @@ use serde::Deserialize;
 
 use crate::{
     Architecture, Config, EMBEDDING, ModelError, Precision, TensorData, TensorFile, Weight, WeightSource, nf4,
+    read_json,
 };
 
 const HEAD: &str = "lm_head.weight";
+/// The weights are in this file, or in those that the index lists.
+pub(crate) const WEIGHTS: &str = "model.safetensors";
+pub(crate) const INDEX: &str = "model.safetensors.index.json";
 
 /// The base model's weights, checked against its architecture. They go by the names that a plain decoder gives them.
 #[derive(Debug)]
@@ -179,18 +183,22 @@ impl WeightSource for Checkpoint {
 }
 
 fn shard_names(folder: &Path) -> Result<BTreeSet<String>, ModelError> {
+    if folder.join(WEIGHTS).exists() {
+        Ok([WEIGHTS.to_owned()].into())
+    } else if folder.join(INDEX).exists() {
+        indexed_shards(folder)
+    } else {
+        Err(ModelError::new(folder, format!("there is no {WEIGHTS}; weights in other formats are not read")))
+    }
+}
+
+/// The files that the index in `folder` lists.
+pub(crate) fn indexed_shards(folder: &Path) -> Result<BTreeSet<String>, ModelError> {
     #[derive(Deserialize)]
     struct Index {
         weight_map: BTreeMap<String, String>,
     }
-    const SINGLE: &str = "model.safetensors";
-    let path = folder.join("model.safetensors.index.json");
-    if folder.join(SINGLE).exists() {
-        return Ok([SINGLE.to_owned()].into());
-    } else if !path.exists() {
-        return Err(ModelError::new(folder, format!("there is no {SINGLE}; weights in other formats are not read")));
-    }
-    let index = fs::read(&path).and_then(|bytes| Ok(serde_json::from_slice::<Index>(&bytes)?));
-    let names: BTreeSet<_> = index.map_err(|error| ModelError::new(&path, error))?.weight_map.into_values().collect();
+    let path = folder.join(INDEX);
+    let names: BTreeSet<_> = read_json::<Index>(&path)?.weight_map.into_values().collect();
     if names.is_empty() { Err(ModelError::new(&path, "the index lists no weights")) } else { Ok(names) }
 }

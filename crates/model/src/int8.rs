@@ -20,10 +20,8 @@ use crate::{
     tensor::{ByteRange, Entry, write_header},
 };
 
-/// The version of the format, for a Llama model.
-pub const VERSION: u32 = 1;
-/// Its version for a model that has a [`crate::Variant`], which a reader of the first would overlook.
-pub const VARIANT_VERSION: u32 = 2;
+/// The version of the format. A [`crate::Store`] makes its files again when this changes.
+pub(crate) const VERSION: &str = "2";
 /// Columns that share a scale.
 pub const BLOCK: usize = 32;
 /// Rows that are stored together.
@@ -130,8 +128,7 @@ pub fn write(checkpoint: &Checkpoint, out: &mut dyn Write) -> io::Result<()> {
     for (name, shape) in architecture.tables() {
         tensors.push((name.clone(), checkpoint.precision(&name, &shape).map_err(io::Error::other)?.dtype(), shape));
     }
-    let version = if architecture.variant.is_llama() { VERSION } else { VARIANT_VERSION };
-    let metadata = json!({"troupe_int8": version.to_string(), "architecture": serde_json::to_string(architecture)?});
+    let metadata = json!({"troupe_int8": VERSION, "architecture": serde_json::to_string(architecture)?});
     write_header(&tensors, metadata, out)?;
 
     for (name, shape) in architecture.matrices() {
@@ -161,8 +158,7 @@ impl Model {
     pub fn open(path: &Path) -> Result<Self, ModelError> {
         let file = TensorFile::open(path)?;
         let metadata = |key: &str| file.header.metadata().as_ref().and_then(|metadata| metadata.get(key));
-        if !matches!(metadata("troupe_int8").and_then(|version| version.parse().ok()), Some(VERSION | VARIANT_VERSION))
-        {
+        if metadata("troupe_int8").is_none_or(|version| version != VERSION) {
             let problem = "not a version of the int8 format that this Troupe reads; install the learner's release";
             return Err(ModelError::new(path, problem));
         }

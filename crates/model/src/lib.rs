@@ -1,4 +1,5 @@
 //! A checkpoint as data: Hub access, the architecture, tensors, quantized formats and adapters.
+//! It must not know any backend that computes with them.
 
 mod architecture;
 mod checkpoint;
@@ -70,4 +71,9 @@ impl ModelError {
     fn new(path: &Path, problem: impl Display) -> Self {
         Self { path: path.to_owned(), problem: problem.to_string() }
     }
+}
+
+fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Result<T, ModelError> {
+    let text = troupe_input::text::read_verbatim(path).map_err(|error| ModelError::new(path, error))?;
+    serde_json::from_str(&text).map_err(|error| ModelError::new(path, error))
 }

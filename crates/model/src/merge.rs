@@ -11,7 +11,9 @@ use serde_json::{Value, json};
 
 use crate::{
     Architecture, Checkpoint, Config, LoraLayout, LoraPair, ModelError, Precision, TensorData, Weight, WeightSource,
+    checkpoint::{INDEX, WEIGHTS},
     nf4::Stored,
+    read_json,
     tensor::{Entry, byte_length, write_header},
 };
 
@@ -72,7 +74,7 @@ impl Merge<'_> {
         let mut weight_map = BTreeMap::new();
         for (tensors, number) in shards.iter().zip(1..) {
             let name = match shards.len() {
-                1 => "model.safetensors".into(),
+                1 => WEIGHTS.into(),
                 count => format!("model-{number:05}-of-{count:05}.safetensors"),
             };
             let mut file = File::create(folder.join(&name))?;
@@ -86,10 +88,9 @@ impl Merge<'_> {
         if shards.len() > 1 {
             let total_size: usize = shards.iter().flatten().map(byte_length).sum();
             let index = json!({"metadata": {"total_size": total_size}, "weight_map": weight_map});
-            fs::write(folder.join("model.safetensors.index.json"), serde_json::to_vec_pretty(&index)?)?;
+            fs::write(folder.join(INDEX), serde_json::to_vec_pretty(&index)?)?;
         }
-        let text = fs::read_to_string(checkpoint.folder().join(Config::FILE))?;
-        let mut config: Value = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
+        let mut config: Value = read_json(&checkpoint.folder().join(Config::FILE)).map_err(io::Error::other)?;
         // Servers would take a model that does not say for one in float32, and choose for themselves.
         if let Some(fields) = config.as_object_mut().filter(|fields| !fields.contains_key("dtype")) {
             fields.entry("torch_dtype").or_insert(Value::Null);

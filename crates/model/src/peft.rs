@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeSet, HashMap},
-    fs, io,
+    io,
     num::NonZeroU16,
     path::Path,
 };
@@ -11,7 +11,7 @@ use safetensors::{Dtype, tensor::TensorView};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use crate::{Architecture, LoraLayout, ModelError, Projection, TensorFile};
+use crate::{Architecture, LoraLayout, ModelError, Projection, TensorFile, read_json};
 
 /// The file of settings in an adapter's folder.
 pub const CONFIG: &str = "adapter_config.json";
@@ -74,9 +74,7 @@ impl Config {
     /// Reads the settings in `folder`, and refuses any that make the adapter more than `scale · B·A`.
     pub fn read(folder: &Path) -> Result<Self, ModelError> {
         let path = folder.join(CONFIG);
-        let text = fs::read_to_string(&path).map_err(|error| ModelError::new(&path, error))?;
-        let config: Self =
-            serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| ModelError::new(&path, error))?;
+        let config: Self = read_json(&path)?;
         let is_plain = |key: &str, value: &Value| match key {
             "peft_type" => value == "LORA",
             // The others change the base model's weights too.
@@ -145,7 +143,7 @@ mod tests {
         let model = crate::Config::parse(include_str!("../../../tests/fixtures/tiny-llama/config.json")).unwrap();
         let (layout, folder) = (LoraLayout::new(&model.architecture, 1, alpha), tempfile::tempdir().unwrap());
         for (name, bytes) in files(&layout, &vec![0.0; layout.parameters], "base", None).unwrap() {
-            fs::write(folder.path().join(name), bytes).unwrap();
+            std::fs::write(folder.path().join(name), bytes).unwrap();
         }
         read(folder.path(), &model.architecture).map(|(layout, _)| layout.alpha)
     }

@@ -55,7 +55,7 @@ pub fn config(input: &[u8]) -> Result<()> {
         ("special_tokens_map.json", special_tokens),
         ("generation_config.json", generation),
     ]);
-    let learner = Chat::from_checkpoint(folder.path(), None, Default::default())?;
+    let learner = Chat::from_folders((folder.path(), folder.path()), None, Default::default())?;
     assert!(learner.format().stop_ids.iter().any(|&id| (id as usize) < learner.vocab_size()));
     let actor = Chat::new(TOKENIZER, learner.format().clone()).expect("an actor takes the learner's format");
     let [ours, theirs] = [learner, actor].map(|chat| chat.prompt(&[Message::new("user", "Hello")], &[]).ok());

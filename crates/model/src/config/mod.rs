@@ -5,10 +5,11 @@ mod support;
 #[cfg(test)]
 mod tests;
 
-use std::{fs, path::Path};
+use std::path::Path;
 
 use serde::Deserialize;
 use serde_json::{Map, Value};
+use troupe_input::text;
 
 use self::{rope::Ropes, support::Family};
 use crate::{Activation, Architecture, ModelError, Variant, Window, architecture::MAX_HEAD_DIM};
@@ -31,13 +32,12 @@ impl Config {
     /// Reads the file in `folder`.
     pub fn read(folder: &Path) -> Result<Self, ModelError> {
         let path = folder.join(Self::FILE);
-        let text = fs::read_to_string(&path).map_err(|error| ModelError::new(&path, error))?;
+        let text = text::read_verbatim(&path).map_err(|error| ModelError::new(&path, error))?;
         Self::parse(&text).map_err(|problem| ModelError::new(&path, problem))
     }
 
     /// Reads the file's contents.
     pub fn parse(text: &str) -> Result<Self, String> {
-        let text = text.trim_start_matches('\u{feff}');
         let whole: Fields = serde_json::from_str(text).map_err(|error| error.to_string())?;
         let (family, text_tower) = support::family(&whole, text)?;
         let mut fields = if text_tower { text_config(&whole)? } else { whole.clone() };

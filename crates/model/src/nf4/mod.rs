@@ -31,7 +31,7 @@ pub const LEVELS: [f32; 16] = [
 /// Weights that share a scale.
 pub const BLOCK: usize = 64;
 /// Scales that share a scale of their own.
-pub const SCALE_BLOCK: usize = 256;
+const SCALE_BLOCK: usize = 256;
 
 /// A quantized matrix.
 #[derive(Clone, Debug)]
