@@ -22,6 +22,7 @@ class Hub:
     def __init__(self):
         self.repositories, self.visibility, self.blobs, self.parts = {}, {}, {}, {}
         self.busy, self.stored = 0, 0
+        self.creation_refusal = None
         self.servers = [ThreadingHTTPServer(("127.0.0.1", 0), Handler) for _ in range(2)]
         self.url, self.storage = (f"http://127.0.0.1:{server.server_port}" for server in self.servers)
         for server in self.servers:
@@ -30,6 +31,8 @@ class Hub:
 
     def post(self, path, body):
         match path.strip("/").split("/"):
+            case ["api", "repos", "create"] if self.creation_refusal:
+                return self.creation_refusal, {}
             case ["api", "repos", "create"]:
                 asked = json.loads(body)
                 name = f"{asked['organization']}/{asked['name']}"
@@ -83,6 +86,10 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(data)
 
+    def do_GET(self):
+        name = self.path.removeprefix("/api/models/")
+        self.answer(*((200, {"id": name}) if name in self.server.hub.repositories else (404, {})))
+
     def do_POST(self):
         body = self.body()
         allowed = self.headers["Authorization"] == f"Bearer {TOKEN}" or self.path.startswith("/complete")
@@ -130,9 +137,10 @@ def test_adapter_and_model_arrive_whole_with_a_card(folder, hub):
     cards = [ModelCard(files["README.md"].decode()) for files in hub.repositories.values()]
     assert [card.data.library_name for card in cards] == ["peft", "transformers"]
 
-    stored = hub.stored
+    stored, hub.creation_refusal = hub.stored, 402
     folder.learner("export", "run", "--push", "me/adapter", **online)
     assert hub.stored == stored
+    assert "payment" in folder.learner("export", "run", "--push", "me/x", code=2, **online)
     assert "can write" in folder.learner("export", "run", "--push", "me/x", code=2, **online | {"HF_TOKEN": "other"})
 
 
@@ -146,3 +154,6 @@ def test_the_stand_in_serves_the_real_client(tmp_path, hub):
     variables = {"HF_ENDPOINT": hub.url, "HF_TOKEN": TOKEN, "HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=variables, check=True)
     assert (hub.repositories, hub.visibility) == ({"me/real": contents(tmp_path)}, {"me/real": "private"})
+    hub.creation_refusal = 402
+    again = "import huggingface_hub; huggingface_hub.create_repo('me/real', exist_ok=True)"
+    subprocess.run([sys.executable, "-c", again], env=variables, check=True)

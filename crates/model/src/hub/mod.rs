@@ -1,6 +1,8 @@
 //! Downloads models from the Hugging Face Hub into the cache that `huggingface_hub` uses, and uploads them.
 //!
 //! Every file of a snapshot comes from one commit, and appears in the cache only when it is whole and checked.
+//!
+//! `hf-hub` cannot do this job: see the tests in `tests/hf-hub`.
 
 mod cache;
 mod download;
@@ -102,8 +104,9 @@ impl Hub {
         let cache = Cache::new(&self.cache, name);
         let cached = Snapshot::cached(&cache, revision, files);
         if self.offline {
-            let not_cached = || HubError::Offline { name: name.into(), cache: self.cache.clone() };
-            return cached.map(|snapshot| snapshot.folder()).ok_or_else(not_cached);
+            let cache = self.cache.display();
+            let problem = format!("HF_HUB_OFFLINE is set, and {cache} has no complete copy of {name} at this revision");
+            return cached.map(|snapshot| snapshot.folder()).ok_or(HubError::Invalid(problem));
         }
         match (self.fetch(&cache, name, revision, files, progress), cached) {
             (Err(error @ (HubError::Transfer { .. } | HubError::Denied { .. })), Some(cached)) => {

@@ -1,17 +1,21 @@
 //! The Hub's HTTP interface for one model: requests, redirects, retries, and what each answer means.
 
-use std::{error::Error, iter, net::IpAddr, thread, time::Duration};
+use std::{error::Error, fmt::Display, iter, thread, time::Duration};
 
+use backon::{BlockingRetryable, ExponentialBuilder};
 use reqwest::{
     Method, StatusCode, Url,
     blocking::{Client, RequestBuilder, Response},
     header::{ACCEPT_ENCODING, AUTHORIZATION, HeaderValue, RANGE},
     redirect::Policy,
 };
+use troupe_input::secrets;
 
 use super::{Hub, HubError, names, snapshot::CONFIG};
 
-const ATTEMPTS: u32 = 4;
+const RETRIES: usize = 3;
+/// Twice the window of the Hub's rate limits.
+const LONGEST_WAIT: Duration = Duration::from_secs(600);
 const MAX_REDIRECTS: usize = 10;
 /// How long the check for a newer commit may delay a model that is cached.
 const QUICK: Duration = Duration::from_secs(3);
@@ -21,7 +25,7 @@ pub struct Entry {
     pub file: String,
     /// Names the contents, and is safe as a file name.
     pub etag: String,
-    pub size: u64,
+    pub size: Option<u64>,
     url: Url,
 }
 
@@ -39,8 +43,7 @@ impl<'a> Remote<'a> {
         let endpoint = Url::parse(&hub.endpoint).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
         let endpoint = endpoint
             .ok_or_else(|| HubError::Invalid("HF_ENDPOINT is not an address such as https://huggingface.co".into()))?;
-        let host = endpoint.host_str().unwrap_or_default().trim_matches(['[', ']']);
-        let is_local = host == "localhost" || host.parse::<IpAddr>().is_ok_and(|host| host.is_loopback());
+        let is_local = endpoint.host_str().is_some_and(secrets::is_loopback);
         let token = hub.token.as_deref().filter(|_| is_local || endpoint.scheme() == "https");
         let authorization = token.map(bearer).transpose()?;
         // The blocking client's time-out applies to each read, so it limits stalls and not a whole download.
@@ -51,7 +54,8 @@ impl<'a> Remote<'a> {
         if is_local {
             builder = builder.no_proxy();
         }
-        let client = builder.build().map_err(|error| transfer(&endpoint, name, CONFIG, causes(&error)))?;
+        let client =
+            builder.build().map_err(|error| HubError::transfer(format!("cannot reach the Hub: {}", causes(&error))))?;
         Ok(Self { client, endpoint, authorization, retry_pause: hub.retry_pause, name, revision })
     }
 
@@ -60,7 +64,7 @@ impl<'a> Remote<'a> {
         let url = self.url(self.revision, CONFIG);
         let attempt = || {
             let limit = |request: RequestBuilder| if quick { request.timeout(QUICK) } else { request };
-            let response = self.send(Method::HEAD, &url, CONFIG, limit, &["x-repo-commit"])?;
+            let response = self.send(Method::HEAD, &url, CONFIG, limit, Some("x-repo-commit"))?;
             let response = response.ok_or_else(|| self.no_model())?;
             let commit = header(&response, "x-repo-commit").filter(|commit| names::is_commit(commit));
             commit.map(str::to_owned).ok_or_else(|| self.failure(CONFIG, "the answer names no commit"))
@@ -73,48 +77,47 @@ impl<'a> Remote<'a> {
         let url = self.url(commit, file);
         self.retry(|| {
             // A large file is described by the redirect to its storage, which has an etag of its own.
-            let linked = ["x-linked-etag", "x-linked-size"];
-            let Some(response) = self.send(Method::HEAD, &url, file, |request| request, &linked)? else {
+            let Some(response) = self.send(Method::HEAD, &url, file, |request| request, Some("x-linked-etag"))? else {
                 return Ok(None);
             };
             let etag = header(&response, "x-linked-etag").or_else(|| header(&response, "etag"));
             let etag = etag.map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
-            let size = header(&response, "x-linked-size").or_else(|| header(&response, "content-length"));
-            match (etag.filter(|etag| names::is_plain(etag)), size.and_then(|size| size.parse().ok())) {
-                (Some(etag), Some(size)) => {
-                    Ok(Some(Entry { file: file.into(), etag: etag.into(), size, url: url.clone() }))
-                }
-                _ => Err(self.failure(file, "the answer has no valid etag and size")),
-            }
+            let etag = etag.filter(|etag| names::is_plain(etag));
+            let etag = etag.ok_or_else(|| self.failure(file, "the answer has no valid etag"))?;
+            let own_size = header(&response, "content-length").filter(|_| response.status().is_success());
+            let size = header(&response, "x-linked-size").or(own_size).and_then(|size| size.parse().ok());
+            Ok(Some(Entry { file: file.into(), etag: etag.into(), size, url: url.clone() }))
         })
     }
 
-    /// Asks once for the contents from `offset` on.
+    /// Asks for the contents from `offset` on, or for all of them if they end before it.
     pub fn get(&self, entry: &Entry, offset: u64) -> Result<Response, HubError> {
         let range = |request: RequestBuilder| match offset {
             0 => request,
             _ => request.header(RANGE, format!("bytes={offset}-")),
         };
-        let response = self.send(Method::GET, &entry.url, &entry.file, range, &[])?;
-        response.ok_or_else(|| self.failure(&entry.file, "the Hub lists it but does not send it"))
+        match self.send(Method::GET, &entry.url, &entry.file, range, None)? {
+            Some(response) => Ok(response),
+            None if offset > 0 => self.get(entry, 0),
+            None => Err(self.failure(&entry.file, "the Hub lists it but does not send it")),
+        }
     }
 
     /// Repeats `attempt` a few times, while it fails in transfer.
-    pub fn retry<T>(&self, mut attempt: impl FnMut() -> Result<T, HubError>) -> Result<T, HubError> {
-        for failures in 0..ATTEMPTS - 1 {
-            match attempt() {
-                Err(error @ (HubError::Transfer { .. } | HubError::Upload { .. })) => {
-                    tracing::warn!("{error}; trying again")
-                }
-                result => return result,
-            }
-            thread::sleep(self.retry_pause.saturating_mul(1 << failures));
-        }
-        attempt()
+    pub fn retry<T>(&self, attempt: impl FnMut() -> Result<T, HubError>) -> Result<T, HubError> {
+        attempt
+            .retry(ExponentialBuilder::new().with_min_delay(self.retry_pause).with_max_times(RETRIES))
+            .when(|error| matches!(error, HubError::Transfer { .. }))
+            .notify(|error, pause| {
+                let HubError::Transfer { retry_after, .. } = *error else { return };
+                tracing::warn!("{error}; trying again in {:.0?}", pause.max(retry_after));
+                thread::sleep(retry_after.saturating_sub(pause));
+            })
+            .call()
     }
 
-    pub fn failure(&self, file: &str, problem: impl Into<String>) -> HubError {
-        transfer(&self.endpoint, self.name, file, problem.into())
+    pub fn failure(&self, file: &str, problem: impl Display) -> HubError {
+        HubError::transfer(format!("{}: {problem}", self.doing(file)))
     }
 
     /// A failure of the connection.
@@ -122,12 +125,19 @@ impl<'a> Remote<'a> {
         self.failure(file, causes(error))
     }
 
+    fn doing(&self, file: &str) -> String {
+        format!("cannot download {file} of {} from {}", self.name, self.endpoint.origin().ascii_serialization())
+    }
+
     pub fn no_model(&self) -> HubError {
-        HubError::NoModel { name: self.name.into(), revision: self.revision.into() }
+        let Self { name, revision, .. } = self;
+        HubError::Invalid(format!(
+            "the Hub has no model {name} with a {CONFIG} at revision {revision}; check the spelling"
+        ))
     }
 
     pub fn unusable(&self, problem: String) -> HubError {
-        HubError::Unusable { name: self.name.into(), problem }
+        HubError::Invalid(format!("{} cannot be used: {problem}", self.name))
     }
 
     /// The Hub's address for `path`.
@@ -160,14 +170,14 @@ impl<'a> Remote<'a> {
         url
     }
 
-    /// Follows redirects to the answer, or to one that has all the `wanted` headers. `None` means no such file.
+    /// Follows redirects to the answer, or to one that has the `wanted` header. `None` means no such file or range.
     fn send(
         &self,
         method: Method,
         url: &Url,
         file: &str,
         adjust: impl Fn(RequestBuilder) -> RequestBuilder,
-        wanted: &[&str],
+        wanted: Option<&str>,
     ) -> Result<Option<Response>, HubError> {
         let mut url = url.clone();
         for _ in 0..=MAX_REDIRECTS {
@@ -176,7 +186,7 @@ impl<'a> Remote<'a> {
             // The address of a stored file is signed, so it stays out of messages.
             let response = adjust(request).send().map_err(|error| self.broken(file, &error.without_url()))?;
             let status = response.status();
-            let suffices = !wanted.is_empty() && wanted.iter().all(|name| header(&response, name).is_some());
+            let suffices = wanted.is_some_and(|name| header(&response, name).is_some());
             if status.is_success() || status.is_redirection() && suffices {
                 return Ok(Some(response));
             }
@@ -189,13 +199,13 @@ impl<'a> Remote<'a> {
         Err(self.failure(file, "too many redirects"))
     }
 
-    /// The error that a failing status stands for, unless it only says that the file does not exist.
+    /// The error that a failing status stands for, unless it only says that the file or range does not exist.
     fn refusal(&self, response: &Response, file: &str, is_hub: bool) -> Option<HubError> {
         let denied = |advice| HubError::Denied { name: self.name.into(), advice };
         Some(match (header(response, "x-error-code"), response.status()) {
-            (Some("EntryNotFound"), _) => return None,
+            (Some("EntryNotFound"), _) | (_, StatusCode::RANGE_NOT_SATISFIABLE) => return None,
             (Some("RevisionNotFound"), _) => {
-                HubError::NoRevision { name: self.name.into(), revision: self.revision.into() }
+                HubError::Invalid(format!("{} has no revision {}", self.name, self.revision))
             }
             (Some("GatedRepo"), _) => denied("it is gated; accept its terms on its page, and set HF_TOKEN"),
             (Some("RepoNotFound"), StatusCode::NOT_FOUND) => self.no_model(),
@@ -204,7 +214,10 @@ impl<'a> Remote<'a> {
             (_, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) if is_hub => {
                 denied("check the spelling; if the model is private or gated, set HF_TOKEN to a token that can read it")
             }
-            (_, status) => self.failure(file, format!("the server answered {status}")),
+            (_, status) => HubError::Transfer {
+                problem: format!("{}: the server answered {status}", self.doing(file)),
+                retry_after: retry_after(response),
+            },
         })
     }
 }
@@ -220,8 +233,11 @@ fn header<'r>(response: &'r Response, name: &str) -> Option<&'r str> {
     response.headers().get(name)?.to_str().ok()
 }
 
-fn transfer(endpoint: &Url, name: &str, file: &str, problem: String) -> HubError {
-    HubError::Transfer { name: name.into(), file: file.into(), host: endpoint.origin().ascii_serialization(), problem }
+/// The wait that a server asks for: by `Retry-After`, or as the Hub does by `RateLimit: "api";r=0;t=55`.
+pub fn retry_after(response: &Response) -> Duration {
+    let reset = || Some(header(response, "ratelimit")?.split_once(";r=0;t=")?.1);
+    let seconds = header(response, "retry-after").or_else(reset).and_then(|seconds| seconds.parse().ok());
+    Duration::from_secs(seconds.unwrap_or(0)).min(LONGEST_WAIT)
 }
 
 /// An error with its causes, since the outermost one rarely says what happened.

@@ -1,13 +1,12 @@
 //! Which files make up a model, and fetching those that the cache lacks.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    fs,
-    path::PathBuf,
-};
+use std::{collections::BTreeSet, path::PathBuf};
 
 use super::{Files, HubError, Progress, cache::Cache, download::download, names, remote::Remote};
-use crate::Architecture;
+use crate::{
+    Architecture,
+    checkpoint::{INDEX, WEIGHTS, indexed_shards},
+};
 
 pub const CONFIG: &str = "config.json";
 const TOKENIZER: &str = "tokenizer.json";
@@ -21,8 +20,6 @@ const OPTIONAL: [&str; 6] = [
 ];
 /// A merged multimodal model needs these to read images.
 const PROCESSOR: [&str; 2] = ["preprocessor_config.json", "processor_config.json"];
-const WEIGHTS: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
 
 /// The cached files of one commit.
 pub struct Snapshot<'a> {
@@ -116,16 +113,9 @@ impl<'a> Snapshot<'a> {
     }
 
     fn shards(&self) -> Result<BTreeSet<String>, String> {
-        #[derive(serde::Deserialize)]
-        struct Index {
-            weight_map: BTreeMap<String, String>,
-        }
-        let bytes = fs::read(self.folder().join(INDEX)).map_err(|error| error.to_string())?;
-        let index: Index = serde_json::from_slice(&bytes).map_err(|error| error.to_string())?;
-        let shards: BTreeSet<_> = index.weight_map.into_values().collect();
+        let shards = indexed_shards(&self.folder()).map_err(|error| error.problem)?;
         match shards.iter().find(|shard| !names::is_plain(shard) || !shard.ends_with(".safetensors")) {
             Some(shard) => Err(format!("{shard:?} is not the name of a safetensors file beside it")),
-            None if shards.is_empty() => Err("it lists no weights".into()),
             None => Ok(shards),
         }
     }

@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeMap,
+    fmt::Display,
     fs::{self, File},
     io::{self, Read, Seek, SeekFrom},
     path::{Path, PathBuf},
@@ -16,9 +17,12 @@ use reqwest::{
 };
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
-use sha2::{Digest, Sha256};
 
-use super::{HubError, remote::Remote};
+use super::{
+    HubError,
+    download::sha256,
+    remote::{self, Remote},
+};
 
 const LFS_TYPE: &str = "application/vnd.git-lfs+json";
 /// The client's time-out covers a whole request, so one with a body gets time for this rate too.
@@ -58,13 +62,7 @@ impl Upload<'_> {
     pub fn run(&self, folder: &Path, public: bool, progress: &mut dyn FnMut(&str)) -> Result<String, HubError> {
         let files =
             list(folder).map_err(|error| HubError::Invalid(format!("cannot read {}: {error}", folder.display())))?;
-        let (owner, name) = self.name.split_once('/').unwrap_or_default();
-        let visibility = if public { "public" } else { "private" };
-        let repository = json!({"name": name, "organization": owner, "type": "model", "visibility": visibility});
-        // A token may be allowed to write to a repository, and not to create one.
-        let tolerated = [StatusCode::CONFLICT, StatusCode::FORBIDDEN];
-        self.post(&self.remote.at("api/repos/create"), "application/json", &repository.to_string(), &tolerated)?;
-
+        self.create(public)?;
         let large = self.large_files(&files)?;
         let mut commit = vec![json!({"key": "header", "value": {"summary": "Upload with Troupe", "description": ""}})];
         for file @ Local { name, size, sha256, .. } in &files {
@@ -85,6 +83,25 @@ impl Upload<'_> {
             &[],
         )?;
         Ok(self.remote.at(self.name).into())
+    }
+
+    /// Makes the repository, unless it exists.
+    fn create(&self, public: bool) -> Result<(), HubError> {
+        let (owner, name) = self.name.split_once('/').unwrap_or_default();
+        let visibility = if public { "public" } else { "private" };
+        let repository = json!({"name": name, "organization": owner, "type": "model", "visibility": visibility});
+        let url = self.remote.at("api/repos/create");
+        match self.post(&url, "application/json", &repository.to_string(), &[StatusCode::CONFLICT]) {
+            // A token or a plan may allow writing to a repository, and not creating one.
+            Err(denial @ HubError::Denied { .. }) => {
+                let url = self.remote.at(&format!("api/models/{}", self.name));
+                self.remote
+                    .retry(|| self.send(self.remote.request(Method::GET, &url), 0, &[]))
+                    .map(drop)
+                    .or(Err(denial))
+            }
+            made => made.map(drop),
+        }
     }
 
     /// The names of the files that the Hub wants through LFS.
@@ -113,8 +130,7 @@ impl Upload<'_> {
         if !answer["error"].is_null() || answer["oid"] != file.sha256 {
             return Err(self.failure(format!("{} was not accepted: {}", file.name, answer["error"]["message"])));
         }
-        let actions =
-            Option::<Actions>::deserialize(&answer["actions"]).map_err(|error| self.failure(error.to_string()))?;
+        let actions = Option::<Actions>::deserialize(&answer["actions"]).map_err(|error| self.failure(error))?;
         // With nothing to do, the Hub has these contents already.
         let Some(Actions { upload: Some(upload), verify }) = actions else { return Ok(()) };
         match upload.header.get("chunk_size") {
@@ -166,21 +182,21 @@ impl Upload<'_> {
     fn send(&self, request: RequestBuilder, size: u64, tolerated: &[StatusCode]) -> Result<Response, HubError> {
         let request = request.timeout(PATIENCE + Duration::from_secs(size / SLOWEST_BYTES_A_SECOND));
         // The address of the storage is signed, so it stays out of messages.
-        let response = request.send().map_err(|error| self.failure(super::remote::causes(&error.without_url())))?;
-        match response.status() {
-            status if status.is_success() || tolerated.contains(&status) => Ok(response),
-            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN | StatusCode::NOT_FOUND
-                if self.remote.is_hub(response.url()) =>
-            {
-                let advice = "set HF_TOKEN to a token that can write to it, and check the owner's name";
-                Err(HubError::Denied { name: self.name.into(), advice })
+        let response = request.send().map_err(|error| self.failure(remote::causes(&error.without_url())))?;
+        let (status, is_hub) = (response.status(), self.remote.is_hub(response.url()));
+        let denied = |advice| Err(HubError::Denied { name: self.name.into(), advice });
+        match status.as_u16() {
+            _ if status.is_success() || tolerated.contains(&status) => Ok(response),
+            401 | 403 | 404 if is_hub => {
+                denied("set HF_TOKEN to a token that can write to it, and check the owner's name")
             }
-            status => {
-                let said = self
-                    .parse::<Value>(response)
-                    .ok()
-                    .and_then(|body| Some(format!(": {:.300}", body["error"].as_str()?)));
-                Err(self.failure(format!("the server answered {status}{}", said.unwrap_or_default())))
+            402 if is_hub => denied("it asks for payment; check the owner's plan and storage"),
+            _ => {
+                let retry_after = remote::retry_after(&response);
+                let body = self.parse::<Value>(response).unwrap_or_default();
+                let said = body["error"].as_str().map(|said| format!(": {said:.300}")).unwrap_or_default();
+                let problem = self.failure(format!("the server answered {status}{said}")).to_string();
+                Err(HubError::Transfer { problem, retry_after })
             }
         }
     }
@@ -194,8 +210,8 @@ impl Upload<'_> {
         Url::parse(href).map_err(|_| self.failure("its answer holds a malformed address"))
     }
 
-    fn failure(&self, problem: impl Into<String>) -> HubError {
-        HubError::Upload { name: self.name.into(), problem: problem.into() }
+    fn failure(&self, problem: impl Display) -> HubError {
+        HubError::transfer(format!("cannot upload to {}: {problem}", self.name))
     }
 }
 
@@ -208,10 +224,9 @@ fn list(folder: &Path) -> io::Result<Vec<Local>> {
         if name.starts_with('.') || !path.is_file() {
             continue;
         }
-        let (mut hasher, mut sample) = (Sha256::new(), Vec::new());
-        let size = io::copy(&mut File::open(&path)?, &mut hasher)?;
+        let mut sample = Vec::new();
         File::open(&path)?.take(512).read_to_end(&mut sample)?;
-        files.push(Local { name, path, size, sha256: format!("{:x}", hasher.finalize()), sample });
+        files.push(Local { name, size: path.metadata()?.len(), sha256: sha256(&path)?, path, sample });
     }
     files.sort_by(|a, b| a.name.cmp(&b.name));
     Ok(files)

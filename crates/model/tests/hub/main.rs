@@ -4,7 +4,7 @@
 mod server;
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fs,
     os::unix::fs::symlink,
     path::{Path, PathBuf},
@@ -61,6 +61,17 @@ impl Setup {
 
     fn named(&self, name: &str, revision: &str) -> Result<PathBuf, HubError> {
         self.hub(&[]).snapshot(name, revision, Files::All, &mut |_, _, _| {})
+    }
+
+    fn push(&self, name: &str) -> Result<PathBuf, HubError> {
+        fs::write(self.home.path().join(WEIGHTS), MODEL[1].1).unwrap();
+        self.hub(&[("HF_TOKEN", "given")]).upload(name, self.home.path(), false, &mut |_| {}).map(PathBuf::from)
+    }
+
+    /// Whether the last request committed the weights through Git LFS.
+    fn has_committed(&self) -> bool {
+        let last = self.server.requests().pop().unwrap();
+        last.path.ends_with("/commit/main") && last.body.contains(&etag(WEIGHTS, MODEL[1].1))
     }
 
     fn cache(&self) -> PathBuf {
@@ -208,6 +219,66 @@ fn a_failed_download_is_resumed_or_repeated() {
         setup.server.state().faults.extend(faults);
         assert_whole(&setup.get(Files::All, &[]).unwrap());
         assert_eq!(setup.ranges(), ranges);
+    }
+}
+
+#[test]
+fn a_download_goes_on_for_as_long_as_it_gets_further() {
+    let setup = Setup::new();
+    let weights = "0123456789abcdef".repeat(64);
+    setup.server.state().files.insert(WEIGHTS.into(), weights.clone());
+    setup.server.state().faults.extend([[Fault::Cut, Fault::Busy]; 8].concat());
+    assert_eq!(contents(&setup.get(Files::All, &[]).unwrap())[WEIGHTS], weights);
+    assert_eq!(setup.ranges()[15..], ["bytes=1020-"; 2]);
+
+    // Half of the last byte is nothing.
+    let setup = Setup::new();
+    setup.server.state().faults.extend([Fault::Cut; 100]);
+    assert_fails(setup.get(Files::All, &[]), false, "cannot download model.safetensors");
+    assert_eq!(setup.ranges()[4..], ["bytes=15-"; 4]);
+}
+
+#[test]
+fn a_rate_limit_is_waited_out() {
+    for header in ["retry-after: 1", r#"ratelimit: "resolvers";r=0;t=1"#] {
+        let [download, upload] = [(); 2].map(|()| Setup::new());
+        download.server.state().rate_limit = Some(header);
+        upload.server.state().rate_limit = Some(header);
+        assert_whole(&download.get(Files::All, &[]).unwrap());
+        upload.push("owner/model").unwrap();
+        assert!(upload.has_committed());
+    }
+}
+
+#[test]
+fn a_size_that_the_head_lacks_comes_with_the_download() {
+    let setup = Setup::new();
+    setup.server.state().hides_sizes = true;
+    setup.server.state().faults.push_back(Fault::Cut);
+    let mut sizes = BTreeSet::new();
+    let mut progress = |file: &str, _, size| _ = sizes.insert((file.to_owned(), size));
+    assert_whole(&setup.hub(&[]).snapshot("owner/model", "main", Files::All, &mut progress).unwrap());
+    assert_eq!(sizes, MODEL.map(|(name, text)| (name.into(), text.len() as u64)).into());
+    assert_eq!(setup.ranges(), ["", "bytes=8-"]);
+}
+
+#[test]
+fn a_leftover_that_is_as_long_as_the_file_is_not_trusted() {
+    let setup = Setup::new();
+    let leftover = setup.cache().join(format!("blobs/{}.incomplete", etag(WEIGHTS, MODEL[1].1)));
+    fs::create_dir_all(leftover.parent().unwrap()).unwrap();
+    fs::write(leftover, "?".repeat(16)).unwrap();
+    assert_whole(&setup.get(Files::All, &[]).unwrap());
+}
+
+#[test]
+fn a_repository_that_exists_needs_no_right_to_create_one() {
+    for (status, advice) in [(401, "can write"), (402, "payment"), (403, "can write")] {
+        let setup = Setup::new();
+        setup.server.state().creation = Some(status);
+        setup.push("owner/model").unwrap();
+        assert!(setup.has_committed());
+        assert_fails(setup.push("owner/new"), true, advice);
     }
 }
 
