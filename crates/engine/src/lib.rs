@@ -1,4 +1,5 @@
 //! Generation: the scheduler, the prefix cache, the sampler and the CPU backend.
+//! It must not know text or libtorch.
 //!
 //! A generation depends only on its request. With the CPU backend on one instruction set, its tokens and log-probabilities are
 //! bit-identical whatever shares its batch, however many threads run, and whatever the cache holds.

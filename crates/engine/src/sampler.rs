@@ -1,5 +1,9 @@
 //! Draws one token from logits, and reports the distribution that it was drawn from.
 
+use rand_xoshiro::{
+    SplitMix64,
+    rand_core::{Rng, SeedableRng},
+};
 use troupe_kernels::{self as kernels, Isa};
 
 use crate::{Choice, EngineError, Logits, constraint::exclude};
@@ -65,12 +69,12 @@ impl Logits<'_> {
     }
 }
 
-/// A number in [0, 1) that depends on the episode's seed and the position alone (SplitMix64).
+/// A number in [0, 1) that depends on the episode's seed and the position alone.
 pub(crate) fn uniform(seed: u64, position: usize) -> f64 {
-    let mut x = seed.wrapping_add((position as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
-    x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-    ((x ^ (x >> 31)) >> 11) as f64 / (1u64 << 53) as f64
+    // SplitMix64's state grows by this much a number, so any of its numbers can be had at once.
+    const STEP: u64 = 0x9e37_79b9_7f4a_7c15;
+    let bits = SplitMix64::seed_from_u64(seed.wrapping_add(STEP.wrapping_mul(position as u64))).next_u64();
+    (bits >> 11) as f64 / (1u64 << 53) as f64
 }
 
 /// One draw from the softmax of `logits`, for a policy that needs no model: an index and its log-probability.
@@ -185,6 +189,12 @@ mod tests {
             counts[draw.id as usize] += 1.0 / 20_000.0;
         }
         assert!(counts.iter().zip(expected).all(|(seen, p)| (seen - p).abs() < 0.012), "{counts:?}");
+    }
+
+    #[test]
+    fn a_seed_keeps_its_numbers() {
+        let numbers = [uniform(0, 0), uniform(7, 1), uniform(u64::MAX, 100_000)];
+        assert_eq!(numbers, [0.8833108082136426, 0.01678829452815611, 0.5939926104771205]);
     }
 
     #[test]
