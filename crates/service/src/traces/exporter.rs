@@ -35,7 +35,7 @@ impl Exporter {
         let runtime = || Builder::new_multi_thread().worker_threads(1).thread_name("traces").enable_all().build();
         let runtime = config.grpc.then(runtime).transpose()?;
         let otlp = runtime.as_ref().map_or_else(|| over_http(config), |runtime| over_grpc(config, runtime));
-        let collector = config.collector();
+        let collector = config.collector.clone();
         let blame = |error| InputError(format!("OTEL_EXPORTER_OTLP_*: cannot send traces to {collector}: {error:#}"));
         Ok(Self { otlp: otlp.map_err(blame)?, runtime, collector, last_logged: Mutex::default() })
     }
@@ -68,9 +68,8 @@ impl SpanExporter for Exporter {
 
 fn over_grpc(config: &Config, runtime: &Runtime) -> anyhow::Result<opentelemetry_otlp::SpanExporter> {
     let _entered = runtime.enter();
-    let builder = opentelemetry_otlp::SpanExporter::builder().with_tonic();
-    let mut builder = builder.with_endpoint(config.endpoint.to_string()).with_timeout(config.timeout);
-    if config.uses_tls() {
+    let mut builder = opentelemetry_otlp::SpanExporter::builder().with_tonic();
+    if config.tls {
         let mut tls = match &config.authority {
             Some(authority) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(authority)),
             None => ClientTlsConfig::new().with_native_roots(),
@@ -87,7 +86,7 @@ fn over_http(config: &Config) -> anyhow::Result<opentelemetry_otlp::SpanExporter
     let mut client = reqwest::blocking::Client::builder().timeout(config.timeout);
     if let Some(authority) = &config.authority {
         client = client.tls_certs_only(reqwest::Certificate::from_pem_bundle(authority)?);
-    } else if !config.uses_tls() {
+    } else if !config.tls {
         // Or a machine with no authorities of its own could not even speak in clear.
         client = client.tls_certs_only([]);
     }
@@ -95,6 +94,5 @@ fn over_http(config: &Config) -> anyhow::Result<opentelemetry_otlp::SpanExporter
         client = client.identity(reqwest::Identity::from_pem(&identity.join(&b'\n'))?);
     }
     let builder = opentelemetry_otlp::SpanExporter::builder().with_http().with_protocol(Protocol::HttpBinary);
-    let builder = builder.with_endpoint(config.endpoint.to_string()).with_timeout(config.timeout);
     Ok(builder.with_http_client(client.build()?).build()?)
 }

@@ -25,6 +25,8 @@ use tracing::{info, warn};
 pub use self::span::Span;
 use self::{exporter::Exporter, variables::Config};
 
+/// Spans that may wait for the collector. A step of long episodes has more than the SDK's default of 2,048.
+const QUEUE: usize = 16_384;
 /// How long a process that is done waits for the collector.
 const FLUSH: Duration = Duration::from_secs(3);
 
@@ -37,13 +39,13 @@ pub fn is_on() -> bool {
 
 /// Records spans as `service` while `work` runs, and then sends those that are left. Call it outside any async runtime.
 pub fn during<T>(service: &'static str, work: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T> {
-    let Some(config) = Config::read(&|name| env::var_os(name))? else { return work() };
-    let batches = BatchConfigBuilder::default().with_max_queue_size(config.queue).build();
+    let Some(config) = Config::read(|name| env::var(name).ok())? else { return work() };
+    let queue = env::var("OTEL_BSP_MAX_QUEUE_SIZE").ok().and_then(|spans| spans.parse().ok()).unwrap_or(QUEUE);
+    let batches = BatchConfigBuilder::default().with_max_queue_size(queue).build();
     let processor = BatchSpanProcessor::builder(Exporter::new(&config)?).with_batch_config(batches).build();
-    let resource = resource(service, config.service.clone());
-    let provider = SdkTracerProvider::builder().with_span_processor(processor).with_resource(resource).build();
+    let provider = SdkTracerProvider::builder().with_span_processor(processor).with_resource(resource(service)).build();
     TRACER.get_or_init(|| provider.tracer("troupe"));
-    info!("traces go to {}", config.collector());
+    info!("traces go to {}", config.collector);
 
     let outcome = work();
     // On a thread, since the SDK's own time-out does not cover all of its shutdown.
@@ -51,13 +53,14 @@ pub fn during<T>(service: &'static str, work: impl FnOnce() -> anyhow::Result<T>
     let flushing =
         thread::Builder::new().spawn(move || flushed.send(provider.shutdown_with_timeout(10 * FLUSH)).is_ok());
     if flushing.is_err() || done.recv_timeout(FLUSH).is_err() {
-        warn!("the last spans are lost, as {} did not take them within {FLUSH:?}", config.collector());
+        warn!("the last spans are lost, as {} did not take them within {FLUSH:?}", config.collector);
     }
     outcome
 }
 
 /// Who this process is. The user's attributes win over ours.
-fn resource(service: &'static str, renamed: Option<String>) -> Resource {
+fn resource(service: &'static str) -> Resource {
+    let renamed = env::var("OTEL_SERVICE_NAME").ok().filter(|name| !name.is_empty());
     let host = fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_else(|_| "localhost".into());
     Resource::builder_empty()
         .with_service_name(service)
