@@ -111,7 +111,7 @@ async fn run(args: Args) -> anyhow::Result<()> {
     let access = Access { learner: credentials.clone(), environments: credentials.clone() };
     tokio::select! {
         biased;
-        ended = follow::await_end_with(&learner, &credentials) => Ok(ended?),
+        ended = follow::await_end(&learner, &credentials) => Ok(ended?),
         result = troupe_actor::run_with_access(options, sampler, access, process::shutdown_on_signal()?) => result,
     }
 }

@@ -102,7 +102,7 @@ async fn run(args: Args) -> anyhow::Result<()> {
     let server = door.serve(listener, Routes::new(service(env)), &[SERVICE_NAME], shutdown.clone());
     let Some(learner) = learner else { return server.await };
     let follow = async {
-        shutdown.run_until_cancelled(follow::await_end_with(&learner, &credentials)).await.transpose()?;
+        shutdown.run_until_cancelled(follow::await_end(&learner, &credentials)).await.transpose()?;
         shutdown.cancel();
         Ok(())
     };

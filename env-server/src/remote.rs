@@ -37,7 +37,7 @@ impl Remote {
                 Err(status) if let Some(cause) = dial::refusal(&status) => {
                     anyhow::bail!(InputError(format!("{url}: {cause}")))
                 }
-                Err(status) => problems.push(format!("{url}: {}", dial::explain(&status))),
+                Err(status) => problems.push(format!("{url}: {}", dial::explain_first_call(&status))),
             }
         }
         anyhow::bail!("no server of env.urls answers; {}", problems.join("; "))

@@ -105,7 +105,7 @@ async fn ask_servers(run: &RunFile, credentials: &Credentials) -> Result<Descrip
                 Ok(Err(status)) if let Some(cause) = dial::refusal(&status) => {
                     return Err(run.error("env.urls", format!("{url}: {cause}")));
                 }
-                Ok(Err(status)) => dial::explain(&status),
+                Ok(Err(status)) => dial::explain_first_call(&status),
                 Err(elapsed) => elapsed.to_string(),
             };
             if backoff.is_fresh() {

@@ -55,7 +55,7 @@ async fn ask(args: &Args) -> anyhow::Result<RunStatus> {
         Err(status) if let Some(cause) = dial::refusal(&status) => {
             Err(InputError(format!("--learner {url}: {cause}")).into())
         }
-        Err(status) => Err(anyhow!("cannot ask the learner at {url}: {}", dial::explain(&status))),
+        Err(status) => Err(anyhow!("cannot ask the learner at {url}: {}", dial::explain_first_call(&status))),
     }
 }
 

@@ -277,7 +277,7 @@ impl Shared {
             Err(status) if matches!(status.code(), Code::FailedPrecondition | Code::Unimplemented) => {
                 Health::Unfit(server.blame(&status))
             }
-            Err(status) => Health::Down(server.say(&dial::explain(&status))),
+            Err(status) => Health::Down(server.say(&dial::explain_first_call(&status))),
         }
     }
 }

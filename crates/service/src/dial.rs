@@ -1,7 +1,8 @@
 //! Dialling with credentials, and telling a door that is locked from a server that is not up yet.
 
-use std::{error::Error, iter, net::SocketAddr};
+use std::{error::Error, iter, net::SocketAddr, time::Duration};
 
+use backon::{ConstantBuilder, Retryable};
 use tonic::{
     Code, Request, Status,
     service::{Interceptor, interceptor::InterceptedService},
@@ -94,7 +95,7 @@ pub fn refusal(status: &Status) -> Option<String> {
 }
 
 /// [`net::explain`] for a first call, with what to suspect if the server hung up on it.
-pub fn explain(status: &Status) -> String {
+pub fn explain_first_call(status: &Status) -> String {
     const HINT: &str = "; if it always hangs up, it may need https:// or another --tls-cert";
     net::explain(status) + if hung_up(status) { HINT } else { "" }
 }
@@ -102,14 +103,8 @@ pub fn explain(status: &Status) -> String {
 /// For a client that does not wait for a server: makes `call`, and again a few times if the server hangs up.
 ///
 /// TLS 1.3 rejects a client's certificate after the client's handshake has ended, so a call may miss the reason.
-pub async fn knock<T, F: Future<Output = Result<T, Status>>>(mut call: impl FnMut() -> F) -> Result<T, Status> {
-    for _ in 1..KNOCKS {
-        match call().await {
-            Err(status) if hung_up(&status) => {}
-            answer => return answer,
-        }
-    }
-    call().await
+pub async fn knock<T, F: Future<Output = Result<T, Status>>>(call: impl FnMut() -> F) -> Result<T, Status> {
+    call.retry(ConstantBuilder::new().with_delay(Duration::ZERO).with_max_times(KNOCKS - 1)).when(hung_up).await
 }
 
 /// Whether a connection was made, and then broke with no reason given.

@@ -8,12 +8,7 @@ use troupe_proto::{AwaitEndRequest, learner_client::LearnerClient};
 use crate::{Credentials, dial, net::Backoff};
 
 /// Waits for the run to end, however late the learner starts and however often it restarts.
-pub async fn await_end(learner: &Endpoint) -> Result<(), InputError> {
-    await_end_with(learner, &Credentials::default()).await
-}
-
-/// [`await_end`], for a learner that asks for `credentials`.
-pub async fn await_end_with(learner: &Endpoint, credentials: &Credentials) -> Result<(), InputError> {
+pub async fn await_end(learner: &Endpoint, credentials: &Credentials) -> Result<(), InputError> {
     let mut client = LearnerClient::new(credentials.dial(learner)?);
     let mut backoff = Backoff::default();
     let end = loop {
@@ -26,7 +21,7 @@ pub async fn await_end_with(learner: &Endpoint, credentials: &Credentials) -> Re
                 return Err(InputError(format!("--learner {}: {cause}", learner.uri())));
             }
             Err(status) if backoff.is_fresh() => {
-                info!("waiting for the learner at {}: {}", learner.uri(), dial::explain(&status));
+                info!("waiting for the learner at {}: {}", learner.uri(), dial::explain_first_call(&status));
             }
             Err(_) => {}
         }

@@ -2,6 +2,7 @@
 
 use std::{error::Error, io, iter, time::Duration};
 
+use backon::{BackoffBuilder, ExponentialBuilder};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 use tonic::{Status, service::Routes, transport::Endpoint};
@@ -65,22 +66,25 @@ pub(crate) fn root_cause<'a>(error: &'a (dyn Error + 'static)) -> &'a (dyn Error
 
 /// Pauses between attempts to reach a peer: doubling, capped, and jittered so that a fleet does not dial at once.
 #[derive(Debug, Default)]
-pub struct Backoff {
-    attempts: u32,
-}
+pub struct Backoff(Option<<ExponentialBuilder as BackoffBuilder>::Backoff>);
+
+/// Jitter makes a pause up to twice as long.
+const PAUSES: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(25))
+    .with_max_delay(Duration::from_millis(LONGEST_BACKOFF.as_millis() as u64 / 2))
+    .with_jitter()
+    .without_max_times();
 
 impl Backoff {
     /// Whether no attempt has failed yet, which is when a failure is worth a log line.
     pub fn is_fresh(&self) -> bool {
-        self.attempts == 0
+        self.0.is_none()
     }
 
     /// Sleeps until the next attempt is due.
     pub async fn wait(&mut self) {
-        let ceiling = LONGEST_BACKOFF.as_millis() as u64 >> 4u32.saturating_sub(self.attempts);
-        self.attempts = self.attempts.saturating_add(1);
-        let jitter = crate::process::random() % (ceiling / 2);
-        tokio::time::sleep(Duration::from_millis(ceiling - jitter)).await;
+        let pause = self.0.get_or_insert_with(|| PAUSES.build()).next();
+        tokio::time::sleep(pause.unwrap_or(LONGEST_BACKOFF)).await;
     }
 }
 
@@ -95,6 +99,13 @@ mod tests {
             assert!(endpoint(wrong).unwrap_err().0.contains(wrong));
         }
         assert!(!endpoint("http://me:secret@localhost:7").unwrap_err().0.contains("secret"));
+    }
+
+    #[test]
+    fn pauses_grow_to_the_longest_and_no_further() {
+        let pauses: Vec<_> = PAUSES.build().take(1000).collect();
+        assert!(pauses[0] < LONGEST_BACKOFF / 10 && pauses.len() == 1000);
+        assert!(pauses[5..].iter().all(|pause| (LONGEST_BACKOFF / 2..=LONGEST_BACKOFF).contains(pause)));
     }
 
     #[tokio::test]
