@@ -1,4 +1,4 @@
-//! The GPU's kernels, and the sampler that runs on them. It knows nothing of libtorch.
+//! The GPU's kernels, and the sampler that runs on them. It must not know libtorch.
 //!
 //! `device/` is all that touches CUDA. NVRTC compiles `kernels/` when a model is loaded, and [`Kernels`] launches them,
 //! for the sampler here and for the learner's tuned pass.

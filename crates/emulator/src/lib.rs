@@ -1,4 +1,5 @@
 //! For tests: stand-ins for CUDA's driver, cuBLAS, NVRTC and libtorch's attention, which run the GPU's kernels on a CPU.
+//! It must not know the rest of Troupe.
 //!
 //! Troupe loads them in place of NVIDIA's, so all of its GPU code runs as it is. They refuse what NVIDIA's manuals
 //! forbid, run queued work as late and in as awkward an order as its streams allow, fill new memory with NaN, and stop

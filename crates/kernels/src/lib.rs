@@ -1,4 +1,5 @@
 //! The CPU kernels and their thread pool: int8 for the engine, and float32 for the learner.
+//! It must not know libtorch.
 //!
 //! Each kernel is written once, and compiled for every instruction set. Each output element is reduced in a fixed
 //! order, whatever tile or thread computes it, which is what makes results independent of the batch.

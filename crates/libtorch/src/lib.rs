@@ -1,4 +1,5 @@
 //! Build support: checks the version of libtorch and links to it.
+//! It must not know the rest of Troupe.
 
 use std::{
     env,

@@ -1,4 +1,5 @@
 //! The transformer on libtorch, with LoRA. The learner trains it, and a GPU actor samples from it.
+//! It must not know the objective.
 
 mod adapter;
 mod attention;

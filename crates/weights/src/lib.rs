@@ -1,4 +1,5 @@
 //! Versions of the adapter, and the lossless deltas between them.
+//! It must not know what the numbers mean, or how they travel.
 //!
 //! An encoding is a header, then the XOR of the new values with the base's, split into a plane of high bytes and a
 //! plane of low bytes, each compressed with zstd. A small update leaves most high bytes unchanged, so that plane
