@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
-use troupe_env_server::{EnvError, Environment, Episode, SERVICE_NAME, service};
+use troupe_environment::{EnvError, Environment, Episode, SERVICE_NAME, service};
 use troupe_proto::{Description, Observation, Reply, Scenario, Task};
 use troupe_service::net;
 

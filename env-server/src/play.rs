@@ -6,7 +6,8 @@ use std::{
 };
 
 use anyhow::bail;
-use troupe_env_server::{EnvError, Episode, Remote, Rng, build, rollout};
+use troupe_env_server::build;
+use troupe_environment::{EnvError, Episode, Remote, Rng, rollout};
 use troupe_input::InputError;
 use troupe_proto::{Baseline, Observation, Reply, Split, Task, reply_form::Form};
 use troupe_service::{Credentials, terminal};

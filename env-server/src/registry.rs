@@ -2,45 +2,48 @@
 
 use std::sync::Arc;
 
+use troupe_env_mix as mix;
+use troupe_environment::{Environment, Kind, with_system_prompt};
 use troupe_input::{InputError, nearest};
 use troupe_settings::RunFile;
 
-use crate::{Environment, forfeit, system_prompt::WithSystemPrompt};
-
-pub(crate) type Builder = fn(&RunFile) -> Result<Arc<dyn Environment>, InputError>;
-type OptionsSchema = fn() -> serde_json::Value;
-
-/// A new environment is a module and a line here.
-pub(crate) const ENVIRONMENTS: &[(&str, Builder, OptionsSchema)] = &[
-    (
-        "carbon-scheduler",
-        |run| crate::carbon_scheduler::build(run).map(forfeit::on_cut_off),
-        crate::carbon_scheduler::schema,
-    ),
-    ("compiler-opt", |run| crate::compiler_opt::build(run).map(forfeit::on_cut_off), crate::compiler_opt::schema),
-    ("dataset", crate::dataset::build, crate::dataset::schema),
-    ("hpc-sre", |run| crate::hpc_sre::build(run).map(forfeit::on_cut_off), crate::hpc_sre::schema),
-    ("mix", crate::mix::build, crate::schema::mix),
-    ("neural-tuner", |run| crate::neural_tuner::build(run).map(forfeit::on_cut_off), crate::neural_tuner::schema),
-    ("openenv", crate::openenv::build, crate::openenv::schema),
-    ("support-ops", |run| crate::support_ops::build(run).map(forfeit::on_cut_off), crate::support_ops::schema),
+/// Every environment, in the order in which `learner init` offers them.
+pub const KINDS: &[Kind] = &[
+    troupe_env_dataset::KIND,
+    troupe_env_openenv::KIND,
+    troupe_env_support_ops::KIND,
+    troupe_env_hpc_sre::KIND,
+    troupe_env_neural_tuner::KIND,
+    troupe_env_compiler_opt::KIND,
+    troupe_env_carbon_scheduler::KIND,
+    MIX,
 ];
+
+/// Its parts come from this registry.
+const MIX: Kind =
+    Kind { name: mix::NAME, build: |run| mix::build(run, build), options: crate::schema::mix, starter: mix::STARTER };
 
 /// Builds the environment that `run` names, under its `env.system_prompt`. All input is read and checked here.
 pub fn build(run: &RunFile) -> Result<Arc<dyn Environment>, InputError> {
-    let env = &run.settings.env;
-    let Some((_, builder, _)) = ENVIRONMENTS.iter().find(|(name, ..)| *name == env.name) else {
-        return Err(run.error("env.name", unknown(&env.name)));
-    };
-    let inner = builder(run)?;
-    Ok(match env.system_prompt.clone() {
-        Some(prompt) => Arc::new(WithSystemPrompt { inner, prompt }),
-        None => inner,
-    })
+    let name = &run.settings.env.name;
+    let kind = KINDS.iter().find(|kind| kind.name == name).ok_or_else(|| run.error("env.name", unknown(name)))?;
+    Ok(with_system_prompt(run, (kind.build)(run)?))
+}
+
+/// The names of the environments that bring their own tasks, and so need no options.
+pub fn built_in() -> impl Iterator<Item = &'static str> {
+    KINDS.iter().filter(|kind| kind.starter.first.is_none() && kind.name != mix::NAME).map(|kind| kind.name)
+}
+
+/// In alphabetical order.
+pub(crate) fn names() -> Vec<&'static str> {
+    let mut names: Vec<_> = KINDS.iter().map(|kind| kind.name).collect();
+    names.sort_unstable();
+    names
 }
 
 fn unknown(name: &str) -> String {
-    let known: Vec<&str> = ENVIRONMENTS.iter().map(|(name, ..)| *name).collect();
+    let known = names();
     let problem = match nearest(name, known.iter().copied()) {
         Some(near) if !name.is_empty() => format!("there is no environment `{name}` (the nearest is `{near}`)"),
         _ => "this setting is required".into(),

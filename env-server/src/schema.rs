@@ -1,9 +1,11 @@
 //! The JSON Schema of a whole run file: the settings, and each environment's options under its name.
 
+use std::collections::BTreeMap;
+
 use serde_json::{Map, Value, json};
 use troupe_settings::schema;
 
-use crate::registry::ENVIRONMENTS;
+use crate::registry::{KINDS, names};
 
 /// The run file's schema. The options of the environment `NAME` are at `definitions.NAME`.
 ///
@@ -17,12 +19,11 @@ pub fn run_file_schema() -> Value {
     let mut rules = options_by_name();
     rules.push(json!({ "if": hosted, "then": known_name() }));
     root["properties"]["env"]["allOf"] = rules.into();
-    root["properties"]["env"]["properties"]["name"]["examples"] = names().collect();
+    root["properties"]["env"]["properties"]["name"]["examples"] = names().into();
 
-    for (name, _, options) in ENVIRONMENTS {
-        root["definitions"][name] = options();
-    }
-    let mut part = crate::mix::part_schema();
+    let options: BTreeMap<_, _> = KINDS.iter().map(|kind| (kind.name, (kind.options)())).collect();
+    root["definitions"] = options.into_iter().collect();
+    let mut part = troupe_env_mix::part_schema();
     part["allOf"] = options_by_name().into_iter().chain([known_name()]).collect();
     root["definitions"]["part"] = part;
     root
@@ -32,23 +33,19 @@ pub fn run_file_schema() -> Value {
 pub(crate) fn mix() -> Value {
     let named = json!({ "required": ["name"] });
     let part = |name| json!({ "allOf": [definition("part"), { "if": named, "else": options_of(name) }] });
-    let parts: Map<_, _> = names().map(|name| (name.to_owned(), part(name))).collect();
+    let parts: Map<_, _> = names().into_iter().map(|name| (name.to_owned(), part(name))).collect();
     let description = "Each table is a part, with a `weight`, `options`, a `system_prompt`, and a `name` unless the \
         table is named after its environment; see [mix](environments.md#mix).";
     json!({ "description": description, "type": "object", "properties": parts, "additionalProperties": { "allOf": [definition("part"), named] } })
 }
 
-fn names() -> impl Iterator<Item = &'static str> {
-    ENVIRONMENTS.iter().map(|(name, ..)| *name)
-}
-
 fn known_name() -> Value {
-    json!({ "properties": { "name": { "enum": names().collect::<Value>() } } })
+    json!({ "properties": { "name": { "enum": names() } } })
 }
 
 fn options_by_name() -> Vec<Value> {
     let is = |name| json!({ "properties": { "name": { "const": name } }, "required": ["name"] });
-    names().map(|name| json!({ "if": is(name), "then": options_of(name) })).collect()
+    names().into_iter().map(|name| json!({ "if": is(name), "then": options_of(name) })).collect()
 }
 
 fn options_of(name: &str) -> Value {

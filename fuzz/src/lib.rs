@@ -47,7 +47,7 @@ impl Target {
             check(seed).unwrap_or_else(|error| panic!("the seed b\"{}\" is refused: {error}", seed.escape_ascii()));
         }
         let accepted = (0..cases).filter(|&case| {
-            let mut rng = troupe_env_server::Rng::new(case);
+            let mut rng = troupe_environment::Rng::new(case);
             let mut input = rng.pick(&seeds).clone();
             (0..=rng.below(2)).for_each(|_| mutate(&mut input, &mut rng));
             check(&input).is_ok()

@@ -5,7 +5,7 @@
 use std::{env, fs, panic, path::Path, process, sync::LazyLock};
 
 use libfuzzer_sys::{Corpus, fuzz_mutator, fuzz_target, fuzzer_mutate};
-use troupe_env_server::Rng;
+use troupe_environment::Rng;
 use troupe_fuzz::{TARGETS, Target, mutate};
 
 static TARGET: LazyLock<&Target> = LazyLock::new(|| {

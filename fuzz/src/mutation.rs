@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use troupe_env_server::Rng;
+use troupe_environment::Rng;
 
 /// Around the limits of the integer and floating-point types.
 const NUMBERS: &str = "0 1 2 3 -1 -0 0.5 33 255 256 4097 65535 65536 4194304 2147483648 4294967295 4294967296 \

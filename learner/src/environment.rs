@@ -6,7 +6,7 @@ use tokio::time::timeout;
 use tonic::Code;
 use tracing::{info, warn};
 use troupe_chat::Chat;
-use troupe_env_server::{EnvError, Environment, Remote};
+use troupe_environment::{EnvError, Environment, Remote};
 use troupe_input::{InputError, nearest};
 use troupe_proto::{DescribeRequest, Description, Split, Task, environment_client::EnvironmentClient};
 use troupe_service::{

@@ -14,7 +14,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use troupe_env_server::Fingerprint;
+use troupe_environment::Fingerprint;
 use troupe_proto::{Episode, Message, Split, Turn};
 
 use crate::{

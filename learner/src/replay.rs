@@ -11,7 +11,7 @@ use serde::Deserialize;
 use tokio::time::timeout;
 use tracing::{info, warn};
 use troupe_chat::Chat;
-use troupe_env_server::{Environment, rollout};
+use troupe_environment::{Environment, rollout};
 use troupe_proto::{Message, Reply, Split, Task, ToolCall};
 
 use crate::{environment, grpo::reward, setup::Setup};

@@ -126,8 +126,8 @@ impl<'a> Services<'a> {
         let mut routes = fleet::routes(Arc::clone(&fleet), run, files, &setup.settings.fleet);
         let mut names = fleet::SERVICE_NAMES.to_vec();
         if let Some(hosted) = &setup.hosted {
-            routes = routes.add_service(troupe_env_server::service(Arc::clone(hosted)));
-            names.push(troupe_env_server::SERVICE_NAME);
+            routes = routes.add_service(troupe_environment::service(Arc::clone(hosted)));
+            names.push(troupe_environment::SERVICE_NAME);
         }
         let (interrupted, mut tasks) = (process::shutdown_on_signal()?, JoinSet::new());
         let mut serve = |door: Door, listener| {

@@ -6,7 +6,7 @@ use anyhow::bail;
 use tokio::{net::TcpListener, runtime::Runtime};
 use tracing::info;
 use troupe_actor::Sampler;
-use troupe_env_server::Environment;
+use troupe_environment::Environment;
 use troupe_input::InputError;
 use troupe_proto::{ChatFormat, Description, File, Lora, Run};
 use troupe_service::{

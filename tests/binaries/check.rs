@@ -3,7 +3,7 @@
 use std::fs;
 
 use serde_json::json;
-use troupe_env_server::Rng;
+use troupe_environment::Rng;
 use troupe_proto::{Observation, Reply, ReplyForm, Task, Tool};
 
 use crate::{

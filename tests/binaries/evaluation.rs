@@ -112,7 +112,7 @@ async fn a_mix_trains_its_parts_by_weight_and_names_their_rewards() {
 
 #[tokio::test]
 async fn a_person_can_play_every_environment() {
-    for name in ["carbon-scheduler", "compiler-opt", "hpc-sre", "neural-tuner", "support-ops"] {
+    for name in troupe_env_server::built_in() {
         let folder = Folder::new(&format!("[env]\nname = '{name}'\n"));
         folder.write("typed", format!("nonsense\n{}", "/heuristic\n".repeat(100)));
         let typed = Stdio::from(fs::File::open(folder.path("typed")).unwrap());

@@ -9,6 +9,7 @@ mod context;
 mod diagnoses;
 mod dictated;
 mod doors;
+mod env_server;
 mod evaluation;
 mod export;
 mod fleet;

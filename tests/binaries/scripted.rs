@@ -11,7 +11,7 @@ use std::{
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
-use troupe_env_server::{EnvError, Environment, Episode, Rng, SERVICE_NAME, service_with_limit};
+use troupe_environment::{EnvError, Environment, Episode, Rng, SERVICE_NAME, service_with_limit};
 use troupe_proto::{Baseline, Description, Message, Observation, Reply, ReplyForm, Scenario, Split, Task};
 use troupe_service::net;
 

@@ -31,6 +31,11 @@ pub fn decode(mut bytes: Vec<u8>, encoding: &'static Encoding) -> Result<String,
     Err((1 + text[..cause.0].matches('\n').count(), cause.1))
 }
 
+/// Whether `bytes` are UTF-8 beyond ASCII, with no byte-order mark to overrule another encoding.
+pub fn is_unmarked_utf8(bytes: &[u8]) -> bool {
+    !bytes.starts_with(MARK) && !bytes.is_ascii() && str::from_utf8(bytes).is_ok()
+}
+
 /// Also drops the byte-order marks that joining files leaves, and the end-of-file character of DOS.
 fn plain_lines(bytes: &mut Vec<u8>) {
     let (mut read, mut written) = (0, 0);

@@ -6,7 +6,7 @@ use anyhow::{Error, Result};
 use serde_json::{json, value::RawValue};
 use tokenizers::Tokenizer;
 use troupe_chat::{Chat, Form, Format, Message, Tool, ToolCall};
-use troupe_env_server::Rng;
+use troupe_environment::Rng;
 
 use crate::input::{folder, joined, parts, text, texts};
 

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use serde_json::json;
-use troupe_env_server::{EnvError, Environment, rollout};
+use troupe_environment::{EnvError, Environment, rollout};
 use troupe_proto::{Baseline, Reply, Split, Task};
 
 use super::{

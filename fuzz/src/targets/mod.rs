@@ -45,12 +45,8 @@ targets! {
     pattern: files::pattern, files::pattern_seeds, 300;
     tuner_rows: files::tuner_rows, files::tuner_row_seeds, 300;
     bril: files::bril, files::bril_seeds, 500;
-    carbon_scheduler: |input| replies::CARBON_SCHEDULER.play(input), || replies::CARBON_SCHEDULER.seeds(), 50;
-    compiler_opt: |input| replies::COMPILER_OPT.play(input), || replies::COMPILER_OPT.seeds(), 20;
-    hpc_sre: |input| replies::HPC_SRE.play(input), || replies::HPC_SRE.seeds(), 15;
+    replies: replies::play, replies::seeds, 500;
     shell: replies::shell, replies::shell_seeds, 30;
-    neural_tuner: |input| replies::NEURAL_TUNER.play(input), || replies::NEURAL_TUNER.seeds(), 50;
-    support_ops: |input| replies::SUPPORT_OPS.play(input), || replies::SUPPORT_OPS.seeds(), 100;
     openenv_frame: openenv::frame, openenv::frame_seeds, 150;
     openenv_form: openenv::form, openenv::form_seeds, 150;
 }

@@ -11,7 +11,7 @@ use tokio::{
     task::JoinSet,
 };
 use tokio_tungstenite::tungstenite::Message;
-use troupe_env_server::{
+use troupe_environment::{
     Episode, Rng,
     rollout::{self, Rollout},
 };

@@ -1,10 +1,11 @@
 //! What a model may say to each built-in environment.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, LazyLock};
 
 use anyhow::Result;
 use tokio::runtime::{Builder, Runtime};
-use troupe_env_server::{
+use troupe_env_server::built_in;
+use troupe_environment::{
     Environment,
     rollout::{self, Rollout},
 };
@@ -17,36 +18,37 @@ use crate::input::{SEPARATOR, joined, text};
 const TASKS: usize = 32;
 const MAX_REPLIES: usize = 16;
 
-pub static CARBON_SCHEDULER: BuiltIn = BuiltIn::new("carbon-scheduler");
-pub static COMPILER_OPT: BuiltIn = BuiltIn::new("compiler-opt");
-pub static HPC_SRE: BuiltIn = BuiltIn::new("hpc-sre");
-pub static NEURAL_TUNER: BuiltIn = BuiltIn::new("neural-tuner");
-pub static SUPPORT_OPS: BuiltIn = BuiltIn::new("support-ops");
+static BUILT_IN: LazyLock<Vec<BuiltIn>> = LazyLock::new(|| built_in().map(BuiltIn::new).collect());
+static HPC_SRE: LazyLock<BuiltIn> = LazyLock::new(|| BuiltIn::new("hpc-sre"));
 
-pub struct BuiltIn {
-    name: &'static str,
-    env: OnceLock<Arc<dyn Environment>>,
+pub fn seeds() -> Vec<Vec<u8>> {
+    let of = |(number, env): (u8, &BuiltIn)| env.seeds().into_iter().map(move |seed| [vec![number], seed].concat());
+    (0..).zip(&*BUILT_IN).flat_map(of).collect()
 }
 
-impl BuiltIn {
-    const fn new(name: &'static str) -> Self {
-        Self { name, env: OnceLock::new() }
-    }
+/// The input is a byte that picks the environment, and then what [`BuiltIn::play`] takes.
+pub fn play(input: &[u8]) -> Result<()> {
+    let (&number, rest) = input.split_first().unwrap_or((&0, &[]));
+    BUILT_IN[usize::from(number) % BUILT_IN.len()].play(rest)
+}
 
-    fn env(&self) -> &dyn Environment {
-        &**self.env.get_or_init(|| environment(self.name, "", &[]).expect("the defaults are valid"))
+struct BuiltIn(Arc<dyn Environment>);
+
+impl BuiltIn {
+    fn new(name: &str) -> Self {
+        Self(environment(name, "", &[]).expect("the defaults are valid"))
     }
 
     fn task(&self, number: u8) -> Task {
-        let (scenarios, number) = (self.env().describe().scenarios, usize::from(number) % TASKS);
+        let (scenarios, number) = (self.0.describe().scenarios, usize::from(number) % TASKS);
         rollout::held_out(&scenarios[number % scenarios.len()].name, (number / scenarios.len()) as u64)
     }
 
     /// What the environment's own policies say.
-    pub fn seeds(&self) -> Vec<Vec<u8>> {
+    fn seeds(&self) -> Vec<Vec<u8>> {
         let seed = |number| {
             let policy = if number < 4 { Baseline::Heuristic } else { Baseline::Random };
-            let played = block_on(rollout::play_baseline(self.env(), &self.task(number), policy));
+            let played = block_on(rollout::play_baseline(&*self.0, &self.task(number), policy));
             let turns = played.expect("a baseline can play").turns;
             [vec![number], joined(turns.into_iter().take(MAX_REPLIES).map(|(reply, _)| reply.text))].concat()
         };
@@ -54,15 +56,15 @@ impl BuiltIn {
     }
 
     /// The input is a byte that picks the task, and then replies. No reply breaks the episode, and it can be replayed.
-    pub fn play(&self, input: &[u8]) -> Result<()> {
+    fn play(&self, input: &[u8]) -> Result<()> {
         let (&number, replies) = input.split_first().unwrap_or((&0, &[]));
         let [first, again] = [(); 2].map(|()| {
             let mut replies = replies.split(|&byte| byte == SEPARATOR).take(MAX_REPLIES);
             let mut policy = |so_far: &Rollout| Some(reply(replies.next()?, !so_far.opening.tools.is_empty()));
-            block_on(rollout::play(self.env(), &self.task(number), |so_far, _| policy(so_far)))
+            block_on(rollout::play(&*self.0, &self.task(number), |so_far, _| policy(so_far)))
                 .expect("what a model says is scored, and is never a failure")
         });
-        assert_scored(self.env(), &first);
+        assert_scored(&*self.0, &first);
         assert_eq!(first, again);
         Ok(())
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use troupe_env_server::Environment;
+use troupe_environment::Environment;
 use troupe_service::net;
 use troupe_settings::RunFile;
 

@@ -16,7 +16,6 @@ use troupe_env_server::run_file_schema;
 use troupe_input::InputError;
 use troupe_settings::schema;
 
-use self::starters::STARTERS;
 use crate::output;
 
 /// Written beside the run file, so that an editor needs no network and the schema fits this build.
@@ -34,19 +33,21 @@ pub struct Args {
 }
 
 fn starter_names() -> PossibleValuesParser {
-    PossibleValuesParser::new(STARTERS.iter().map(|starter| PossibleValue::new(starter.name).help(starter.purpose)))
+    PossibleValuesParser::new(
+        starters::all().into_iter().map(|(name, starter)| PossibleValue::new(name).help(starter.purpose)),
+    )
 }
 
 /// Writes the run file and its schema, and says what to do next.
 pub fn run(Args { env, out }: &Args) -> anyhow::Result<()> {
-    let Some(starter) = STARTERS.iter().find(|starter| starter.name == env) else {
+    let Some((name, starter)) = starters::all().into_iter().find(|(name, _)| name == env) else {
         bail!(InputError(format!("there is no environment `{env}`")));
     };
     let (schema_path, shown) = (out.with_file_name(SCHEMA_FILE), out.display());
     if out.is_dir() || out.as_os_str().as_encoded_bytes().ends_with(b"/") || *out == schema_path {
         bail!(InputError(format!("--out: name the run file itself, such as run.toml, and not {shown}")));
     }
-    if !create(out, &page::write(starter, &run_file_schema()))? {
+    if !create(out, &page::write(name, &starter, &run_file_schema()))? {
         bail!(InputError(format!("{shown} exists already, and was left as it is; name another file with --out")));
     }
     let text = schema_text();

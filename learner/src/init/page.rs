@@ -1,9 +1,10 @@
 //! Lays out a starter's run file, with each setting under its description from the schema.
 
 use serde_json::Value;
+use troupe_environment::Starter;
 use troupe_settings::schema::{Entry, Unset, without_links};
 
-use super::{SCHEMA_FILE, starters::Starter};
+use super::SCHEMA_FILE;
 
 const WIDTH: usize = 100;
 /// A longer list of choices is left to the editor.
@@ -22,7 +23,7 @@ const SHOWN: &[(&str, &[&str])] = &[
     ("eval", &["every", "tasks"]),
 ];
 
-pub(super) fn write(starter: &Starter, schema: &Value) -> String {
+pub(super) fn write(name: &str, starter: &Starter, schema: &Value) -> String {
     let mut page = format!("#:schema ./{SCHEMA_FILE}\n\n");
     page += &comment(&format!("{}.", starter.purpose));
     page.extend(starter.first.map(|first| comment(&format!("First, {first}"))));
@@ -32,7 +33,7 @@ pub(super) fn write(starter: &Starter, schema: &Value) -> String {
          overrides one for a run. docs/configuration.md lists them all.",
     );
     // Servers of `env.urls` have their own options and system prompt.
-    let options = schema["definitions"].get(starter.name);
+    let options = schema["definitions"].get(name);
     for &(table, usual) in SHOWN {
         let own = match (table, options) {
             ("", _) => schema,

@@ -1,0 +1,103 @@
+//! Whether the environment answers, and is the one that the run file means.
+
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use tokio::{task::spawn_blocking, time::timeout};
+use tonic::{Code, service::Routes};
+use troupe_environment::{Builder, SERVICE_NAME, client::Server, service};
+use troupe_input::{InputError, nearest};
+use troupe_proto::{Description, Scenario};
+use troupe_service::{Credentials, dial, net};
+use troupe_settings::{RunFile, Settings};
+
+use crate::report::{Report, Topic};
+
+/// Reading a large dataset may take longer than `env.timeout_seconds`, which is meant for one call.
+const LOADING: Duration = Duration::from_secs(300);
+
+/// The servers that answer and agree, and what they serve. With no `env.urls`, this process is the server.
+pub async fn connect(
+    run: &RunFile,
+    build: Builder,
+    credentials: &Credentials,
+    report: &mut Report,
+) -> anyhow::Result<Option<(Vec<Server>, Description)>> {
+    let env = &run.settings.env;
+    let patience = Duration::try_from_secs_f64(env.timeout_seconds)?;
+    let servers = if env.urls.is_empty() {
+        vec![Server::dial("the environment", &host(run, build).await?, patience, credentials)?]
+    } else {
+        env.urls.iter().map(|url| Server::dial(url, url, patience, credentials)).collect::<Result<_, _>>()?
+    };
+
+    let answers = join_all(servers.iter().map(Server::describe)).await;
+    let mut agreed: Option<(Vec<Server>, Description)> = None;
+    for (server, answer) in servers.into_iter().zip(answers) {
+        let name = &server.name;
+        // Being turned away is the user's mistake, not the environment's.
+        if let Some(cause) = answer.as_ref().err().and_then(dial::refusal) {
+            return Err(InputError(format!("{name}: {cause}")).into());
+        }
+        match (answer, &mut agreed) {
+            (Err(status), _) if status.code() == Code::Unimplemented => {
+                report.fault(Topic::Reach, format!("{name} is not an env-server"), "Correct env.urls.");
+            }
+            (Err(status), _) => report.fault(
+                Topic::Reach,
+                format!("{name} cannot be reached: {}", net::explain(&status)),
+                "Start it, or correct env.urls. An OpenEnv server belongs in env.options.urls, with env.name = \"openenv\".",
+            ),
+            (Ok(own), Some((_, first))) if own.fingerprint != first.fingerprint => report.fault(
+                Topic::Reach,
+                format!("{name} has another fingerprint than the first server, so other tasks or scoring"),
+                "Start every server of env.urls with the same code, run file, data and seed.",
+            ),
+            (Ok(own), agreed) => {
+                report.ok(Topic::Reach, format!("{name} answers as `{}`", own.name));
+                agreed.get_or_insert((Vec::new(), own)).0.push(server);
+            }
+        }
+    }
+    Ok(agreed)
+}
+
+/// Serves the run's own environment on loopback, until the process ends.
+async fn host(run: &RunFile, build: Builder) -> anyhow::Result<String> {
+    let run = run.clone();
+    let built = timeout(LOADING, spawn_blocking(move || build(&run))).await;
+    let env = built.map_err(|_| anyhow::anyhow!("the environment did not load in {LOADING:?}"))???;
+    let listener = net::listen("127.0.0.1:0", false).await?;
+    let url = net::local_url(&listener)?;
+    tokio::spawn(net::serve(listener, Routes::new(service(env)), &[SERVICE_NAME], Default::default()));
+    Ok(url)
+}
+
+/// The scenarios that the run trains on. Also reports the settings that do not fit the description.
+pub fn scenarios(settings: &Settings, description: &Description, report: &mut Report) -> Vec<Scenario> {
+    let Settings { env, eval, curriculum, .. } = settings;
+    if !env.name.is_empty() && env.name != description.name {
+        let seen = format!("the run is for `{}`, and the servers serve `{}`", env.name, description.name);
+        report.fault(Topic::Reach, seen, "Correct env.name or env.urls.");
+    }
+    for name in env.reward_weights.keys().filter(|name| !description.reward_names.contains(name)) {
+        let advice = match nearest(name, description.reward_names.iter().map(String::as_str)) {
+            Some(near) => format!("Correct env.reward_weights; the nearest name is `{near}`."),
+            None => "Remove it from env.reward_weights.".into(),
+        };
+        report.fault(Topic::Rewards, format!("`{name}` has a weight, and is no reward of the environment's"), advice);
+    }
+    if eval.every > 0 && description.scenarios.iter().all(|scenario| scenario.eval_tasks == 0) {
+        report.fault(Topic::Seeds, "there are no held-out tasks", "Hold some out, or set eval.every = 0.");
+    }
+    let is_trained = |scenario: &&Scenario| {
+        let chosen = curriculum.scenario.as_ref().filter(|name| !name.contains('*'));
+        scenario.train_tasks > 0 && chosen.is_none_or(|name| *name == scenario.name)
+    };
+    let trained: Vec<_> = description.scenarios.iter().filter(is_trained).cloned().collect();
+    if trained.is_empty() {
+        let advice = "Give a scenario some, and check curriculum.scenario if it is set.";
+        report.fault(Topic::Reach, "there are no tasks to train on", advice);
+    }
+    trained
+}

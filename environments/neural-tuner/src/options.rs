@@ -1,0 +1,65 @@
+//! The tuner's `[env.options]`. `make reference` copies their doc comments to `docs/environments/neural-tuner.md`.
+
+use std::path::PathBuf;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use troupe_environment::env_options;
+use troupe_input::InputError;
+use troupe_settings::RunFile;
+
+use crate::problem::Kind;
+
+const MAX_TURNS: u32 = 1000;
+
+#[derive(Debug, Deserialize, Serialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Options {
+    /// The scenarios to serve. With `rows`, it picks the rows of those shapes and difficulties.
+    /// Default: all.
+    #[schemars(extend("items" = { "enum": Self::default().scenarios }))]
+    pub scenarios: Vec<String>,
+    /// The turn budget. Keep `sampling.max_turns` at least as high.
+    /// Default: 3 a layer + `benchmarks` + 1.
+    #[schemars(range(min = 1, max = MAX_TURNS))]
+    pub max_turns: Option<u32>,
+    /// The benchmark budget.
+    #[schemars(range(max = MAX_TURNS))]
+    pub benchmarks: u32,
+    /// A JSONL file of scenario rows, relative to the run file.
+    pub rows: Option<PathBuf>,
+    /// The encoding of files that have no byte-order mark, such as `windows-1252` or `utf-16le`.
+    /// Default: UTF-8.
+    pub encoding: Option<String>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            scenarios: Kind::all().map(Kind::name).collect(),
+            max_turns: None,
+            benchmarks: 3,
+            rows: None,
+            encoding: None,
+        }
+    }
+}
+
+impl Options {
+    /// The run's options, with the scenarios easiest first and the path made absolute.
+    pub fn read(run: &RunFile) -> Result<Self, InputError> {
+        let mut options: Self = run.env_options()?;
+        options.scenarios = env_options::scenarios(run, &options.scenarios, Self::default().scenarios)?;
+        if let Some(max_turns) = options.max_turns {
+            env_options::within(run, "max_turns", max_turns, 1..=MAX_TURNS)?;
+        }
+        env_options::within(run, "benchmarks", options.benchmarks, 0..=MAX_TURNS)?;
+        options.rows = options.rows.map(|path| run.resolve("env.options.rows", path));
+        Ok(options)
+    }
+
+    /// The chosen scenarios, easiest first.
+    pub fn kinds(&self) -> Vec<Kind> {
+        Kind::all().filter(|kind| self.scenarios.contains(&kind.name())).collect()
+    }
+}

@@ -1,0 +1,172 @@
+//! Rows from JSON: an object a line, an array of objects, or an object that holds one such array.
+
+use std::fmt;
+
+use serde::{
+    Deserialize, Deserializer,
+    de::{MapAccess, Visitor},
+};
+use serde_json::value::RawValue;
+
+use crate::{Cell, Fields, Flaw, check_unread, find_field, is_field, list, offset, quote};
+
+pub(crate) fn read(text: &str, fields: Fields) -> Result<Vec<[Cell; 2]>, Flaw> {
+    let source = Source::new(text);
+    let mut values = source.values()?;
+    if let [only] = values[..] {
+        values = source.unwrap_rows(only, fields)?;
+    }
+    values.into_iter().map(|row| source.row(row, fields)).collect()
+}
+
+/// What sort of value `raw` is, for a message.
+pub fn kind(raw: &str) -> &'static str {
+    match raw.as_bytes().first() {
+        Some(b'{') => "an object",
+        Some(b'[') => "a list",
+        Some(b'"') => "text",
+        Some(b't' | b'f') => "a boolean",
+        Some(b'n') => "null",
+        _ => "a number",
+    }
+}
+
+/// `error` without its position, which counts from the start of whatever piece was being parsed.
+pub fn cause(error: &serde_json::Error) -> String {
+    let message = error.to_string();
+    message.rsplit_once(" at line ").map_or(message.as_str(), |(cause, _)| cause).to_owned()
+}
+
+/// The parser reports this common slip only as a missing value.
+fn is_trailing_comma(parsed: &str, error: &serde_json::Error) -> bool {
+    let line_start: usize = parsed.split_inclusive('\n').take(error.line().saturating_sub(1)).map(str::len).sum();
+    let consumed = parsed.get(..line_start + error.column()).unwrap_or_default();
+    consumed.strip_suffix([']', '}']).is_some_and(|before| before.trim_end().ends_with(','))
+}
+
+/// A file's text. Values are slices of it, so each one knows its line.
+struct Source<'a> {
+    text: &'a str,
+    newlines: Vec<usize>,
+}
+
+impl<'a> Source<'a> {
+    fn new(text: &'a str) -> Self {
+        Self { text, newlines: text.match_indices('\n').map(|(offset, _)| offset).collect() }
+    }
+
+    fn line_of(&self, slice: &str) -> usize {
+        let offset = offset(self.text, slice);
+        1 + self.newlines.partition_point(|&newline| newline < offset)
+    }
+
+    fn values(&self) -> Result<Vec<&'a RawValue>, Flaw> {
+        let mut stream = serde_json::Deserializer::from_str(self.text).into_iter();
+        let mut values = Vec::new();
+        loop {
+            let rest = self.text.get(stream.byte_offset()..).unwrap_or_default().trim_start();
+            match stream.next() {
+                Some(Ok(value)) => values.push(value),
+                Some(Err(error)) => return Err(self.broken(rest, !values.is_empty(), &error)),
+                None => return Ok(values),
+            }
+        }
+    }
+
+    /// The value that `rest` starts with did not parse.
+    fn broken(&self, rest: &str, follows_another: bool, error: &serde_json::Error) -> Flaw {
+        // In a file with a row on each line, one that is cut short only upsets the parser on the next line.
+        let mut lines = rest.lines().filter(|line| !line.trim().is_empty());
+        let first = lines.next().unwrap_or_default();
+        let is_row = |line: &str| line.starts_with('{') && line.trim_end().len() > 1;
+        let whole_line = is_row(first) && (follows_another || lines.next().is_none_or(is_row));
+        let alone = whole_line.then(|| serde_json::from_str::<&RawValue>(first).err()).flatten();
+        let (line, error) = match &alone {
+            Some(error) => (self.line_of(rest), error),
+            None => (error.line().clamp(1, self.text.trim_end().lines().count().max(1)), error),
+        };
+        let source = quote(self.text.lines().nth(line - 1).unwrap_or_default());
+        let parsed = if alone.is_some() { first } else { self.text };
+        let cause = match error.is_eof() {
+            true => "it ends too soon".into(),
+            false if is_trailing_comma(parsed, error) => "a comma comes just before the closing bracket".into(),
+            false => cause(error),
+        };
+        Flaw::new(line, format!("this is not valid JSON: {cause}, in {source}"))
+    }
+
+    /// The rows of a file that is a single value.
+    fn unwrap_rows(&self, only: &'a RawValue, fields: Fields) -> Result<Vec<&'a RawValue>, Flaw> {
+        if only.get().starts_with('[') {
+            return self.parse(only);
+        }
+        let members = self.members(only)?;
+        if members.iter().any(|(name, _)| fields.iter().any(|field| is_field(name, field))) {
+            return Ok(vec![only]);
+        }
+        let holds_rows = |value: &str| value.strip_prefix('[').is_some_and(|rest| rest.trim_start().starts_with('{'));
+        let arrays: Vec<_> = members.iter().filter(|(_, value)| holds_rows(value.get())).collect();
+        match arrays[..] {
+            [] => Ok(vec![only]),
+            [(_, rows)] => self.parse(rows),
+            _ => {
+                let names = list(&arrays.iter().map(|(name, _)| name.as_str()).collect::<Vec<_>>());
+                let cause = format!("there are several arrays of rows ({names}); give each a file of its own");
+                Err(Flaw::new(self.line_of(only.get()), cause))
+            }
+        }
+    }
+
+    fn row(&self, row: &'a RawValue, fields: Fields) -> Result<[Cell; 2], Flaw> {
+        let members = self.members(row)?;
+        let names: Vec<&str> = members.iter().map(|(name, _)| name.as_str()).collect();
+        for (name, value) in members.iter().filter(|(name, _)| !fields.iter().any(|field| is_field(name, field))) {
+            check_unread(name, value.get()).map_err(|cause| Flaw::new(self.line_of(value.get()), cause))?;
+        }
+        let [first, second] = fields.map(|field| {
+            let place = find_field(&names, field).map_err(|cause| Flaw::new(self.line_of(row.get()), cause))?;
+            let value = members[place].1;
+            Ok(Cell::new(self.text, value.get(), self.line_of(value.get())))
+        });
+        Ok([first?, second?])
+    }
+
+    fn members(&self, row: &'a RawValue) -> Result<Vec<(String, &'a RawValue)>, Flaw> {
+        if !row.get().starts_with('{') {
+            let cause = format!("a row must be an object, but {} is {}", quote(row.get()), kind(row.get()));
+            return Err(Flaw::new(self.line_of(row.get()), cause));
+        }
+        self.parse(row).map(|Members(members)| members)
+    }
+
+    fn parse<T: Deserialize<'a>>(&self, value: &'a RawValue) -> Result<T, Flaw> {
+        serde_json::from_str(value.get()).map_err(|error| {
+            let line = self.line_of(value.get()) + error.line().saturating_sub(1);
+            Flaw::new(line, format!("this is not valid JSON: {}", cause(&error)))
+        })
+    }
+}
+
+/// An object's members as written. A map would hide a repeated name.
+struct Members<'a>(Vec<(String, &'a RawValue)>);
+
+impl<'de> Deserialize<'de> for Members<'de> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Self(Vec::new()))
+    }
+}
+
+impl<'de> Visitor<'de> for Members<'de> {
+    type Value = Self;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
+        while let Some(member) = map.next_entry()? {
+            self.0.push(member);
+        }
+        Ok(self)
+    }
+}
