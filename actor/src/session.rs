@@ -233,6 +233,9 @@ fn account_for(result: &EpisodeResult, mut span: Span) {
     METRICS.seconds.episode.observe(episode.timing.map_or(0.0, |timing| timing.model + timing.start + timing.steps));
     span.count("troupe.turns", episode.turns.len());
     span.count("troupe.completion_tokens", episode.completion_tokens());
-    span.set("troupe.stop_reason", episode.stop_reason().label());
+    span.set(
+        "troupe.stop_reason",
+        episode.stop_reason().as_str_name().trim_start_matches("STOP_REASON_").to_lowercase(),
+    );
     span.end("played");
 }

@@ -127,14 +127,11 @@ impl<'a> Services<'a> {
         let mut routes = fleet.routes(files.map(|file| (file.hash.clone(), file.path.clone())).collect());
         let mut names = troupe_fleet::SERVICE_NAMES.to_vec();
         if let Some(hosted) = &env.hosted {
-            routes = routes.add_service(troupe_env_server::service(Arc::clone(hosted)));
-            names.push(troupe_env_server::SERVICE_NAME);
+            routes = routes.add_service(troupe_environment::service(Arc::clone(hosted)));
+            names.push(troupe_environment::SERVICE_NAME);
         }
-        let (signalled, relay, mut tasks) = (process::shutdown_on_signal()?, interrupted.clone(), JoinSet::new());
-        tokio::spawn(async move {
-            signalled.cancelled().await;
-            relay.cancel();
-        });
+        process::cancel_on_signal(interrupted.clone())?;
+        let mut tasks = JoinSet::new();
         let mut serve = |door: Door, listener| {
             let (routes, names, shutdown) = (routes.clone(), names.clone(), closing.clone());
             tasks.spawn(async move { door.serve(listener, routes, &names, shutdown).await });

@@ -39,20 +39,6 @@ impl Message {
     }
 }
 
-impl StopReason {
-    /// The name that metrics and transcripts use.
-    pub fn label(self) -> &'static str {
-        match self {
-            Self::Unspecified => "unspecified",
-            Self::Done => "done",
-            Self::TokenLimit => "token_limit",
-            Self::TurnLimit => "turn_limit",
-            Self::ContextLimit => "context_limit",
-            Self::ObservationLimit => "observation_limit",
-        }
-    }
-}
-
 impl Turn {
     /// The offset within the reply of each token that was sampled, and so is trained.
     pub fn sampled(&self) -> impl DoubleEndedIterator<Item = usize> {

@@ -109,7 +109,7 @@ impl Ledger {
 /// `run.toml` could hold secrets.
 pub fn settings(text: &str) -> Result<toml::Table, toml::de::Error> {
     let mut settings = text.parse()?;
-    troupe_env_server::remove_secrets(&mut settings);
+    troupe_settings::remove_secrets(&mut settings);
     Ok(settings)
 }
 

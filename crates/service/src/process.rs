@@ -27,9 +27,13 @@ pub fn light_runtime() -> io::Result<Runtime> {
 
 /// A token that the first SIGINT or SIGTERM cancels. A second one ends the process at once.
 pub fn shutdown_on_signal() -> io::Result<CancellationToken> {
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let token = CancellationToken::new();
-    let cancel = token.clone();
+    cancel_on_signal(token.clone()).map(|()| token)
+}
+
+/// Makes `cancel` such a token.
+pub fn cancel_on_signal(cancel: CancellationToken) -> io::Result<()> {
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     tokio::spawn(async move {
         loop {
             tokio::select! {
@@ -42,7 +46,7 @@ pub fn shutdown_on_signal() -> io::Result<CancellationToken> {
             cancel.cancel();
         }
     });
-    Ok(token)
+    Ok(())
 }
 
 /// Where files that can be made again are kept: `$XDG_CACHE_HOME/troupe` or `~/.cache/troupe`.

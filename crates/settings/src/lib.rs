@@ -11,6 +11,7 @@ mod ranges;
 mod run_file;
 mod schedule;
 pub mod schema;
+mod secrets;
 mod values;
 
 use std::collections::BTreeMap;
@@ -24,6 +25,7 @@ pub use self::{
     values::{Device, History},
 };
 use crate::schema::AnyTable;
+pub use secrets::remove_secrets;
 
 /// The most ids that top-k or top-p may keep, since they travel with every token.
 pub const MAX_KEPT: u32 = 256;

@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, bail};
+use backon::{BackoffBuilder, ExponentialBuilder};
 use tokio::{
     runtime::Runtime,
     sync::watch,
@@ -23,7 +24,8 @@ use crate::Setback;
 /// How often a learner with nothing to upload looks whether it still holds the prefix.
 const CHECK_EVERY: Duration = Duration::from_secs(30);
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
-const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+const PAUSES: ExponentialBuilder =
+    ExponentialBuilder::new().with_min_delay(FIRST_PAUSE).with_max_delay(CHECK_EVERY).without_max_times();
 /// How long a run that has ended waits for a bucket that is down.
 const PATIENCE: Duration = Duration::from_secs(600);
 /// The same after a signal. An upload that is going well is never given up.
@@ -104,7 +106,7 @@ async fn keep_up(
     trouble: watch::Sender<Option<String>>,
     url: String,
 ) -> Result<(), Fenced> {
-    let (mut ending, mut pause, mut owed) = (offered.clone(), FIRST_PAUSE, false);
+    let (mut ending, mut pauses, mut owed) = (offered.clone(), PAUSES.build(), false);
     loop {
         if !owed && timeout(CHECK_EVERY, offered.changed()).await.is_err() {
             match uploader.check().await {
@@ -121,7 +123,7 @@ async fn keep_up(
             }
             warn!("cannot upload step {} to {url}, and will try again: {error:#}", snapshot.step);
             trouble.send_replace(is_last(&offer).then(|| format!("{error:#}")));
-            sleep(if is_last(&offer) { FIRST_PAUSE } else { pause }).await;
+            sleep(pauses.next().filter(|_| !is_last(&offer)).unwrap_or(FIRST_PAUSE)).await;
             trouble.send_replace(None);
             Ok(false)
         };
@@ -130,8 +132,9 @@ async fn keep_up(
             done = attempt => done?,
             () = async { drop(ending.wait_for(is_last).await) }, if !is_last(&offer) => false,
         };
-        (owed, pause) = (!done, if done { FIRST_PAUSE } else { LONGEST_PAUSE.min(pause * 2) });
+        owed = !done;
         if done {
+            pauses = PAUSES.build();
             info!("uploaded step {} to {url}", snapshot.step);
             if is_last(&offer) {
                 return Ok(());
