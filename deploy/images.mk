@@ -19,7 +19,7 @@ dist: libtorch
 	scripts/dist.sh dist/troupe-$(VERSION)$$(bash -c '. scripts/libtorch-version.sh; build_suffix "$${LIBTORCH:-.libtorch}"').tar.gz
 
 # Builds the images without a registry, and trains as the Compose file says. It needs root on Debian.
-test-images: build
+test-images: build .venv/cluster.done
 	BIN=$(BIN) scripts/test-images.sh
 
 test-dist: build

@@ -74,5 +74,5 @@ for image in "${images[@]}"; do
 done
 buildah rmi --prune >/dev/null
 
-python3 tests/images/check.py $base "$scratch/dist" "${compose[@]}"
+PYTHONPATH=tests .venv/bin/python tests/images/check.py $base "$scratch/dist" "${compose[@]}"
 [ -z "$archives" ] || step "Saved the images in $archives" save

@@ -1,10 +1,12 @@
 import contextlib
+import sys
 import threading
 
 import pytest
 
+from harness import PATIENCE
 from runs import Runs
-from support import PATIENCE, Client, Process
+from support import Client
 from troupe._security import Tls, Token
 from troupe._server import Server
 
@@ -35,23 +37,18 @@ def serve():
 @pytest.fixture
 def runs(tmp_path, serve):
     """Starts learners on one run directory."""
-    with contextlib.closing(Runs(tmp_path, serve)) as runs:
+    with Runs(tmp_path, serve) as runs:
         yield runs
 
 
 @pytest.fixture
-def spawn():
+def spawn(folder):
     """Starts a server in a process of its own."""
-    running = []
 
-    def start(*args, **kwargs):
-        running.append(Process(*args, **kwargs))
-        return running[-1]
+    def start(target, *flags, **variables):
+        return folder.spawn(sys.executable, "-m", "troupe", "serve", target, "--bind=127.0.0.1:0", *flags, **variables)
 
-    yield start
-    for process in running:
-        process.child.kill()
-        process.wait()
+    return start
 
 
 @pytest.fixture

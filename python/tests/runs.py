@@ -1,18 +1,13 @@
 """A learner in a process of its own, on an environment that makes it wait at a chosen episode."""
 
 import itertools
-import json
-import os
-import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 
 import troupe
-from support import PATIENCE, REPOSITORY, variables
+from harness import PATIENCE, Folder, until
 
-BIN = REPOSITORY / os.environ.get("BIN", "target/release")
 SCENARIO = '=HYPERLINK("x"), größe'
 # A step has 4 episodes, and an evaluation 2.
 RUN = """
@@ -24,10 +19,6 @@ checkpoint.every = 2
 """
 
 
-def lines(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
-
-
 def numbers(prefix, line):
     """Every number of a log's line, by the name that the loggers should give it."""
     found = {f"{prefix}/{key}": value for key, value in line.items() if key not in ("step", "unix_time")}
@@ -35,22 +26,16 @@ def numbers(prefix, line):
     return {key: value for key, value in found.items() if type(value) in (int, float)}
 
 
-def until(holds):
-    deadline = time.monotonic() + PATIENCE
-    while not holds():
-        assert time.monotonic() < deadline, "it hung"
-        time.sleep(0.05)
-
-
-class Runs:
+class Runs(Folder):
     """The rewards count the episodes, so a step that is played again differs from what it was."""
 
-    def __init__(self, folder, serve):
-        self.folder, self.out, self.children = folder, folder / "out", []
+    def __init__(self, path, serve):
+        super().__init__(path)
+        self.out = path / "out"
         self.pause_at, self.paused, self.released = None, threading.Event(), threading.Event()
-        self.variables = {name: value for name, value in variables().items() if not name.startswith("WANDB_")}
+        self.callback(self.released.set)
         self.variables["PATH"] = str(Path(sys.executable).parent)
-        (folder / "run.toml").write_text(RUN)
+        (path / "run.toml").write_text(RUN)
         runs, serials, form = self, itertools.count(), troupe.Choices(["a", "b"])
 
         class Counting(troupe.Episode):
@@ -69,34 +54,17 @@ class Runs:
             troupe.Environment(Counting, scenarios=scenarios, rewards=["-cost", "right"], choices=["a", "b"])
         ).url
 
-    def spawn(self, *command):
-        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "stdin": subprocess.DEVNULL, "text": True}
-        self.children.append(subprocess.Popen(command, cwd=self.folder, env=self.variables, **options))
-        return self.children[-1]
-
     def start(self, *settings):
         sets = [part for setting in (f"env.urls={self.url}", *settings) for part in ("--set", setting)]
-        return self.spawn(BIN / "learner", "--config", "run.toml", "--out", "out", *sets)
+        return self.spawn("learner", "--config", "run.toml", "--out", "out", *sets)
 
     def start_and_pause_in_step_4(self, *settings):
         """The checkpoint is then of step 2, and the logs have step 3."""
         self.pause_at = 2 + 3 * 4
         learner = self.start(*settings)
-        until(lambda: self.paused.is_set() or learner.poll() is not None)
-        assert learner.poll() is None, learner.communicate()[0]
+        until(lambda: self.paused.is_set() or learner.child.poll() is not None)
+        assert learner.child.poll() is None, learner.output
         return learner
 
     def train(self, *settings):
-        return ends(self.start(*settings), 0)
-
-    def close(self):
-        self.released.set()
-        for child in self.children:
-            child.kill()
-            child.communicate()
-
-
-def ends(child, code):
-    said = child.communicate(timeout=PATIENCE)[0]
-    assert child.returncode == code, said
-    return said
+        return self.start(*settings).exits_with(0)

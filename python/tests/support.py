@@ -1,24 +1,14 @@
-"""A client of the Environment service, and servers in processes of their own."""
+"""A client of the Environment service."""
 
 import functools
 import json
-import os
 import queue
-import re
-import subprocess
-import sys
-import threading
-from pathlib import Path
 
 import grpc
 
 import troupe
+from harness import PATIENCE
 from troupe._wire import messages as pb
-
-REPOSITORY = Path(__file__).resolve().parents[2]
-TINY_LLAMA = REPOSITORY / "tests/fixtures/tiny-llama"
-# Only so that a hang fails instead of lasting for ever.
-PATIENCE = 240
 
 
 def environment(episode, **options):
@@ -102,46 +92,3 @@ def call_text(*calls):
 
 def said(observation):
     return [(message.role, message.content) for message in observation.messages]
-
-
-def variables(**extra):
-    return {name: value for name, value in os.environ.items() if not name.startswith(("TROUPE_", "GRPC_"))} | extra
-
-
-class Process:
-    """`python -m troupe serve`, whose output is collected as it comes."""
-
-    def __init__(self, target, *flags, **extra):
-        command = [sys.executable, "-m", "troupe", "serve", str(target), "--bind", "127.0.0.1:0", *map(str, flags)]
-        self.child = subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=variables(**extra)
-        )
-        self.output, self.ended, self.changed = "", False, threading.Condition()
-        self.reader = threading.Thread(target=self.read)
-        self.reader.start()
-
-    def read(self):
-        with self.child.stdout as lines:
-            for line in lines:
-                with self.changed:
-                    self.output += line
-                    self.changed.notify_all()
-        with self.changed:
-            self.ended = True
-            self.changed.notify_all()
-
-    def expect(self, pattern):
-        with self.changed:
-            self.changed.wait_for(lambda: self.ended or re.search(pattern, self.output), PATIENCE)
-        match = re.search(pattern, self.output)
-        assert match, self.output
-        return match
-
-    @property
-    def url(self):
-        return self.expect(r"listening on (\S+)")[1]
-
-    def wait(self):
-        code = self.child.wait(PATIENCE)
-        self.reader.join(PATIENCE)
-        return code

@@ -11,15 +11,16 @@ import re
 from pathlib import Path
 from typing import Any, Literal, Optional
 
+import datasets
 import pytest
+import transformers
+import trl
 
-from support import REPOSITORY, TINY_LLAMA, call_text, said
+from harness import ROOT, TINY_LLAMA
+from support import call_text, said
 from troupe import Tool, from_trl
 from troupe._trl.thoughts import names_tags
 
-trl = pytest.importorskip("trl", reason="NOT COMPARED WITH TRL: install requirements/peers.txt")
-datasets = pytest.importorskip("datasets")
-transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.filterwarnings("ignore:You are using")
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Go."}]
@@ -232,7 +233,7 @@ def test_schemas_are_those_of_transformers_down_to_the_order_of_keys(function):
 def test_the_page_on_moving_names_only_real_arguments_and_omits_none_of_grpos_own():
     import peft
 
-    page = (REPOSITORY / "docs/from-trl.md").read_text()
+    page = (ROOT / "docs/from-trl.md").read_text()
     first_cells = " ".join(re.findall(r"^\| (`.*?) \|", page, re.MULTILINE))
     named = set(re.findall(r"`([\w*]+)`", first_cells))
     grpo = {field.name for field in dataclasses.fields(trl.GRPOConfig)}

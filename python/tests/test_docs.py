@@ -5,15 +5,15 @@ import tomllib
 
 import pytest
 
-from support import REPOSITORY
+from harness import ROOT
 
-SETTINGS = set(re.findall(r"^\| `([\w.]+)` \|", (REPOSITORY / "docs/configuration.md").read_text(), re.MULTILINE))
+SETTINGS = set(re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE))
 TABLES = {name.partition(".")[0] for name in SETTINGS if "." in name}
 
 
 @pytest.mark.parametrize("name", ["from-trl.md", "python.md"])
 def test_every_setting_on_the_page_has_a_row_in_the_reference(name):
-    page = (REPOSITORY / "docs" / name).read_text()
+    page = (ROOT / "docs" / name).read_text()
     named = set(re.findall(rf"(?<![\w./-])((?:{'|'.join(TABLES)})\.\w+)", page)) - {"eval.jsonl", "objective.md"}
     for block in re.findall(r"```toml\n(.*?)```", page, re.DOTALL):
         for key, value in tomllib.loads(block).items():

@@ -12,7 +12,8 @@ import grpc
 import pytest
 
 import troupe
-from support import PATIENCE, Stream, environment, said
+from harness import PATIENCE
+from support import Stream, environment, said
 from troupe import Episode, InputError, Observation, Scenario
 from troupe._seats import Seats
 from troupe._wire import messages as pb

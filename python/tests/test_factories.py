@@ -7,7 +7,8 @@ import threading
 import grpc
 import pytest
 
-from support import PATIENCE, said
+from harness import PATIENCE
+from support import said
 from troupe import InputError, Tool, from_trl
 from troupe._wire import messages as pb
 

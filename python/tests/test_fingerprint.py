@@ -2,12 +2,12 @@
 
 import functools
 import runpy
-import subprocess
 import sys
 
 import pytest
 
-from support import PATIENCE, environment, variables
+from harness import INHERITED, output
+from support import environment
 from troupe import Episode, Observation, from_trl
 
 FILES = {
@@ -66,8 +66,8 @@ def fingerprints(folder, old="", new="", seed=0):
     for name, text in FILES.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text.replace(old, new))
-    env = variables(PYTHONHASHSEED=str(seed), MY_API_KEY=f"a-key-of-day-{seed}")
-    return subprocess.check_output([sys.executable, folder / "mine.py"], env=env, text=True, timeout=PATIENCE).split()
+    env = INHERITED | {"PYTHONHASHSEED": str(seed), "MY_API_KEY": f"a-key-of-day-{seed}"}
+    return output(sys.executable, folder / "mine.py", env=env).split()
 
 
 @pytest.fixture(scope="module")

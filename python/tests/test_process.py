@@ -1,7 +1,6 @@
 """The server as a process: its command line, signals, health, credentials and installation."""
 
 import signal
-import subprocess
 import sys
 
 import grpc
@@ -9,7 +8,8 @@ import pytest
 import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from support import PATIENCE, REPOSITORY, Client
+from harness import PATIENCE, ROOT, output
+from support import Client
 from troupe import InputError, _wire
 from troupe._security import check_address
 from troupe._wire import messages as pb
@@ -35,15 +35,15 @@ def code_of(action):
 
 def test_replicas_agree_are_healthy_and_exit_cleanly(spawn, script):
     servers = [spawn(script(PLAIN, f"copy{n}.py"), PYTHONHASHSEED=str(n)) for n in (1, 2)]
-    clients = [Client(server.url) for server in servers]
+    clients = [Client(server.url()) for server in servers]
     assert clients[0].describe() == clients[1].describe()
     assert {health(clients[0], it) for it in ("", "troupe.v1.Environment")} == {health_pb2.HealthCheckResponse.SERVING}
 
-    taken = spawn(script(PLAIN), "--bind", servers[0].url.removeprefix("http://"))
-    assert taken.wait() == 1 and "in use" in taken.output
+    taken = spawn(script(PLAIN), "--bind", servers[0].url().removeprefix("http://"))
+    assert "in use" in taken.exits_with(1)
     for server, number in zip(servers, (signal.SIGTERM, signal.SIGINT), strict=True):
         server.child.send_signal(number)
-        assert server.wait() == 0 and "Traceback" not in server.output
+        assert "Traceback" not in server.exits_with(0)
 
 
 def test_code_that_hangs_neither_blocks_the_exit_nor_is_scored(spawn, script):
@@ -62,14 +62,14 @@ def tool():
 env = troupe.from_trl(train_dataset=[{"prompt": "p"}], reward_funcs=reward, tools=[tool], eval_fraction=0)
 """)
     )
-    client = Client(server.url)
+    client = Client(server.url())
     scored, calling = client.start(), client.start()
     scored.send(reply=pb.Reply())
-    server.expect("reward hangs")
+    server.says("reward hangs")
     calling.send(reply=pb.Reply(tool_calls=[pb.ToolCall(name="tool", arguments="{}")]))
-    server.expect("tool hangs")
+    server.says("tool hangs")
     server.child.terminate()
-    assert server.wait() == 0
+    server.exits_with(0)
     assert {code_of(scored.receive), code_of(calling.receive)} <= {
         grpc.StatusCode.UNAVAILABLE,
         grpc.StatusCode.CANCELLED,
@@ -98,24 +98,24 @@ everything = troupe.from_trl(environment_factory=Alarmed, main_thread="all", **c
 """).as_posix()
         + ":default"
     )
-    client = Client(server.url)
+    client = Client(server.url())
     streams = [client.start() for _ in range(16)]
     for stream in streams:
         stream.send(reply=pb.Reply())
     assert [stream.receive().rewards for stream in streams] == [{"timed": 3 + signal.SIGTERM}] * 16
-    client = Client(spawn(server.child.args[4].replace(":default", ":everything")).url)
+    client = Client(spawn(server.child.args[4].replace(":default", ":everything")).url())
     assert [stream.say("").rewards for stream in (client.start(), client.start())] == [{"Alarmed": 1}] * 2
 
 
 def test_a_token_guards_everything_but_health_and_is_never_printed(spawn, script):
     server = spawn(script(PLAIN), TROUPE_TOKEN="open-sesame\n")
-    assert Client(server.url, token="open-sesame").start().say("").rewards == {"one": 1}
-    for client in (Client(server.url), Client(server.url, token="open")):
+    assert Client(server.url(), token="open-sesame").start().say("").rewards == {"one": 1}
+    for client in (Client(server.url()), Client(server.url(), token="open")):
         assert code_of(client.describe) == grpc.StatusCode.UNAUTHENTICATED
         assert code_of(client.open(scenario="default").receive) == grpc.StatusCode.UNAUTHENTICATED
         assert health(client, "") == health_pb2.HealthCheckResponse.SERVING
     server.child.terminate()
-    assert server.wait() == 0 and "sesame" not in server.output
+    assert "sesame" not in server.exits_with(0)
 
 
 @pytest.mark.parametrize("mutual", [False, True])
@@ -127,7 +127,7 @@ def test_tls(spawn, script, tmp_path, mutual):
     )
     for name, blob in files.items():
         blob.write_to_path(tmp_path / name)
-    url = spawn(script(PLAIN), *(f"--tls-{name}={tmp_path / name}" for name in files)).url
+    url = spawn(script(PLAIN), *(f"--tls-{name}={tmp_path / name}" for name in files)).url()
 
     def client(issuer=None):
         cert = issuer and issuer.issue_cert("actor")
@@ -159,14 +159,14 @@ def reward(completions, **_):
 env = troupe.from_trl(train_dataset=[{"prompt": "p"}], reward_funcs=reward, eval_fraction=0)
 """)
     )
-    client = Client(server.url)
+    client = Client(server.url())
     hung, behind = client.start(), client.start()
     hung.send(reply=pb.Reply(text="loop"))
-    server.expect("it hangs")
+    server.says("it hangs")
     behind.send(reply=pb.Reply(text="fine"))
     hung.call.cancel()
     assert behind.receive().rewards == {"reward": 1}
-    server.expect("(?s)is interrupted.*in spin")
+    server.says("(?s)is interrupted.*in spin")
 
 
 @pytest.mark.parametrize(
@@ -183,17 +183,17 @@ env = troupe.from_trl(train_dataset=[{"prompt": "p"}], reward_funcs=reward, eval
 )
 def test_wrong_input_exits_with_2(spawn, script, suffix, flags, cause):
     server = spawn(f"{script(PLAIN)}{suffix}", *flags)
-    assert server.wait() == 2 and cause in server.output and "Traceback" not in server.output
+    assert cause in server.exits_with(2) and "Traceback" not in server.output
 
 
 def test_following_something_that_is_no_learner_is_an_error(spawn, script):
-    follower = spawn(script(PLAIN), "--learner", spawn(script(PLAIN, "other.py")).url)
-    assert follower.wait() == 2 and "is not a learner" in follower.output
+    follower = spawn(script(PLAIN), "--learner", spawn(script(PLAIN, "other.py")).url())
+    assert "is not a learner" in follower.exits_with(2)
 
 
 def test_the_installed_protocol_is_the_repositorys(tmp_path):
     files = ["troupe/v1/environment.proto", "troupe/v1/learner.proto"]
     command = [sys.executable, "-m", "grpc_tools.protoc", "-I.", "--include_imports", f"-o{tmp_path / 'now'}", *files]
-    subprocess.run(command, cwd=REPOSITORY / "proto", check=True)
+    output(*command, cwd=ROOT / "proto")
     installed = (_wire.files(_wire) / "descriptors.binpb").read_bytes()
     assert installed == (tmp_path / "now").read_bytes(), "the protocol changed; run `pip install --editable python`"

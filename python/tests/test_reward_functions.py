@@ -8,7 +8,8 @@ from types import SimpleNamespace
 import grpc
 import pytest
 
-from support import PATIENCE, said
+from harness import PATIENCE
+from support import said
 from troupe import InputError, from_trl
 from troupe._wire import messages as pb
 

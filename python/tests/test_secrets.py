@@ -31,14 +31,14 @@ env = troupe.from_trl(train_dataset=[{"prompt": "p"}], reward_funcs=explode, too
 
 def test_an_echo_reaches_neither_the_model_nor_the_learner_nor_the_log(spawn, script):
     server = spawn(script(ECHOES), **VARIABLES)
-    stream = Client(server.url, token="sesame-1").start()
+    stream = Client(server.url(), token="sesame-1").start()
     shown = said(stream.use(("show", {}), ("fail", {})))
     with pytest.raises(grpc.RpcError) as caught:
         stream.say("")
     server.child.terminate()
-    server.wait()
+    server.exits_with(0)
     at_import = spawn(script(ECHOES + "explode()"), **VARIABLES)
-    assert at_import.wait() == 1
+    at_import.exits_with(1)
     for text in (shown[0][1], shown[1][1], caught.value.details(), server.output, at_import.output):
         assert "[secret]" in text and "sesa" not in text
 

@@ -6,7 +6,8 @@ import numpy as np
 from PIL import Image
 from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
 
-from runs import SCENARIO, ends, lines, numbers, until
+from harness import lines, until
+from runs import SCENARIO, numbers
 
 
 def logged(out):
@@ -32,8 +33,8 @@ def test_the_files_follow_a_run_through_a_kill(runs):
     until(lambda: len(watched("train/reward_mean")) == 3 and (runs.out / "reward_curve.png").exists())
     until(lambda: len((runs.out / "rewards.csv").read_text().splitlines()) == 1 + 2 + 3 * 4)
     lost = watched("train/reward_mean")[2]
-    learner.kill()
-    ends(learner, -9)
+    learner.child.kill()
+    learner.exits_with(-9)
     assert "resuming after step 2" in runs.train()
 
     expected = logged(runs.out)

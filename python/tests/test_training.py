@@ -1,16 +1,10 @@
-"""The real learner trains the tiny model on servers written in Python. BIN names the folder of the binaries."""
-
-import json
-import os
-import socket
-import subprocess
+"""The real learner trains the tiny model on servers written in Python."""
 
 import pytest
 
-from support import PATIENCE, REPOSITORY, TINY_LLAMA, variables
+from harness import ROOT, TINY_LLAMA, lines
 
-BIN = REPOSITORY / os.environ.get("BIN", "target/release")
-EXAMPLE = REPOSITORY / "examples/python-rewards"
+EXAMPLE = ROOT / "examples/python-rewards"
 RUN = f"""
 device = "cpu"
 threads = 1
@@ -30,22 +24,13 @@ LONGER = ("--set", "train.steps=36", "--set", "eval.every=36")
 
 
 @pytest.fixture
-def learner(tmp_path):
-    assert (BIN / "learner").exists(), f"{BIN} has no learner; run `make build`, or set BIN"
-    (tmp_path / "run.toml").write_text(RUN)
+def learner(folder):
+    (folder.path / "run.toml").write_text(RUN)
 
-    def run(server, *flags, config=tmp_path / "run.toml", binary="learner", code=0):
-        command = [BIN / binary, *flags, "--config", config, "--set", f"env.urls={server.url}"]
-        env = variables(XDG_CACHE_HOME=str(tmp_path / "cache"))
-        done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, cwd=tmp_path, env=env)
-        assert done.returncode == code, done.stdout + done.stderr + server.output
-        return done.stdout + done.stderr
+    def run(server, *flags, config="run.toml", binary="learner", code=0):
+        return folder.run(binary, *flags, "--config", config, "--set", f"env.urls={server.url()}", code=code)
 
     return run
-
-
-def lines(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def scores(out):
@@ -75,7 +60,7 @@ env = troupe.Environment(Doors, rewards=["right"], scenarios=scenarios, max_epis
     assert {line["turns_mean"] for line in lines(tmp_path / "out/metrics.jsonl")} == {2}
 
 
-def test_reward_functions_are_learned_and_the_server_exits_with_the_run(spawn, script, learner, tmp_path):
+def test_reward_functions_are_learned_and_the_server_exits_with_the_run(spawn, script, learner, folder, tmp_path):
     source = """
 def numeric(completions, log_metric, **_):
     log_metric("characters", len(completions[0]))
@@ -83,15 +68,11 @@ def numeric(completions, log_metric, **_):
 async def never(prompts, **_): return [None] * len(prompts)
 env = troupe.from_trl(train_dataset=rows, reward_funcs=[numeric, never])
 """
-    with socket.socket() as reserved:
-        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        reserved.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{reserved.getsockname()[1]}"
-        server = spawn(script(DIGITS + source), "--learner", address)
-        server.expect("waiting for the learner")
-        flags = "--bind", address, "--local-actors", "1", "--set", "train.max_staleness=0"
-        learner(server, "--out", "out", *flags, *LONGER)
-    assert server.wait() == 0 and "the run is complete" in server.output
+    address = folder.address()
+    server = spawn(script(DIGITS + source), "--learner", address)
+    server.says("waiting for the learner")
+    learner(server, "--out", "out", "--bind", address, "--local-actors", "1", "--set", "train.max_staleness=0", *LONGER)
+    assert "the run is complete" in server.exits_with(0)
     before, after = scores(tmp_path / "out")
     assert after > before + 0.3
     last = lines(tmp_path / "out/metrics.jsonl")[-1]
@@ -134,7 +115,7 @@ env = troupe.from_trl(train_dataset=rows, environment_factory=Flaky)
 """
     server = spawn(script(DIGITS + source))
     output = learner(server, "--out", "out", "--set", "train.steps=3", "--set", "eval.every=0")
-    for log in (output, server.expect("(?s).*ZeroDivisionError")[0]):
+    for log in (output, server.says("(?s).*ZeroDivisionError")[0]):
         assert "ZeroDivisionError" in log and "in explode" in log
     dropped = [line for line in lines(tmp_path / "out/ledger.jsonl") if line["fate"] == "failed"]
     assert dropped and all("ZeroDivisionError" in line["reason"] for line in dropped)

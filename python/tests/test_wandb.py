@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from runs import ends, lines, numbers, until
+from harness import lines, until
+from runs import numbers
 from troupe._wandb.directory import Logs
 
 COMMAND = Path(sys.executable).with_name("troupe-wandb")
@@ -22,7 +23,7 @@ def offline(runs):
     """Should the client dial all the same, it reaches only this test's own socket, and fails the test."""
     with socket.create_server(("127.0.0.1", 0)) as server:
         address = f"http://127.0.0.1:{server.getsockname()[1]}"
-        runs.variables |= {"HOME": str(runs.folder), "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+        runs.variables |= {"HOME": str(runs.path), "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
         runs.variables |= dict.fromkeys(["WANDB_BASE_URL", "HTTP_PROXY", "HTTPS_PROXY"], address)
         runs.variables |= {f"WANDB__DISABLE_{what}": "true" for what in ("STATS", "META", "MACHINE_INFO")}
         yield runs
@@ -83,9 +84,9 @@ def test_a_run_that_is_killed_stays_one_run(offline):
     out, settings = offline.out, ("wandb.project=games", "wandb.entity=team", "wandb.name=first")
     learner = offline.start_and_pause_in_step_4(*settings)
     # It is live: the client has the run while the learner is still in step 4.
-    assert any("Weights & Biases: offline, in" in line for line in learner.stdout)
+    learner.says("Weights & Biases: offline, in")
     before = expected_history(out)
-    learner.kill()
+    learner.child.kill()
     until(lambda: any(recording.of("exit") for recording in recordings(out)))
     said = offline.train(*settings, "train.steps=16")
     assert "resuming after step 2" in said and "is not getting" not in said
@@ -112,17 +113,17 @@ def test_a_run_that_is_killed_stays_one_run(offline):
 
 
 def test_a_sidecar_waits_for_the_run_follows_each_learner_and_flushes_on_sigterm(offline):
-    root, settings = offline.folder / "scratch", ("wandb.project=games", "wandb.launch=false")
+    root, settings = offline.path / "scratch", ("wandb.project=games", "wandb.launch=false")
     offline.variables["WANDB_DIR"] = str(root)
     sidecar = offline.spawn(COMMAND, "out")
-    assert "waiting for a run" in sidecar.stdout.readline()
+    sidecar.says("^waiting for a run")
     learner = offline.start_and_pause_in_step_4(*settings)
-    assert any("Weights & Biases: offline" in line for line in sidecar.stdout)
-    learner.kill()
-    ends(learner, -9)
+    sidecar.says("Weights & Biases: offline")
+    learner.child.kill()
+    learner.exits_with(-9)
     assert "Weights & Biases" not in offline.train(*settings)
-    sidecar.send_signal(signal.SIGTERM)
-    ends(sidecar, 0)
+    sidecar.child.send_signal(signal.SIGTERM)
+    sidecar.exits_with(0)
 
     first, second = recordings(root)
     assert first.of("run")[0].run_id == second.of("run")[0].run_id
@@ -142,15 +143,15 @@ def resumed(init=wandb.init, **options):
 wandb.init = resumed
 sys.exit(troupe._wandb.main())
 """
-    assert "less than the current step" not in ends(offline.spawn(sys.executable, "-c", script, "out", "--once"), 0)
+    assert "less than the current step" not in offline.run(sys.executable, "-c", script, "out", "--once")
     [recording] = recordings(offline.out)
     assert recording.history[1:] == expected_history(offline.out)[5:]
     assert recording.history[1]["_step"] == 9, "the evaluation of step 4"
 
 
 def test_a_missing_client_is_one_warning(offline):
-    (offline.folder / "wandb.py").write_text("raise ModuleNotFoundError(name='wandb')")
-    offline.variables["PYTHONPATH"] = str(offline.folder)
+    (offline.path / "wandb.py").write_text("raise ModuleNotFoundError(name='wandb')")
+    offline.variables["PYTHONPATH"] = str(offline.path)
     [warning] = [line for line in offline.train("wandb.project=games").splitlines() if "Weights & Biases" in line]
     assert "the wandb client is not installed" in warning
     assert len(lines(offline.out / "metrics.jsonl")) == 8

@@ -3,16 +3,16 @@
 import json
 import os
 import subprocess
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
+
+import harness
+from harness import ROOT, T, attempt, output
 
 HERE = Path(__file__).resolve().parent
-ROOT = HERE.parents[1]
 CHART = ROOT / "helm/troupe"
-MODEL = ROOT / "tests/fixtures/tiny-llama"
 # scripts/test-cluster.sh sets this. Without it no test goes near a kubeconfig.
 KIND = os.environ.get("TEST_CLUSTER")
 LOCAL = KIND == "local"
@@ -23,26 +23,10 @@ IMAGE = {
 }
 
 Json = dict[str, Any]
-T = TypeVar("T")
-
-
-def attempt(*command: object, stdin: str = "") -> subprocess.CompletedProcess[str]:
-    return subprocess.run(list(map(str, command)), input=stdin, capture_output=True, text=True, timeout=900)
-
-
-def run(*command: object, stdin: str = "") -> str:
-    done = attempt(*command, stdin=stdin)
-    assert done.returncode == 0, f"{command}: {done.stdout}{done.stderr}"
-    return done.stdout
 
 
 def until(what: str, probe: Callable[[], T | None]) -> T:
-    """What `probe` gives once that is true. The limit is only so that a hang fails."""
-    deadline = time.monotonic() + (120 if LOCAL else 900)
-    while not (found := probe()):
-        assert time.monotonic() < deadline, f"it never came about that {what}"
-        time.sleep(0.7)
-    return found
+    return harness.until(probe, what, seconds=120 if LOCAL else 900, pause=0.7)
 
 
 def conditions(thing: Json) -> dict[str, str]:
@@ -60,7 +44,7 @@ class Namespace:
     name: str
 
     def kubectl(self, *arguments: object, stdin: str = "") -> str:
-        return run("kubectl", "--namespace", self.name, *arguments, stdin=stdin)
+        return output("kubectl", "--namespace", self.name, *arguments, stdin=stdin)
 
     def get(self, *arguments: object) -> Json:
         return dict(json.loads(self.kubectl("get", *arguments, "--output=json")))
@@ -78,10 +62,10 @@ class Release:
     def helm(self, verb: str, *flags: object, values: Json | None = None) -> str:
         """Installs or upgrades, with `values` above those of any file in `flags`."""
         stdin = json.dumps({"image": IMAGE, **(values or {})})
-        return run("helm", verb, self.name, CHART, "-n", self.namespace.name, *flags, "--values=-", stdin=stdin)
+        return output("helm", verb, self.name, CHART, "-n", self.namespace.name, *flags, "--values=-", stdin=stdin)
 
     def uninstall(self) -> None:
-        run("helm", "uninstall", self.name, "--namespace", self.namespace.name)
+        output("helm", "uninstall", self.name, "--namespace", self.namespace.name)
 
     def all(self, kind: str, component: str = "") -> list[Json]:
         which = f",app.kubernetes.io/component in ({component})" if component else ""
@@ -130,7 +114,3 @@ class Release:
 
     def fetch(self, folder: Path, *paths: str) -> subprocess.CompletedProcess[str]:
         return attempt(CHART / "fetch.sh", "-n", self.namespace.name, self.name, folder, *paths)
-
-
-def lines(path: Path) -> list[Json]:
-    return [json.loads(line) for line in path.read_text().splitlines()]

@@ -4,15 +4,16 @@ import secrets
 import subprocess
 
 import pytest
-from cluster import IMAGE, KIND, LOCAL, MODEL, Namespace, attempt, run
+from cluster import IMAGE, KIND, LOCAL, Namespace
+
+from harness import TINY_LLAMA, attempt, output
 
 RESTRICTED = {f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")}
 
 
 @pytest.fixture(scope="session")
 def namespace(request, tmp_path_factory):
-    if not KIND:
-        pytest.skip("this needs a cluster; run `make test-cluster`")
+    assert KIND, "this needs a cluster; run `make test-cluster`"
     namespace = Namespace(f"troupe-test-{secrets.token_hex(3)}")
     namespace.create("v1", "Namespace", {"name": namespace.name, "labels": RESTRICTED})
     if LOCAL:
@@ -25,7 +26,7 @@ def namespace(request, tmp_path_factory):
             namespace.create("v1", "PersistentVolume", {"name": f"{namespace.name}-{number}"}, spec=spec)
     yield namespace
     if not LOCAL:
-        run("kubectl", "delete", "namespace", namespace.name, "--wait=false")
+        output("kubectl", "delete", "namespace", namespace.name, "--wait=false")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -45,9 +46,9 @@ def inputs(namespace, tmp_path_factory):
     """A folder with the rows and the model. The claim `inputs` has a copy, and the ConfigMaps `rows` and `model`."""
     folder = tmp_path_factory.mktemp("inputs")
     (folder / "rows.jsonl").write_text("".join(f'{{"prompt": "Row {row}", "answer": "e"}}\n' for row in range(20)))
-    (folder / "tiny").symlink_to(MODEL)
+    (folder / "tiny").symlink_to(TINY_LLAMA)
     namespace.kubectl("create", "configmap", "rows", f"--from-file={folder / 'rows.jsonl'}")
-    namespace.kubectl("create", "configmap", "model", f"--from-file={MODEL}")
+    namespace.kubectl("create", "configmap", "model", f"--from-file={TINY_LLAMA}")
 
     claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
     namespace.create("v1", "PersistentVolumeClaim", {"name": "inputs"}, spec=claim)

@@ -3,7 +3,9 @@
 import json
 
 import pytest
-from cluster import CHART, HERE, LOCAL, Release, attempt, run, until
+from cluster import CHART, HERE, LOCAL, Release, until
+
+from harness import attempt, output
 
 CONFIG = f"--set-file=config={HERE / 'run.toml'}"
 PRESETS = {path.stem: f"--values={path}" for path in sorted(CHART.glob("presets/*.yaml"))}
@@ -16,7 +18,7 @@ OPTIONS = {
 
 
 def dry_run(namespace, *flags):
-    manifests = run("helm", "template", "dry", CHART, "--namespace", namespace.name, CONFIG, *flags)
+    manifests = output("helm", "template", "dry", CHART, "--namespace", namespace.name, CONFIG, *flags)
     return attempt("kubectl", "apply", "--dry-run=server", "--warnings-as-errors", "--filename=-", stdin=manifests)
 
 

@@ -1,12 +1,13 @@
 """Real runs, which share a namespace and overlap in time."""
 
 import json
-import os
 import shlex
 
 import pytest
-from cluster import HERE, IMAGE, LOCAL, ROOT, Release, attempt, conditions, lines, name, run, until
+from cluster import HERE, IMAGE, LOCAL, Release, conditions, name, until
 from metrics_api import Scraper, secret, serving
+
+from harness import BIN, attempt, lines, output
 
 FLAGS = (f"--values={HERE / 'small.yaml'}", f"--set-file=config={HERE / 'run.toml'}")
 DATASET = {"name": "dataset", "options": {"train": "rows.jsonl", "reply_pattern": "(?i)[aeiou]"}}
@@ -18,11 +19,11 @@ def python(namespace, inputs, tmp_path_factory):
     """An environment in Python and the W&B sidecar, with credentials of the user's own."""
     release, folder = Release(namespace, "python"), tmp_path_factory.mktemp("tls")
     key = ("openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes")
-    run(*key, "-subj", "/CN=authority", "-keyout", folder / "ca.key", "-out", folder / "ca.crt")
+    output(*key, "-subj", "/CN=authority", "-keyout", folder / "ca.key", "-out", folder / "ca.crt")
     hosts = ",".join(f"DNS:python-{server}.{namespace.name}.svc" for server in ("learner", "env-server"))
     signed = ("-CA", folder / "ca.crt", "-CAkey", folder / "ca.key", "-addext", "basicConstraints=CA:FALSE")
     files = ("-keyout", folder / "tls.key", "-out", folder / "tls.crt")
-    run(*key, "-subj", "/CN=run", *signed, "-addext", f"subjectAltName={hosts}", *files)
+    output(*key, "-subj", "/CN=run", *signed, "-addext", f"subjectAltName={hosts}", *files)
     namespace.kubectl("create", "secret", "generic", "own", f"--from-file={folder}", "--from-literal=token=own-token")
     values = {
         "data": {"configMaps": ["model"]},
@@ -77,7 +78,7 @@ def test_a_run_survives_scaling_deletions_an_eviction_and_an_upgrade(namespace, 
     notes = release.helm("install", *FLAGS, values=values)
     first = release.status(lambda status: status["step"] > 0 and len(status["actors"]) == 1)
     commands = [shlex.split(line) for line in notes.splitlines() if line.startswith("  kubectl")]
-    pods, status, token = (run(*command) for command in commands if {"get", "exec"} & set(command))
+    pods, status, token = (output(*command) for command in commands if {"get", "exec"} & set(command))
     assert "run-actor-" in pods and "of 1000000" in status and token == secret(release, "token")["token"]
 
     namespace.kubectl("scale", "deployment/run-actor", "--replicas=3")
@@ -139,7 +140,7 @@ def test_a_run_survives_scaling_deletions_an_eviction_and_an_upgrade(namespace, 
     release.uninstall()
     assert release.fetch(tmp_path / "later", "adapter").returncode == 0
     assert (tmp_path / "later/adapter/adapter_model.safetensors").read_bytes() == adapter
-    run(*commands[-1], "--wait=false")
+    output(*commands[-1], "--wait=false")
     assert "no run of a release named run" in release.fetch(tmp_path / "never").stderr
 
     # Another cluster's CPUs may round differently from this machine's.
@@ -148,7 +149,7 @@ def test_a_run_survives_scaling_deletions_an_eviction_and_an_upgrade(namespace, 
         settings += ["env.name=dataset", f"env.options.train={inputs / 'rows.jsonl'}"]
         settings += [f"env.options.reply_pattern={DATASET['options']['reply_pattern']}"]
         alone = ("--config", HERE / "run.toml", "--out", tmp_path / "alone", *(f"--set={it}" for it in settings))
-        run(ROOT / os.environ["BIN"] / "learner", *alone)
+        output(BIN / "learner", *alone)
         assert (tmp_path / "alone/adapter/adapter_model.safetensors").read_bytes() == adapter
 
 

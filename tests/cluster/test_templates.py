@@ -5,14 +5,16 @@ import tomllib
 
 import pytest
 import yaml
-from cluster import CHART, HERE, ROOT, attempt, name, run
+from cluster import CHART, HERE, name
+
+from harness import ROOT, attempt, output
 
 CONFIG = f"--set-file=config={HERE / 'run.toml'}"
 EVERYTHING = f"--values={HERE / 'everything.yaml'}"
 
 
 def render(*flags, release="run"):
-    objects = yaml.safe_load_all(run("helm", "template", release, CHART, "--namespace=team", CONFIG, *flags))
+    objects = yaml.safe_load_all(output("helm", "template", release, CHART, "--namespace=team", CONFIG, *flags))
     return {(it["kind"], name(it)): it for it in objects if it}
 
 
@@ -32,7 +34,7 @@ def job(objects):
 
 
 def test_the_chart_lints_and_has_the_workspaces_version():
-    run("helm", "lint", "--strict", CHART, CONFIG, EVERYTHING)
+    output("helm", "lint", "--strict", CHART, CONFIG, EVERYTHING)
     chart, cargo = yaml.safe_load((CHART / "Chart.yaml").read_text()), tomllib.loads((ROOT / "Cargo.toml").read_text())
     assert chart["version"] == chart["appVersion"] == cargo["workspace"]["package"]["version"]
 

@@ -1,15 +1,13 @@
-"""Runs of the real learner on the small checkpoints. BIN names the folder of the binaries."""
+"""Runs of the real learner on the small checkpoints."""
 
 import json
-import os
 import shutil
-import subprocess
-from pathlib import Path
 
 import pytest
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
-LEARNER = Path(os.environ.get("BIN", "target/release")).absolute() / "learner"
+from harness import ROOT, Folder
+
+FIXTURES = ROOT / "tests/fixtures"
 
 # The model's own, but for a greeting that a template argument switches on.
 TEMPLATE = "{{ greeting }}" + (FIXTURES / "tiny-llama" / "chat_template.jinja").read_text()
@@ -25,15 +23,9 @@ env = { name = "dataset", options = { train = "rows.jsonl", reply_pattern = "(?i
 """
 
 
-class Folder:
-    def __init__(self, path):
-        self.path = path
-
-    def learner(self, *args, code=0, **variables):
-        variables = {"XDG_CACHE_HOME": str(self.path / "cache"), "HF_HUB_OFFLINE": "1"} | variables
-        done = subprocess.run([LEARNER, *args], cwd=self.path, env=variables, capture_output=True, text=True)
-        assert done.returncode == code, done.stderr
-        return done.stderr + done.stdout
+class Runs(Folder):
+    def learner(self, *args, **options):
+        return self.run("learner", *args, **options)
 
     def add_model(self, family, name):
         shutil.copytree(FIXTURES / "families" / family, self.path / name)
@@ -51,4 +43,5 @@ class Folder:
 
 @pytest.fixture
 def folder(tmp_path):
-    return Folder(tmp_path)
+    with Runs(tmp_path) as folder:
+        yield folder

@@ -4,13 +4,13 @@ import filecmp
 import json
 import os
 import sys
-import time
 import tomllib
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from containers import PATIENCE, Engine, Image, Service, output
+from containers import Engine, Image, Service
+from harness import lines, output, until
 
 BINARIES = ["learner", "actor", "env-server"]
 ACTOR_MOST_BYTES = 60e6
@@ -23,7 +23,7 @@ def tagged(name: str) -> str:
 def compose(command: list[str], *files: str, **variables: str) -> dict[str, Any]:
     flags = [f"--file=deploy/{file}" for file in ("compose.yaml", *files)]
     variables |= {"PATH": os.environ["PATH"], "HOME": os.environ["HOME"]}
-    return dict(json.loads(output(*command, *flags, "--profile=*", "config", "--format=json", variables=variables)))
+    return dict(json.loads(output(*command, *flags, "--profile=*", "config", "--format=json", env=variables)))
 
 
 def check_contents(images: dict[str, Image], base: Image, dist: Path) -> None:
@@ -74,12 +74,12 @@ def check_training(engine: Engine, services: dict[str, Service]) -> None:
     services["learner"]["command"].append("--set=wandb.project=images")
     servers = [engine.start(services[name]) for name in ("learner", "env-server")]
     status: Service = services["learner"] | {"command": ["status", "--learner=https://learner:50051"]}
-    deadline = time.monotonic() + PATIENCE
-    while engine.start(status).process.wait() != 0:
-        assert time.monotonic() < deadline and all(server.process.poll() is None for server in servers), [
-            server.log.read_text() for server in servers
-        ]
-        time.sleep(0.2)
+
+    def answers() -> bool:
+        assert all(server.child.poll() is None for server in servers), [server.output for server in servers]
+        return engine.start(status).child.wait() == 0
+
+    until(answers, "the learner's status", pause=0.2)
     stranger = status | {"environment": status["environment"] | {"TROUPE_TOKEN_FILE": None}}
     assert "needs a token" in engine.start(stranger).exits_with(2)
 
@@ -87,7 +87,7 @@ def check_training(engine: Engine, services: dict[str, Service]) -> None:
     for container in actors + servers:
         assert "without TLS" not in container.exits_with(0)
     run = engine.folder / "runs/run"
-    steps = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    steps = lines(run / "metrics.jsonl")
     assert [step["step"] for step in steps] == [1, 2, 3, 4] and any(step["grad_norm"] > 0 for step in steps)
     assert (run / "adapter/adapter_model.safetensors").exists()
 

@@ -9,13 +9,9 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any
 
+from harness import Process, output
+
 Service = dict[str, Any]
-# Only so that a hang fails instead of lasting for ever.
-PATIENCE = 240
-
-
-def output(*command: str, variables: dict[str, str] | None = None) -> str:
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, env=variables).stdout.strip()
 
 
 class Image:
@@ -23,19 +19,8 @@ class Image:
         facts = json.loads(output("buildah", "inspect", "--type", "image", name))
         self.config: dict[str, Any] = facts["OCIv1"]["config"]
         self.bytes: int = sum(layer["size"] for layer in json.loads(facts["Manifest"])["layers"])
-        self.root = Path(output("buildah", "mount", output("buildah", "from", "--pull-never", name)))
-
-
-class Container:
-    def __init__(self, command: list[str], folder: Path) -> None:
-        with NamedTemporaryFile(dir=folder, delete=False) as log:
-            self.log = Path(log.name)
-            self.process = subprocess.Popen(command, stdout=log, stderr=log)
-
-    def exits_with(self, code: int) -> str:
-        exited, said = self.process.wait(PATIENCE), self.log.read_text(errors="replace")
-        assert exited == code, said
-        return said
+        container = output("buildah", "from", "--pull-never", name).strip()
+        self.root = Path(output("buildah", "mount", container).strip())
 
 
 class Engine(ExitStack):
@@ -51,7 +36,7 @@ class Engine(ExitStack):
         self.holder = self.enter_context(subprocess.Popen(unshare, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
         assert self.holder.stdout and self.holder.stdout.readline() == b"up\n"
 
-    def start(self, service: Service) -> Container:
+    def start(self, service: Service) -> Process:
         image, spaces = self.images[service["image"]], f"/proc/{self.holder.pid}/ns"
         command = ["nsenter", f"--net={spaces}/net", f"--mount={spaces}/mnt", f"--pid={spaces}/pid_for_children"]
         command += ["bwrap", "--bind", str(image.root), "/", "--proc", "/proc", "--dev", "/dev", "--chdir", "/"]
@@ -67,7 +52,8 @@ class Engine(ExitStack):
         user, group = image.config["User"].split(":")
         command += ["setpriv", "--reuid", user, "--regid", group, "--clear-groups", "--bounding-set", "-all"]
         words = [*(service.get("entrypoint") or image.config["Entrypoint"]), *service["command"]]
-        return Container([*command, *(word.replace("$$", "$") for word in words)], self.folder)
+        with NamedTemporaryFile(dir=self.folder, delete=False) as log:
+            return self.enter_context(Process([*command, *(word.replace("$$", "$") for word in words)], log))
 
     def source(self, mount: dict[str, Any], image: Image) -> str:
         """As in Docker, a new volume takes the owner of the image's folder that it covers, and is otherwise root's."""

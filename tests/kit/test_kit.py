@@ -2,19 +2,17 @@
 
 import json
 import os
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).resolve().parents[2]
-BIN = Path(os.environ.get("BIN", ROOT / "target/release")).absolute()
+from harness import BIN, ROOT, attempt, output
 
 
 @pytest.fixture(scope="module")
 def emulator() -> str:
-    return subprocess.run([BIN / "emulator"], check=True, capture_output=True, text=True).stdout.strip()
+    return output(BIN / "emulator").strip()
 
 
 class Rehearsal:
@@ -32,7 +30,7 @@ class Rehearsal:
 
     def run(self, *args: str, code: int) -> str:
         command = [ROOT / "kit/run", "--bin", self.programs, "--out", self.out, "--rehearse", self.emulator, *args]
-        done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYTHON": sys.executable})
+        done = attempt(*command, timeout=None, env=os.environ | {"PYTHON": sys.executable})
         logs = "".join(f"\n== {log.name}\n{log.read_text()[-2000:]}" for log in self.out.glob("*.log"))
         assert done.returncode == code, done.stderr + done.stdout + logs
         return done.stderr + done.stdout

@@ -5,23 +5,18 @@ import json
 from pathlib import Path
 
 import pytest
+from bridge import Bridged, python
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
-from harness import Folder, python, reserve_port
+
+from harness import Folder
 
 
 @pytest.fixture
 def folder(tmp_path):
-    folder = Folder(tmp_path)
-    yield folder
-    folder.close()
-
-
-@pytest.fixture
-def idle_port():
-    with reserve_port() as reserved:
-        yield reserved.getsockname()[1]
+    with Bridged(tmp_path) as folder:
+        yield folder
 
 
 @pytest.fixture(scope="session")
@@ -48,10 +43,10 @@ def url(tmp_path_factory, certificate):
     def ports(release):
         script = Path(__file__).with_name("servers.py")
         server = folder.spawn(python(release), script, certificate, certificate.with_suffix(".key"))
-        return json.loads(server.says(r'\{"plain".*\}'))
+        return json.loads(server.says(r'\{"plain".*\}')[0])
 
     def url(name, release="0.10", listener="plain", scheme="ws"):
         return f"{scheme}://127.0.0.1:{ports(release)[listener]}/{name}"
 
-    yield url
-    folder.close()
+    with folder:
+        yield url

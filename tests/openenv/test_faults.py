@@ -87,10 +87,11 @@ def test_null_rewards_that_never_end_meet_the_turn_limit_and_stay_missing(folder
         assert (step["stop_reasons"], step["reward_mean"], step["rewards"]) == ({"turn_limit": 16}, None, {})
 
 
-def test_a_run_whose_servers_are_all_dead_stops_and_says_so(folder, idle_port):
-    folder.bridge(f"ws://127.0.0.1:{idle_port}")
+def test_a_run_whose_servers_are_all_dead_stops_and_says_so(folder):
+    address = folder.address()
+    folder.bridge(f"ws://{address}")
     said = folder.start("learner --out out", "env.timeout_seconds=1").exits_with(1)
-    assert f"{idle_port} is down" in said.splitlines()[-1]
+    assert f"{address} is down" in said.splitlines()[-1]
 
 
 def test_a_server_that_keeps_no_episodes_over_http_is_refused(folder, url):

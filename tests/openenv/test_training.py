@@ -1,7 +1,9 @@
 """Training through the bridge, on servers of the real library."""
 
 import pytest
-from harness import BIN, MODEL, ROOT, python
+from bridge import python
+
+from harness import ROOT, TINY_LLAMA
 
 each_release = pytest.mark.parametrize("release", ["0.10", "0.3", "0.2"])
 
@@ -43,11 +45,11 @@ def test_the_held_out_score_rises_on_replies_passed_as_text(folder, url):
 
 def test_several_actors_and_env_servers_share_one_session(folder, url):
     folder.bridge(url("single", "0.3"))
-    servers = [folder.start("env-server --bind 127.0.0.1:0").says(r"listening on (\S+)") for _ in range(2)]
+    servers = [folder.start("env-server --bind 127.0.0.1:0").url() for _ in range(2)]
     learner = folder.start("learner --out out --bind 127.0.0.1:0", f"env.urls={servers}".replace(" ", ""))
-    address = learner.says(r"listening on (\S+)")
+    address = learner.url()
     for _ in range(3):
-        folder.spawn(BIN / "actor", "--learner", address, "--threads=1")
+        folder.spawn("actor", "--learner", address, "--threads=1")
     learner.exits_with(0)
     assert_played_in_full(folder.lines("out/metrics.jsonl"), turns=2)
 
@@ -70,13 +72,13 @@ def test_the_random_policy_serves_dry_runs_evaluation_and_play(folder, url):
     assert "Error: " in said and "lit" in said and "reward: 1.000" in said
 
 
-def test_the_example_trains_on_a_server_that_starts_after_the_learner(folder, idle_port):
-    example = ROOT / "examples/reasoning-gym"
+def test_the_example_trains_on_a_server_that_starts_after_the_learner(folder):
+    example, address = ROOT / "examples/reasoning-gym", folder.address()
     (folder.path / "run.toml").write_text((example / "run.toml").read_text())
-    settings = f"model.name={MODEL} threads=1 train.steps=1 eval.tasks=4 env.timeout_seconds=200"
-    learner = folder.start("learner --out out", f"{settings} env.options.urls=['ws://127.0.0.1:{idle_port}']")
+    settings = f"model.name={TINY_LLAMA} threads=1 train.steps=1 eval.tasks=4 env.timeout_seconds=200"
+    learner = folder.start("learner --out out", f"{settings} env.options.urls=['ws://{address}']")
     learner.says("will be tried again")
-    folder.spawn(python("0.10"), example / "server.py", "--port", str(idle_port))
+    folder.spawn(python("0.10"), example / "server.py", "--port", address.partition(":")[2])
     learner.exits_with(0)
     [step] = folder.lines("out/metrics.jsonl")
     assert step["attempts_failed"] == 0 and list(step["rewards"]) == ["reward"] and "correct" in step["metrics"]

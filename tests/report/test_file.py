@@ -10,7 +10,9 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import Page, expect
 from report_pages import chart, close_to, numbers, show
-from report_runs import OLD_RUN, groups, learner, records, write_records
+from report_runs import OLD_RUN, groups, learner, write_records
+
+from harness import lines
 
 NAMES = {"adapter": "Trained", "base": "Base", "random": "Random", "heuristic": "Heuristic"}
 
@@ -64,7 +66,7 @@ def test_the_keyboard_goes_from_a_point_of_a_curve_to_its_episodes(page: Page, r
     reward.get_by_role("group").focus()
     for key in ("Home", "ArrowRight", "ArrowRight"):
         page.keyboard.press(key)
-    assert numbers(reward.locator(".tip")) == close_to([records(runs / "first/metrics.jsonl")[2]["reward_mean"]])
+    assert numbers(reward.locator(".tip")) == close_to([lines(runs / "first/metrics.jsonl")[2]["reward_mean"]])
     for key in ("Enter", "ArrowDown"):
         page.keyboard.press(key)
     expect(page.locator(".tally")).to_have_text("5 groups, 20 episodes")
@@ -85,7 +87,7 @@ def test_filters_find_what_the_transcripts_hold(page: Page, runs: Path, tmp_path
     run = Path(shutil.copytree(runs / "first", tmp_path / "run"))
     # As played, every episode runs out of turns.
     for path in run.glob("episodes/train-*[13579].jsonl"):
-        write_records(path, [it | {"stop_reason": "done"} if it["episode"] == 2 else it for it in records(path)])
+        write_records(path, [it | {"stop_reason": "done"} if it["episode"] == 2 else it for it in lines(path)])
     show(page, tmp_path, run)
     left = groups(run)
     stop, scenario = "done", left[0][0]["task"]["scenario"]
@@ -187,7 +189,7 @@ def test_a_torn_run_shows_what_it_has_and_says_what_it_lacks(page: Page, runs: P
         expect(page.locator("#verdict")).to_contain_text(words)
     expect(page.locator(".facts")).to_contain_text("unfinished, at step 11 of 12")
     assert numbers(page.locator(".headline")) == close_to(
-        [it["reward_mean"] for it in records(runs / "first/eval.jsonl")[:2]]
+        [it["reward_mean"] for it in lines(runs / "first/eval.jsonl")[:2]]
     )
     expect(page.locator(".tally")).to_contain_text(f" {sum(map(len, groups(runs / 'first'))) - 2} episodes")
 
@@ -248,9 +250,7 @@ def test_a_run_whose_only_line_is_torn_has_a_report(page: Page, tmp_path: Path, 
 def test_any_reward_that_a_run_can_write_is_drawn(page: Page, tmp_path: Path, reward: float | None) -> None:
     run = Path(shutil.copytree(OLD_RUN, tmp_path / "run"))
     for path in run.rglob("*.jsonl"):
-        write_records(
-            path, [it | {"reward": reward, "reward_mean": reward, "reward_std": None} for it in records(path)]
-        )
+        write_records(path, [it | {"reward": reward, "reward_mean": reward, "reward_std": None} for it in lines(path)])
     show(page, tmp_path, run)
     expect(page.locator(".forest tbody th")).to_have_text(["Trained", "Base"])
     expect(page.locator(".reply pre").first).to_be_visible()

@@ -8,18 +8,20 @@ from pathlib import Path
 
 from playwright.sync_api import Page, expect
 from report_pages import caption, open_group
-from report_runs import Process, groups
+from report_runs import groups
+
+from harness import Folder, Process
 
 
 def test_the_page_follows_a_run_to_its_verdict_and_keeps_the_readers_place(
-    page: Page, runs: Path, tmp_path: Path
+    page: Page, runs: Path, folder: Folder
 ) -> None:
-    run = Path(shutil.copytree(runs / "first", tmp_path / "run"))
+    run = Path(shutil.copytree(runs / "first", folder.path / "run"))
     before = len(groups(run))
     further = ("--config", runs / "run.toml", "--out", run, "--set", "train.steps=15", "--bind", "127.0.0.1:0")
     # It waits for an actor, and so for this test.
-    with Process(tmp_path, "learner", *further, TROUPE_TOKEN="sesame") as learner:
-        address = learner.says("the live report is at http://").rstrip("/")
+    with folder.spawn("learner", *further, TROUPE_TOKEN="sesame") as learner:
+        address = learner.url("the live report is at").removeprefix("http://").rstrip("/")
         page.goto(f"http://reader:sesame@{address}/")
         expect(page.locator("#status")).to_have_text("Live")
         expect(page.locator(".facts")).to_contain_text("step 12 of 15")
@@ -34,9 +36,9 @@ def test_the_page_follows_a_run_to_its_verdict_and_keeps_the_readers_place(
         place = "[document.querySelector('.detail').innerText, document.activeElement.role, location.hash]"
         place_before, top = page.evaluate(place), page.locator(".detail").bounding_box()
 
-        with Process(tmp_path, "actor", "--learner", learner.says("listening on "), TROUPE_TOKEN="sesame"):
+        with folder.spawn("actor", "--learner", learner.url(), TROUPE_TOKEN="sesame"):
             expect(page.locator("#status")).to_have_text("Ended")
-            learner.finish()
+            learner.exits_with(0)
 
     expect(page.locator(".facts")).to_contain_text("15 steps")
     expect(page.locator(".forest tbody th")).to_have_text(["Trained", "Base", "Random", "Heuristic"])
@@ -52,7 +54,7 @@ def test_the_page_follows_a_run_to_its_verdict_and_keeps_the_readers_place(
     page.get_by_role("listbox").press("ArrowUp")
     expect(caption(page)).to_contain_text("eval-12.6.0 cannot be read")
     again = (*further, "--set", "train.steps=16", "--report-bind", address)
-    with Process(tmp_path, "learner", *again, TROUPE_TOKEN="sesame"):
+    with folder.spawn("learner", *again, TROUPE_TOKEN="sesame"):
         expect(page.locator(".facts")).to_contain_text("step 15 of 16")
         expect(page.get_by_role("alert")).to_be_hidden()
         expect(page.locator(".tally")).to_contain_text(f"{len(groups(run))} groups")
@@ -61,38 +63,38 @@ def test_the_page_follows_a_run_to_its_verdict_and_keeps_the_readers_place(
         expect(page.locator(".forest tbody th")).to_have_text(["Trained", "Base"])
 
 
-def waiting_learner(folder: Path, runs: Path, steps: int) -> Process:
+def waiting_learner(folder: Folder, runs: Path, steps: int) -> Process:
     """Trains the run `first` further, once it has an actor."""
-    shutil.copytree(runs / "first", folder / "run")
+    shutil.copytree(runs / "first", folder.path / "run")
     further = ("--config", runs / "run.toml", "--out", "run", "--set", f"train.steps={steps}")
-    return Process(folder, "learner", *further, "--bind", "127.0.0.1:0")
+    return folder.spawn("learner", *further, "--bind", "127.0.0.1:0")
 
 
-def test_a_hidden_page_gets_the_verdict_too(page: Page, runs: Path, tmp_path: Path) -> None:
-    with waiting_learner(tmp_path, runs, 13) as learner:
+def test_a_hidden_page_gets_the_verdict_too(page: Page, runs: Path, folder: Folder) -> None:
+    with waiting_learner(folder, runs, 13) as learner:
         other = page.context.new_page()
         for tab in (page, other):
-            tab.goto(learner.says("the live report is at "))
+            tab.goto(learner.url("the live report is at"))
             expect(tab.locator("#status")).to_have_text("Live")
         # A headless browser hides no tab.
         page.evaluate("""() => {
             Object.defineProperties(document, { hidden: { value: true }, visibilityState: { value: 'hidden' } });
             document.dispatchEvent(new Event('visibilitychange'));
         }""")
-        with Process(tmp_path, "actor", "--learner", learner.says("listening on ")):
-            learner.finish()
-    verdicts = json.loads((tmp_path / "run/comparison.json").read_text())["verdicts"]
+        with folder.spawn("actor", "--learner", learner.url()):
+            learner.exits_with(0)
+    verdicts = json.loads((folder.path / "run/comparison.json").read_text())["verdicts"]
     for tab in (page, other):
         expect(tab.locator("#status")).to_have_text("Ended")
         expect(tab.locator(".forest .tag")).to_have_text([verdicts[it] for it in ("base", "random", "heuristic")])
 
 
-def test_new_groups_leave_the_open_one_open_and_ctrl_c_is_a_stop(page: Page, runs: Path, tmp_path: Path) -> None:
-    with waiting_learner(tmp_path, runs, 1_000_000) as learner:
-        page.goto(learner.says("the live report is at "))
+def test_new_groups_leave_the_open_one_open_and_ctrl_c_is_a_stop(page: Page, runs: Path, folder: Folder) -> None:
+    with waiting_learner(folder, runs, 1_000_000) as learner:
+        page.goto(learner.url("the live report is at"))
         opened, tally = open_group(page), page.locator(".tally").inner_text()
         more = page.get_by_role("button", name=re.compile("Show .* new groups"))
-        with Process(tmp_path, "actor", "--learner", learner.says("listening on ")):
+        with folder.spawn("actor", "--learner", learner.url()):
             expect(more).to_be_visible()
         more.click()
         expect(page.locator(".tally")).not_to_have_text(tally)
@@ -102,5 +104,5 @@ def test_new_groups_leave_the_open_one_open_and_ctrl_c_is_a_stop(page: Page, run
 
         learner.child.send_signal(signal.SIGINT)
         expect(page.locator("#status")).to_have_text("Stopped")
-        learner.finish(75)
+        learner.exits_with(75)
     expect(page.locator(".facts")).to_contain_text("unfinished")

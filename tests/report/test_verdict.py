@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import Page, expect
 from report_pages import caption, chart, close_to, numbers, show
-from report_runs import OLD_RUN, Record, learner, records, write_records
+from report_runs import OLD_RUN, Record, learner, write_records
+
+from harness import lines
 
 WITHHELD = "withheld: the tasks left out could change it"
 
@@ -67,7 +69,7 @@ def test_tasks_that_were_trained_on_are_never_called_held_out(
     page: Page, runs: Path, tmp_path: Path, finished: bool
 ) -> None:
     run = altered(runs / "first", tmp_path, held_out=False, trained_on=8)
-    first, *later = records(run / "eval.jsonl")
+    first, *later = lines(run / "eval.jsonl")
     write_records(run / "eval.jsonl", [first, *(it | {"held_out": False, "trained_on": 8} for it in later)])
     (run / "diagnoses.json").unlink()
     if not finished:
@@ -108,7 +110,7 @@ def test_an_old_run_shows_whole(page: Page, tmp_path: Path) -> None:
 def test_an_old_run_is_not_believed_on_its_base_or_on_what_it_left_out(page: Page, tmp_path: Path) -> None:
     run = altered(OLD_RUN, tmp_path)
     (run / "run.toml").write_text((run / "run.toml").read_text().replace("[lora]", "[lora]\ninit = 'earlier'"))
-    write_records(run / "eval.jsonl", [it | {"tasks_failed": 2} for it in records(run / "eval.jsonl")])
+    write_records(run / "eval.jsonl", [it | {"tasks_failed": 2} for it in lines(run / "eval.jsonl")])
     show(page, tmp_path, run)
     expect(page.locator(".forest tbody th")).to_have_text(["Trained", "Start", "Random"])
     expect(page.locator(".forest .tag")).to_have_text([WITHHELD] * 2)

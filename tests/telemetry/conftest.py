@@ -1,6 +1,5 @@
 """One run of a fleet, which loses an actor, is watched by Prometheus and traced over gRPC. Many tests read it."""
 
-import os
 import signal
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,7 +7,9 @@ from pathlib import Path
 
 import pytest
 from otlp import Receiver
-from rig import Prometheus, Rig, until
+from rig import Prometheus, Rig
+
+from harness import until
 
 STEPS = 40
 TOKEN, KEY = "hush-token", "hush-key"
@@ -24,7 +25,7 @@ def rig(tmp_path: Path) -> Iterator[Rig]:
 class Fleet:
     rig: Rig
     receiver: Receiver
-    prometheus: Prometheus | None
+    prometheus: Prometheus
     # The process ids of the actor that was killed, and of the one that finished the run.
     victim: int
     survivor: int
@@ -35,11 +36,10 @@ class Fleet:
 def fleet(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Fleet]:
     with Rig(tmp_path_factory.mktemp("fleet")) as rig, Receiver("grpc") as receiver:
         port = {name: rig.address() for name in ("learner", "actor", "env")}
-        prometheus = Prometheus(rig, port, TOKEN) if os.environ.get("PROMETHEUS") else None
+        prometheus = Prometheus(rig, port, TOKEN)
 
         def seen(query: str) -> None:
-            if prometheus:
-                until(lambda: prometheus.values(query), query)
+            until(lambda: prometheus.values(query), query)
 
         variables = receiver.variables | {
             "TROUPE_TOKEN": TOKEN,
@@ -51,13 +51,11 @@ def fleet(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Fleet]:
         tls = "--tls-cert run.pem --tls-key run.key --tls-ca ca.pem"
         args = f"--config run.toml --bind 127.0.0.1:0 --metrics-bind {port['env']} {tls}"
         env = rig.start("env-server", args, variables)
-        settings = (
-            f"--set train.steps={STEPS} --set train.max_staleness=1 --set env.urls=['{env.says('listening on ')}']"
-        )
+        settings = f"--set train.steps={STEPS} --set train.max_staleness=1 --set env.urls=['{env.url()}']"
         learner = rig.learner(
             f"--out out --bind 127.0.0.1:0 --metrics-bind {port['learner']} {tls} {settings}", variables
         )
-        dial = f"--learner {learner.says('listening on ')} --threads 1 {tls}"
+        dial = f"--learner {learner.url()} --threads 1 {tls}"
         seen("troupe_learner_actors_wanted and on() troupe_env_open_episodes")
 
         # It is lent the first evaluation as it joins, and is frozen long before it could finish the run.
@@ -90,4 +88,4 @@ def fleet(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Fleet]:
 
 @pytest.fixture
 def prometheus(fleet: Fleet) -> Prometheus:
-    return fleet.prometheus or pytest.skip("there is no Prometheus")
+    return fleet.prometheus

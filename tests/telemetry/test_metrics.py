@@ -7,10 +7,12 @@ import urllib.error
 
 import pytest
 from conftest import STEPS, Fleet
-from rig import REPOSITORY, Prometheus, Rig, scrape, until
+from rig import Prometheus, Rig, scrape
+
+from harness import ROOT, until
 
 NAME = re.compile(r"troupe_\w+")
-DASHBOARD = json.loads((REPOSITORY / "deploy/grafana/troupe.json").read_text())
+DASHBOARD = json.loads((ROOT / "deploy/grafana/troupe.json").read_text())
 
 
 def names(prometheus: Prometheus) -> set[str]:
@@ -50,7 +52,7 @@ def test_each_service_has_its_own_metrics_and_the_manual_lists_them_all(promethe
         found = {series["__name__"] for series in prometheus.ask("series", **{"match[]": f'{{job="{job}"}}'})}
         assert {name.split("_")[1] for name in found if NAME.fullmatch(name)} == {job}
     listed, prefix = set(), ""
-    for line in (REPOSITORY / "docs/monitoring.md").read_text().splitlines():
+    for line in (ROOT / "docs/monitoring.md").read_text().splitlines():
         if heading := re.match(r"\| `(troupe_\w+_)…` \|", line):
             prefix = heading[1]
         elif not line.startswith("|"):
@@ -82,7 +84,7 @@ def test_the_panels_of_the_dashboard_do_not_overlap() -> None:
 
 def test_an_embedded_run_has_all_three_sets_and_its_port_alone_can_be_open(rig: Rig) -> None:
     args = "--out out --set train.steps=1000000 --metrics-bind 127.0.0.1:0 --metrics-insecure"
-    url = rig.learner(args, {"TROUPE_TOKEN": "hush"}).says("metrics are at ")
+    url = rig.learner(args, {"TROUPE_TOKEN": "hush"}).url("metrics are at")
     moving = (
         "troupe_learner_step",
         "troupe_actor_connected",
@@ -104,7 +106,7 @@ def test_the_port_keeps_the_rules_of_every_door(rig: Rig) -> None:
     # An actor may know its learner's authority, and have no certificate of its own.
     actor = rig.start("actor", f"{nobody} --tls-ca ca.pem --metrics-bind 127.0.0.1:0", {"TROUPE_TOKEN": "hush"})
     with pytest.raises(urllib.error.HTTPError, match="401"):
-        scrape(actor.says("metrics are at "))
+        scrape(actor.url("metrics are at"))
     run = "--config run.toml"
     for program, args in (("learner", run), ("actor", nobody), ("env-server", f"{run} --bind 127.0.0.1:0")):
         said = rig.start(program, f"{args} --metrics-bind 0.0.0.0:0").exits_with(2)

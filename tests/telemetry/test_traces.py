@@ -10,9 +10,11 @@ import pytest
 import yaml
 from conftest import KEY, STEPS, Fleet
 from otlp import Receiver, Span
-from rig import REPOSITORY, RUN, Rig
+from rig import RUN, Rig
 
-COLLECTOR = REPOSITORY / "deploy/otel-collector.yaml"
+from harness import ROOT
+
+COLLECTOR = ROOT / "deploy/otel-collector.yaml"
 
 
 def groups(spans: list[Span], purpose: str = "train") -> list[Span]:
@@ -81,15 +83,15 @@ def test_the_variables_are_followed_and_spans_hold_no_secret_and_no_text(fleet: 
     assert texts == {
         f"troupe.{key}" for key in ("outcome", "group", "purpose", "scenario", "task", "actor", "stop_reason")
     }
-    manual = (REPOSITORY / "docs/monitoring.md").read_text()
+    manual = (ROOT / "docs/monitoring.md").read_text()
     used = {word for span in spans for word in (span.name, span["outcome"], *span.attributes)}
     assert {word for word in used if f"`{word.removeprefix('troupe.')}`" not in manual} == set()
 
 
 def test_a_dropped_group_shows_each_attempt_and_not_the_errors_text(rig: Rig) -> None:
-    flaky = REPOSITORY / "tests/telemetry/flaky.py"
-    url = rig.start(sys.executable, f"-B -m troupe serve {flaky} --bind 127.0.0.1:0").says("listening on ")
-    (rig.folder / "run.toml").write_text(re.sub(r"(?m)^env = .*", f"env.urls = ['{url}']", RUN))
+    flaky = ROOT / "tests/telemetry/flaky.py"
+    url = rig.start(sys.executable, f"-B -m troupe serve {flaky} --bind 127.0.0.1:0").url()
+    (rig.path / "run.toml").write_text(re.sub(r"(?m)^env = .*", f"env.urls = ['{url}']", RUN))
     with Receiver("http/protobuf") as receiver:
         said = rig.learner("--out out", receiver.variables | {"OTEL_SERVICE_NAME": "mine"}).exits_with(0)
     assert "cannot score hush-prompt" in said and b"hush" not in receiver.everything()
@@ -106,7 +108,7 @@ def test_a_dropped_group_shows_each_attempt_and_not_the_errors_text(rig: Rig) ->
 @pytest.mark.parametrize("protocol", ["grpc", "http/protobuf"])
 def test_a_stopped_learner_sends_its_open_groups_over_mutual_tls(rig: Rig, protocol: str) -> None:
     files = {"CERTIFICATE": "ca.pem", "CLIENT_CERTIFICATE": "run.pem", "CLIENT_KEY": "run.key"}
-    with Receiver(protocol, rig.folder) as receiver:
+    with Receiver(protocol, rig.path) as receiver:
         variables = receiver.variables | {f"OTEL_EXPORTER_OTLP_{name}": file for name, file in files.items()}
         learner = rig.learner(
             "--out out --set eval.every=0 --set train.steps=1000000 --set train.max_staleness=2", variables
@@ -141,7 +143,7 @@ def test_a_run_is_the_same_whatever_becomes_of_its_spans(rig: Rig) -> None:
             name: rig.learner(f"--out {name} --set eval.every=0", variables) for name, variables in cases.items()
         }
         said = {name: learner.exits_with(0) for name, learner in learners.items()}
-    assert len({(rig.folder / name / "adapter/adapter_model.safetensors").read_bytes() for name in cases}) == 1
+    assert len({(rig.path / name / "adapter/adapter_model.safetensors").read_bytes() for name in cases}) == 1
     assert any(line["grad_norm"] > 0 for line in rig.lines("off/metrics.jsonl"))
     assert len(groups(sound.spans())) == 6 and not unused.requests
     for protocol in ("http", "grpc"):

@@ -1,25 +1,19 @@
-"""The real binaries, as a person at a terminal or a log collector meets them. BIN names their folder."""
+"""The real binaries, as a person at a terminal or a log collector meets them."""
 
-import fcntl
 import json
 import os
 import pty
-import re
 import shutil
-import struct
-import subprocess
+import tempfile
 import termios
 import threading
 from contextlib import suppress
-from pathlib import Path
+from functools import partial
 
 import pyte
 import pytest
 
-REPOSITORY = Path(__file__).parents[2]
-BIN = Path(os.environ.get("BIN", "target/release")).absolute()
-# Only so that a hang fails.
-PATIENCE = 120
+from harness import PATIENCE, TINY_LLAMA, Folder, Process
 
 RUN = """
 device = "cpu"
@@ -33,75 +27,52 @@ env = { name = "dataset", options = { train = "rows.jsonl", reply_pattern = "(?i
 """
 
 
-class Process:
-    """With `columns`, its output goes through a pseudo-terminal to an emulated screen, and otherwise to a pipe."""
+class OnTerminal(Process):
+    """Its log is what it writes to a pseudo-terminal, and its output what an emulated screen then shows."""
 
-    def __init__(self, command, columns, **options):
-        self.screen = columns and pyte.Screen(columns, 120)
-        reader, writer = pty.openpty() if columns else os.pipe()
-        if columns:
-            fcntl.ioctl(writer, termios.TIOCSWINSZ, struct.pack("4H", 120, columns, 0, 0))
-        self.child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=writer, stderr=writer, **options)
+    def __init__(self, columns, command, log, **options):
+        reader, writer = pty.openpty()
+        termios.tcsetwinsize(writer, (120, columns))
+        super().__init__(command, log, stdout=writer, **options)
         os.close(writer)
-        self.raw, self.shown, self.changed = b"", 0, threading.Condition()
-        self.stream = columns and pyte.ByteStream(self.screen)
-        self.reading = threading.Thread(target=self.read, args=[reader], daemon=True)
-        self.reading.start()
+        self.screen, self.shown = pyte.Screen(columns, 120), 0
+        self.stream = pyte.ByteStream(self.screen)
+        self.copying = threading.Thread(target=self.copy, args=[reader], daemon=True)
+        self.copying.start()
 
-    def read(self, reader):
+    def copy(self, reader):
         # A pseudo-terminal ends with an error.
-        with suppress(OSError), os.fdopen(reader, "rb", buffering=0) as file:
-            while data := file.read(65536):
-                with self.changed:
-                    self.raw += data
-                    self.changed.notify_all()
+        with suppress(OSError), os.fdopen(reader, "rb", buffering=0) as terminal, self.log.open("wb", 0) as log:
+            shutil.copyfileobj(terminal, log)
 
     @property
-    def text(self):
-        if not self.screen:
-            return self.raw.decode(errors="replace")
-        with self.changed:
-            self.stream.feed(self.raw[self.shown :])
-            self.shown = len(self.raw)
-            return "\n".join(line.rstrip() for line in self.screen.display).rstrip()
-
-    def shows(self, pattern):
-        with self.changed:
-            found = self.changed.wait_for(lambda: re.search(pattern, self.text), PATIENCE)
-        assert found, f"no {pattern} in:\n{self.text}"
-        return found
-
-    def exits_with(self, code):
-        status = self.child.wait(PATIENCE)
-        self.reading.join(PATIENCE)
-        assert status == code, self.text
-        return self.text
+    def output(self):
+        if self.child.poll() is not None:
+            self.copying.join(PATIENCE)
+        new = self.log.read_bytes()[self.shown :]
+        self.stream.feed(new)
+        self.shown += len(new)
+        return "\n".join(line.rstrip() for line in self.screen.display).rstrip()
 
 
-class Folder:
+class Home(Folder):
     """A user's folder, with a run file called tiny.toml, its model and its rows."""
 
     def __init__(self, path):
-        self.path, self.started = path, []
-        shutil.copytree(REPOSITORY / "tests/fixtures/tiny-llama", path / "model")
+        super().__init__(path)
+        shutil.copytree(TINY_LLAMA, path / "model")
         (path / "tiny.toml").write_text(RUN)
         rows = (json.dumps({"prompt": f"Row {row}", "answer": "e"}) for row in range(20))
         (path / "rows.jsonl").write_text("\n".join(rows))
 
-    def start(self, name, *args, columns=None, **variables):
-        cache = self.path / f"cache-{len(self.started)}"
-        usual = {"XDG_CACHE_HOME": str(cache), "HF_HOME": str(cache), "HF_HUB_OFFLINE": "1", "TERM": "xterm"}
-        self.started.append(Process([BIN / name, *args], columns, cwd=self.path, env=usual | variables))
-        return self.started[-1]
-
-    def run(self, name, *args, code=0, **variables):
-        return self.start(name, *args, **variables).exits_with(code)
+    def start(self, *command, columns=None, **variables):
+        """With an empty cache, and on a terminal if it has `columns`."""
+        cache = tempfile.mkdtemp(dir=self.path)
+        usual = {"XDG_CACHE_HOME": cache, "HF_HOME": cache, "TERM": "xterm"}
+        return self.spawn(*command, via=partial(OnTerminal, columns) if columns else Process, **usual | variables)
 
 
 @pytest.fixture
 def folder(tmp_path):
-    folder = Folder(tmp_path)
-    yield folder
-    for process in folder.started:
-        process.child.kill()
-        process.child.wait()
+    with Home(tmp_path) as folder:
+        yield folder

@@ -2,9 +2,10 @@
 
 import re
 import shlex
-import subprocess
 
 import pytest
+
+from harness import attempt
 
 BINARIES = ["learner", "actor", "env-server"]
 
@@ -42,4 +43,4 @@ def test_bash_completes(folder, typed, offered):
         $(complete -p {name} | sed -E 's/.*-F ([^ ]+).*/\\1/') {name} {words[-1]} {words[-2]}
         echo "${{COMPREPLY[@]}}"
     """
-    assert subprocess.run(["bash"], input=script, capture_output=True, text=True).stdout.strip() == offered
+    assert attempt("bash", stdin=script).stdout.strip() == offered

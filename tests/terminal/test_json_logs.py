@@ -18,16 +18,16 @@ def events(log):
 def test_a_run_of_three_services_is_all_json(folder):
     address = r"listening on (http://[\d.:]+)\D"
     server = folder.start("env-server", "--config", "tiny.toml", "--bind", "127.0.0.1:0", *JSON)
-    run = ("--config", "tiny.toml", "--out", "run", "--set", f"env.urls={server.shows(address)[1]}")
+    run = ("--config", "tiny.toml", "--out", "run", "--set", f"env.urls={server.says(address)[1]}")
     # On a terminal too, which would otherwise have a bar.
     learner = folder.start("learner", *run, "--bind", "127.0.0.1:0", *JSON, columns=400)
-    actor = folder.start("actor", *JSON, "--learner", learner.shows(address)[1], "--threads", "1")
+    actor = folder.start("actor", *JSON, "--learner", learner.says(address)[1], "--threads", "1")
 
     learner.exits_with(0)
     server.child.terminate()
     assert events(actor.exits_with(0)) and events(server.exits_with(0))
-    said = events(learner.raw.decode())
-    records = [json.loads(line) for line in (folder.path / "run/metrics.jsonl").read_text().splitlines()]
+    said = events(learner.log.read_text())
+    records = folder.lines("run/metrics.jsonl")
     steps = [event for event in said if "loss" in event]
     for field in ("step", "reward_mean", "loss", "tokens_per_second"):
         assert [event[field] for event in steps] == [record[field] for record in records]
@@ -53,7 +53,7 @@ def test_errors_are_json_whatever_the_level(folder, command, cause):
 
 def test_a_stop_and_a_bad_level_are_json(folder):
     learner = folder.start("learner", "--config", "tiny.toml", "--set", "train.steps=100000", *JSON, RUST_LOG="a=b=c")
-    learner.shows("step 1/")
+    learner.says("step 1/")
     learner.child.send_signal(signal.SIGTERM)
     first, *_, last = events(learner.exits_with(75))
     assert "RUST_LOG is ignored" in first["message"]

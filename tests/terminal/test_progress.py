@@ -1,7 +1,6 @@
 """Bars, and the lines that stand in for them."""
 
 import hashlib
-import json
 import re
 import signal
 import socket
@@ -74,7 +73,7 @@ def choke(port, allowance, resume):
 def test_the_bar_has_every_figure_at_any_width_and_leaves_no_trace(folder, columns):
     learner = folder.start(*TRAIN, "--set", "train.steps=100000", "--set", "eval.every=3", columns=columns)
     figures = r"reward \d\.\d\d \([-+]\d\.\d\d\)\s+[1-9]\d* tokens/s\s+1 actor\s+\d\w+ left"
-    bar = learner.shows(rf"(?m)^step (?:[7-9]|\d\d+)/100000 \[> +\]\s+{figures}")
+    bar = learner.says(rf"(?m)^step (?:[7-9]|\d\d+)/100000 \[> +\]\s+{figures}")
     assert ("\n" in bar[0]) == (columns < 120)
     assert bar.string.count("tokens/s") == 1, bar.string
 
@@ -86,14 +85,14 @@ def test_the_bar_has_every_figure_at_any_width_and_leaves_no_trace(folder, colum
 
 def test_downloads_and_evaluations_have_bars(folder, hub):
     learner = folder.start(*SERVE, "--set", "model.name=owner/model", columns=100, **hub.variables)
-    learner.shows(r"model\.safetensors \[={7,8}> +\]  [\d.]+ KiB of [\d.]+ KiB  [\d.]+ KiB/s  \d+s left")
+    learner.says(r"model\.safetensors \[={7,8}> +\]  [\d.]+ KiB of [\d.]+ KiB  [\d.]+ KiB/s  \d+s left")
     hub.resume.set()
-    learner.shows(r"step 0/4 \[> +\]  0 actors\nevaluating 0/4 \[> +\]")
+    learner.says(r"step 0/4 \[> +\]  0 actors\nevaluating 0/4 \[> +\]")
 
     resume = threading.Event()
-    port = choke(int(learner.shows(LISTENING)[1]), 60_000, resume)
+    port = choke(int(learner.says(LISTENING)[1]), 60_000, resume)
     actor = folder.start("actor", "--learner", f"http://127.0.0.1:{port}", "--threads", "1", columns=100)
-    actor.shows(r"owner/model \[=*> +\]  [\d.]+ \w+ of [\d.]+ KiB")
+    actor.says(r"owner/model \[=*> +\]  [\d.]+ \w+ of [\d.]+ KiB")
     resume.set()
 
     screen = learner.exits_with(0)
@@ -106,16 +105,16 @@ def test_without_a_terminal_there_are_lines_even_when_nothing_moves(folder, hub)
     waiting = folder.start(*SERVE, "--out", "b", "--set", "eval.every=0", columns=200, TERM="dumb")
     evaluating = folder.start(*SERVE, "--out", "c", "--log-format", "json")
 
-    downloading.shows(r"model\.safetensors: [\d.]+ KiB of [\d.]+ KiB, [\d.]+ KiB/s, \w+ left\n")
+    downloading.says(r"model\.safetensors: [\d.]+ KiB of [\d.]+ KiB, [\d.]+ KiB/s, \w+ left\n")
     hub.resume.set()
-    waiting.shows(r"step 0/4: 0 actors, 0/2 groups played in \d+s")
-    evaluating.shows(r'"message":"evaluating 0/4"')
-    assert "step 0/4" not in evaluating.text
+    waiting.says(r"step 0/4: 0 actors, 0/2 groups played in \d+s")
+    evaluating.says(r'"message":"evaluating 0/4"')
+    assert "step 0/4" not in evaluating.output
 
     log = downloading.exits_with(0)
     steps = re.findall(r"step (\d)/4: reward .*, (\d+) tokens/s, 1 actor, \w+ left\n", log)
     assert [step for step, _ in steps] == list("1234")
     assert not re.search("[\x1b\r]", log)
-    records = [json.loads(line) for line in (folder.path / "a/metrics.jsonl").read_text().splitlines()]
+    records = folder.lines("a/metrics.jsonl")
     tokens = sum(record["completion_tokens_mean"] * record["episodes"] for record in records)
     assert int(steps[-1][1]) == pytest.approx(tokens / records[-1]["wall_seconds"], abs=1)

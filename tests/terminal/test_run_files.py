@@ -5,10 +5,11 @@ import re
 import tomllib
 
 import pytest
-from conftest import REPOSITORY
 from jsonschema import Draft7Validator
 
-SCHEMA_TEXT = (REPOSITORY / "docs/troupe.schema.json").read_text()
+from harness import ROOT
+
+SCHEMA_TEXT = (ROOT / "docs/troupe.schema.json").read_text()
 SCHEMA = json.loads(SCHEMA_TEXT)
 VALIDATOR = Draft7Validator(SCHEMA)
 ENVIRONMENTS = SCHEMA["properties"]["env"]["properties"]["name"]["examples"]
@@ -26,9 +27,9 @@ def test_the_committed_schema_is_valid_and_is_what_the_learner_prints(folder):
 
 def test_the_schema_accepts_the_examples_and_the_settings_that_a_run_stores(folder):
     folder.run("learner", "--config", "tiny.toml", "--out", "run", "--set", "train.steps=1")
-    examples = list((REPOSITORY / "examples").rglob("*.toml"))
+    examples = list((ROOT / "examples").rglob("*.toml"))
     assert len(examples) > 10
-    for path in [*examples, folder.path / "run/run.toml", REPOSITORY / "tests/fixtures/run-format-1/run.toml"]:
+    for path in [*examples, folder.path / "run/run.toml", ROOT / "tests/fixtures/run-format-1/run.toml"]:
         assert problems(path.read_text()) == [], path
 
 
@@ -106,12 +107,12 @@ def test_init_writes_a_file_that_runs_or_says_what_it_lacks(folder, name):
         path.write_text(text.replace('train = ""', 'train = "rows.jsonl"'))
     elif name in ("python", "remote"):
         server = folder.start("env-server", "--config", "tiny.toml", "--bind", "127.0.0.1:0")
-        flags = ["--set", "env.urls=" + server.shows(r"listening on (\S+)\n")[1]]
+        flags = ["--set", "env.urls=" + server.url()]
         assert "First, start" in said
     assert folder.run(*DRY_RUN, *flags).count("\nReward ") == 3
 
 
-@pytest.mark.parametrize("example", sorted(REPOSITORY.glob("examples/*/cpu.toml")), ids=lambda path: path.parent.name)
+@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*/cpu.toml")), ids=lambda path: path.parent.name)
 def test_init_chooses_the_settings_of_the_example_that_learns(folder, example):
     def resolved(path):
         given = tomllib.loads(path.read_text())
