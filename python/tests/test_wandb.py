@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import struct
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import lines, until
+from harness import ROOT, lines, until
 from runs import numbers
 from troupe._wandb.directory import Logs
 
@@ -147,6 +148,16 @@ sys.exit(troupe._wandb.main())
     [recording] = recordings(offline.out)
     assert recording.history[1:] == expected_history(offline.out)[5:]
     assert recording.history[1]["_step"] == 9, "the evaluation of step 4"
+
+
+def test_a_stored_run_of_format_1_is_sent(offline):
+    shutil.copytree(ROOT / "tests/fixtures/run-format-1", offline.out)
+    notice = {"format": 1, "project": "games", "entity": None, "name": None}
+    notice |= {"id": "a1", "incarnation": "b2", "state": "finished"}
+    (offline.out / "wandb.json").write_text(json.dumps(notice))
+    offline.run(COMMAND, "out", "--once")
+    [recording] = recordings(offline.out)
+    assert recording.history == expected_history(offline.out) and len(recording.history) == 4
 
 
 def test_a_missing_client_is_one_warning(offline):

@@ -19,7 +19,7 @@ Data = Iterable[Mapping[str, Any]] | str | os.PathLike[str]
 """A `datasets.Dataset`, a list of dicts, or the path of a JSONL file."""
 
 _MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
-_MARKS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_MARKS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 
 
 def read(data: Data, name: str, check: Callable[[Row], None], encoding: str) -> list[Row]:
@@ -143,12 +143,12 @@ def _lines(path: Path, encoding: str) -> Iterator[tuple[str, Any]]:
     except UnicodeDecodeError as error:
         before = io.StringIO(error.object[: error.start].decode(encoding, "replace"), newline=None).read()
         line = before.count("\n") + 1
-        raise InputError(f"{path}:{line}: this is not {encoding.removesuffix('-sig')} text; {remedy}") from None
+        raise InputError(f"{path}:{line}: this is not {encoding} text; {remedy}") from None
     # Unlike `splitlines`, this does not break at the Unicode separators that a JSON string may hold.
     for number, raw in enumerate(io.StringIO(text, newline=None), 1):
         if "\0" in raw:
             raise InputError(f"{path}:{number}: this has a NUL, which text does not; {remedy}")
-        # Joining files leaves byte-order marks between them.
+        # Any line may have a byte-order mark, since joining files leaves them between.
         if stripped := raw.lstrip("\ufeff").strip():
             yield f"{path}:{number}", _parse(stripped, f"{path}:{number}")
 

@@ -14,7 +14,7 @@ FORMAT = 1
 def read_json(path: Path) -> Any:
     """What the file holds, or None if there is none. A learner replaces these files whole."""
     try:
-        return json.loads(path.read_text("utf-8-sig"))
+        return json.loads(path.read_bytes())
     except FileNotFoundError:
         return None
     except ValueError as error:
@@ -84,7 +84,7 @@ class Log:
         rows = []
         for text in whole[0].splitlines():
             try:
-                line = json.loads(text.decode("utf-8-sig"))
+                line = json.loads(text)
                 step = line.pop("step")
             except (ValueError, KeyError, AttributeError, TypeError):
                 continue

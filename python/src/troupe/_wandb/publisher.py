@@ -77,7 +77,7 @@ class Publisher:
                 dir=root,
                 settings=wandb.Settings(console="off", silent=True, save_code=False, x_save_requirements=False),
             )
-            settings = tomllib.loads((folder / "run.toml").read_text("utf-8-sig"))
+            settings = tomllib.loads((folder / "run.toml").read_text("utf-8"))
             run.config.update(without_secrets(settings), allow_val_change=True)
             place = f"offline, in {Path(run.dir).parent}" if run.offline else run.url or "disabled"
             # Whoever reads this may have died.
