@@ -6,8 +6,10 @@ MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 # Cargo, with the tch for the libtorch in use. LIBTORCH_VERSION=2.11 chooses the second pinned build.
 CARGO := scripts/cargo.sh
 CARGO_FLAGS := --release --locked --workspace
-BIN := $(or $(CARGO_TARGET_DIR),target)/release
+export BIN := $(or $(CARGO_TARGET_DIR),target)/release
 VENV := .venv/bin
+PYTEST := $(VENV)/pytest --quiet
+SHELL := bash
 
 # Build scripts run in other folders, and would take an empty value for a path.
 ifeq ($(LIBTORCH),)
@@ -18,7 +20,8 @@ export LIBTORCH
 endif
 
 .PHONY: train test build libtorch lint test-live test-python test-openenv test-storage test-torch-actor bench
-.PHONY: test-terminal reference test-cluster test-kernels test-all
+.PHONY: test-terminal reference test-cluster test-kernels test-all test-report test-emulated test-telemetry
+.PHONY: test-collector test-tools
 .NOTPARALLEL:
 
 # Trains the example, or CONFIG. ARGS go to the learner.
@@ -48,12 +51,12 @@ test-live: build .venv/peers.done
 	scripts/test-live.sh $(VENV)/python $(BIN)/learner $(MODEL)
 
 # The package in python/, beside TRL and under the real learner.
-test-python: build .venv/peers.done .venv/python.done .venv/loggers.done
-	BIN=$(BIN) $(VENV)/pytest --quiet python
+test-python: build .venv/peers.done .venv/python.done .venv/loggers.done .venv/clients.done
+	$(PYTEST) python
 
 # Bars in a pseudo-terminal, JSON logs, help, completions, `learner init`, and the schema under a real validator.
 test-terminal: build .venv/terminal.done
-	BIN=$(BIN) $(VENV)/pytest --quiet tests/terminal
+	$(PYTEST) tests/terminal
 
 # Writes the schema and the docs' tables of settings again, from the code.
 reference: libtorch
@@ -61,15 +64,13 @@ reference: libtorch
 
 # Trains through the bridge, on servers made with each release of OpenEnv.
 test-openenv: build
-	BIN=$(BIN) tests/openenv/run.sh --quiet
+	tests/openenv/run.sh --quiet
 
-# The report, as a file and live, in headless Chromium.
-.PHONY: test-report
+# The report, as a file and live, in headless Chromium. CHROMIUM names a browser of your own.
 test-report: build .venv/report.done
-	BIN=$(BIN) scripts/test-report.sh $(VENV)/python --quiet
+	. scripts/testing.sh; [ -n "$(CHROMIUM)" ] || apt_install chromium; $(PYTEST) tests/report
 
 # The AVX-VNNI and NEON kernels, under emulators.
-.PHONY: test-emulated
 test-emulated:
 	scripts/test-emulated.sh
 
@@ -78,26 +79,29 @@ test-storage: build
 	scripts/test-storage.sh
 
 # Metrics in a real Prometheus, and traces in an OTLP receiver.
-.PHONY: test-telemetry
 test-telemetry: build .venv/python.done .venv/telemetry.done
-	BIN=$(BIN) scripts/test-telemetry.sh $(VENV)/pytest
+	. scripts/testing.sh; command -v prometheus >/dev/null || conda_install prometheus prometheus; $(PYTEST) tests/telemetry
 
-# The images and the Helm chart, on a cluster that it starts. CLUSTER=local-or-skip only warns where it cannot, and
+# Needs otelcol, which neither Debian nor conda-forge has, so `make test-all` leaves it out.
+test-collector:
+	TRACES_BACKEND=127.0.0.1:1 otelcol validate --config=deploy/otel-collector.yaml
+
+# The images and the Helm chart, on a cluster that it starts.
 # CLUSTER=kubeconfig REGISTRY=... uses your current context instead.
 CLUSTER := local
 test-cluster: $(if $(filter kubeconfig,$(CLUSTER)),,build) .venv/cluster.done
-	BIN=$(BIN) scripts/test-cluster.sh $(CLUSTER) $(ARGS)
+	scripts/test-cluster.sh $(CLUSTER) $(ARGS)
 
 # Leaves an actor that needs libtorch in place of the usual one, until the next `make build`.
 test-torch-actor: build
 	$(CARGO) build $(CARGO_FLAGS) --features troupe-actor/torch --bin actor
-	$(CARGO) test $(CARGO_FLAGS) --test binaries -- --ignored torch_actor
+	. scripts/testing.sh; rust_tests --test binaries -- --ignored torch_actor
 
 # Compiles the CUDA kernels for each GPU, and runs them on an emulator. It needs no GPU.
 test-kernels: build .venv/kernels.done
 	scripts/test-kernels.sh $(VENV)/python
 
-# What CI runs, and every suite that is too slow for it.
+# What CI runs, and every suite that is too slow for it. It fails if one cannot run.
 test-all:
 	scripts/test-all.sh
 
@@ -107,8 +111,7 @@ bench: build .venv/peers.done .venv/python.done .venv/bench.done
 	$(VENV)/python benches/speed.py --learner $(BIN)/learner $(if $(WORKLOADS),--workloads $(WORKLOADS)) $(ARGS)
 
 # What the test targets install into the one virtual environment, so that two of them can then run at once.
-.PHONY: test-tools
-test-tools: $(patsubst %,.venv/%.done,peers python loggers terminal telemetry report cluster)
+test-tools: $(patsubst %,.venv/%.done,peers python loggers clients terminal telemetry report cluster)
 
 # Installing the package compiles the protocol, and writes its commands.
 .venv/python.done: python/pyproject.toml $(wildcard proto/troupe/v1/*.proto)

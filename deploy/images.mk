@@ -20,7 +20,7 @@ dist: libtorch
 
 # Builds the images without a registry, and trains as the Compose file says. It needs root on Debian.
 test-images: build .venv/cluster.done
-	BIN=$(BIN) scripts/test-images.sh
+	scripts/test-images.sh
 
 test-dist: build
-	BIN=$(BIN) scripts/test-dist.sh
+	scripts/test-dist.sh

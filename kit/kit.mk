@@ -14,4 +14,4 @@ test-gpu: build $(if $(PYTHON),,.venv/peers.done)
 # Rehearses the kit on the emulator, and sees it report each kind of failure.
 test-gpu-kit: build .venv/peers.done
 	kit/gather.sh $(BIN)/kit
-	BIN=$(BIN) PYTHONPATH=kit:benches $(VENV)/pytest --quiet tests/kit
+	PYTHONPATH=kit:benches $(PYTEST) tests/kit

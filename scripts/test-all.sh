@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # What CI runs, and then the suites that need Python's packages, servers, a browser or a cluster.
-set -euo pipefail
-cd "$(dirname "$0")/.."
+. "$(dirname "$0")/testing.sh"
+
+scripts/local-cluster.sh check || fail "the cluster's suite cannot run here. Each of the others has a target in the Makefile."
 
 # No test is timed, and full optimization would add minutes. The engine's kernels keep theirs; see Cargo.toml.
 export CARGO_PROFILE_RELEASE_OPT_LEVEL=${CARGO_PROFILE_RELEASE_OPT_LEVEL:-1}
@@ -33,18 +34,14 @@ start installing make test-tools
 .ci/run
 finish installing
 
-storage=(test-storage)
-if ! command -v micromamba >/dev/null && ! command -v weed >/dev/null; then
-    echo "WARNING: checkpoints in S3 were NOT tested. That needs SeaweedFS, or micromamba to install it." >&2
-    storage=()
-fi
 # These spend much of their time waiting, so they run in two lanes.
-start servers make --assume-old=build test-openenv "${storage[@]}" test-telemetry
+start servers make --assume-old=build test-openenv test-storage test-telemetry
 make --assume-old=build test-live test-python test-terminal test-report test-emulated
 finish servers
 
 make test-gpu-kit
 make test-dist
-make test-cluster CLUSTER=local-or-skip
+make test-cluster CLUSTER=local
 make test-torch-actor
 make build
+echo 'Every suite passed. Two need what cannot be installed: `make test-gpu` a GPU, and `make test-collector` otelcol.'

@@ -1,13 +1,6 @@
 #!/usr/bin/env bash
 # Packs the binaries in BIN as `make dist` does, unpacks them elsewhere, and trains with them there.
-set -euo pipefail
-cd "$(dirname "$0")/.."
-source scripts/apt.sh
-
-fail() {
-    echo "error: $*" >&2
-    exit 1
-}
+. "$(dirname "$0")/testing.sh"
 
 apt_install patchelf
 bin=${BIN:-target/release}

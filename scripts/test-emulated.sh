@@ -1,15 +1,9 @@
 #!/usr/bin/env bash
 # From an x86 machine, tests the kernels that it cannot run itself: AVX-VNNI's, and NEON's on an emulated Graviton 2.
 # It uses Rust's aarch64 target if that is installed, and otherwise has micromamba put a toolchain in the user's cache.
-set -euo pipefail
-cd "$(dirname "$0")/.."
-# shellcheck source=scripts/apt.sh
-. scripts/apt.sh
+. "$(dirname "$0")/testing.sh"
 
-if [ "$(uname -m)" != x86_64 ]; then
-    echo "warning: only an x86 machine emulates the other kernels. \`make test\` runs this one's own." >&2
-    exit
-fi
+[ "$(uname -m)" = x86_64 ] || fail "only an x86 machine emulates the other kernels. \`make test\` runs this one's own."
 CARGO_TARGET_DIR=$(realpath -m "${CARGO_TARGET_DIR:-target}/emulated")
 export CARGO_TARGET_DIR PROPTEST_CASES=${PROPTEST_CASES:-24}
 # TEST_KERNELS makes the tests fail if those kernels are not found, rather than pass on the others.
@@ -28,17 +22,8 @@ target=aarch64-unknown-linux-gnu
 apt_install qemu-aarch64:qemu-user aarch64-linux-gnu-gcc:{gcc-aarch64-linux-gnu,libc6-dev-arm64-cross}
 if [ ! -d "$(rustc --print target-libdir --target $target)" ]; then
     version=1.94.0
-    prefix=${XDG_CACHE_HOME:-$HOME/.cache}/troupe/rust-$version-aarch64
-    if [ ! -d "$prefix/lib/rustlib/$target" ]; then
-        if ! command -v micromamba >/dev/null; then
-            echo "error: NEON was not tested. Run \`rustup target add $target\`, or install micromamba." >&2
-            exit 1
-        fi
-        # Without its dependencies, which are a second C compiler.
-        micromamba create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge --no-deps \
-            {rust,rust-std-x86_64-unknown-linux-gnu,rust-std-$target}=$version
-    fi
-    export PATH=$prefix/bin:$PATH
+    # Without its dependencies, which are a second C compiler.
+    conda_install rust-$version-aarch64 --no-deps {rust,rust-std-x86_64-unknown-linux-gnu,rust-std-$target}=$version
 fi
 export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
 export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu"

@@ -2,17 +2,21 @@
 # Builds the images from deploy/Dockerfile and the binaries in BIN, and tests them: test-images.sh [DIR]
 # DIR gets learner.tar, actor.tar, env-server.tar and python.tar, Docker archives of localhost/troupe-NAME:test.
 # It needs root on Debian, but no Docker and no registry: the base is made from Debian's packages.
-set -euo pipefail
 archives=${1:+$(realpath -m "$1")}
-cd "$(dirname "$0")/.."
-source scripts/apt.sh
+. "$(dirname "$0")/testing.sh"
 
-[ "$(id -u)" = 0 ] || { echo "error: nothing was tested. This needs root." >&2 && exit 1; }
+[ "$(id -u)" = 0 ] || fail "nothing was tested. This needs root."
 apt_install buildah bwrap:bubblewrap ip:iproute2 mmdebstrap patchelf
+# Only its `config` is used, which needs no engine.
+compose=(docker compose)
+if ! docker compose version >/dev/null 2>&1; then
+    conda_install compose docker-compose
+    compose=(docker-compose)
+fi
 
 images=(learner actor env-server python)
 base=localhost/debian:bookworm
-cache=${XDG_CACHE_HOME:-$HOME/.cache}/troupe/images
+cache=$cache/images
 mkdir -p "$cache"
 exec 3>"$cache/lock" && flock 3
 scratch=$(mktemp -d)
@@ -57,15 +61,6 @@ save() {
         buildah push "localhost/troupe-$image:test" "docker-archive:$archives/$image.tar:localhost/troupe-$image:test" || return
     done
 }
-
-# Only its `config` is used, which needs no engine.
-if docker compose version >/dev/null 2>&1; then
-    compose=(docker compose)
-else
-    compose=("$cache/compose/bin/docker-compose")
-    [ -x "${compose[0]}" ] || step "Installed Compose" \
-        micromamba create --yes --prefix "$cache/compose" --override-channels --channel conda-forge docker-compose
-fi
 
 buildah inspect --type image $base >/dev/null 2>&1 || step "Made the base" make_base
 step "Gathered the binaries" scripts/dist.sh "$scratch/dist" "${BIN:-target/release}"

@@ -9,8 +9,12 @@ import threading
 import urllib.request
 from random import Random
 
+import aiohttp
 import grpc
+import httpx
+import openai
 import pytest
+import requests
 
 from support import Client, environment, said
 from troupe import Episode, Observation, from_trl
@@ -41,18 +45,16 @@ def with_urllib(url, seconds):
 
 
 def with_requests(url, seconds):
-    with pytest.importorskip("requests").Session() as session:
+    with requests.Session() as session:
         session.trust_env = False
         session.get(url, timeout=seconds).raise_for_status()
 
 
 def with_httpx(url, seconds):
-    pytest.importorskip("httpx").get(url, timeout=seconds, trust_env=False).raise_for_status()
+    httpx.get(url, timeout=seconds, trust_env=False).raise_for_status()
 
 
 def with_aiohttp(url, seconds):
-    aiohttp = pytest.importorskip("aiohttp")
-
     async def get():
         async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(seconds), raise_for_status=True) as session:
             await session.get(url)
@@ -61,7 +63,6 @@ def with_aiohttp(url, seconds):
 
 
 def with_openai(url, seconds):
-    openai = pytest.importorskip("openai")
     direct = openai.DefaultHttpxClient(trust_env=False)
     openai.OpenAI(base_url=url, api_key="none", timeout=seconds, max_retries=0, http_client=direct).models.list()
 

@@ -1,6 +1,7 @@
-"""One browser and one set of runs for all the tests. scripts/test-report.sh finds the browser."""
+"""One browser and one set of runs for all the tests."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -14,10 +15,12 @@ expect.set_options(timeout=15_000)
 
 @pytest.fixture(scope="session")
 def browser() -> Iterator[Browser]:
+    program = shutil.which(os.environ.get("CHROMIUM") or "chromium")
+    assert program, "there is no Chromium; install it, or set CHROMIUM to its program"
     with sync_playwright() as playwright:
         # No name resolves, so the browser's own services reach nothing.
         offline = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-        yield playwright.chromium.launch(executable_path=os.environ["CHROMIUM"], args=[offline, "--disable-gpu"])
+        yield playwright.chromium.launch(executable_path=program, args=[offline, "--disable-gpu"])
 
 
 @pytest.fixture

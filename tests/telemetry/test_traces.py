@@ -1,9 +1,7 @@
 """What an OTLP receiver is sent, and what becomes of a run whose collector is no good."""
 
-import os
 import re
 import socket
-import subprocess
 import sys
 
 import pytest
@@ -163,9 +161,3 @@ def test_the_collectors_pipeline_uses_exactly_what_is_defined() -> None:
     config = yaml.safe_load(COLLECTOR.read_text())
     for kind, used in config["service"]["pipelines"]["traces"].items():
         assert used == list(config[kind])
-
-
-@pytest.mark.skipif(not os.environ.get("OTELCOL"), reason="there is no OpenTelemetry Collector")
-def test_a_collector_accepts_its_configuration() -> None:
-    command = [os.environ["OTELCOL"], "validate", f"--config={COLLECTOR}"]
-    subprocess.run(command, env={"TRACES_BACKEND": "127.0.0.1:1"}, check=True)
