@@ -1,0 +1,403 @@
+//! The run file: every setting with its default, the layers that override it, and its schema.
+//!
+//! It must not know what a setting is used for, or any environment's options.
+//!
+//! A setting's doc comment is its text in the schema, in `learner init` and in `docs/configuration.md`, so its links
+//! start from `docs/`. A last line of `Default: WORDS.` or `Required.` stands for a default that is not a value.
+//! `make reference` brings the generated files up to date.
+#![allow(missing_docs)]
+
+mod ranges;
+mod run_file;
+pub mod schema;
+mod values;
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::ranges::RANGES;
+pub use self::{
+    run_file::{RunFile, RunFileArgs},
+    values::{Device, History},
+};
+use crate::schema::AnyTable;
+
+/// The most ids that top-k or top-p may keep, since they travel with every token.
+pub const MAX_KEPT: u32 = 256;
+
+/// The most episodes of a step or an evaluation, which are all in memory at once.
+pub const MAX_ROUND: u64 = 1 << 18;
+
+/// `train.micro_batch_tokens`, where no GPU decides it.
+pub const CPU_MICRO_BATCH_TOKENS: usize = 1024;
+/// `actor.episodes`, likewise.
+pub const CPU_EPISODES: u32 = 64;
+/// `actor.kv_cache_mib`, likewise.
+pub const CPU_KV_CACHE_MIB: u32 = 2048;
+
+/// Declares a table of the run file, each setting beside its default.
+macro_rules! table {
+    ($name:ident { $($(#[$meta:meta])* $field:ident: $type:ty = $default:expr,)* }) => {
+        #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+        #[serde(default, deny_unknown_fields, expecting = "a table")]
+        pub struct $name { $($(#[$meta])* pub $field: $type,)* }
+
+        impl Default for $name {
+            fn default() -> Self {
+                Self { $($field: $default,)* }
+            }
+        }
+    };
+}
+
+/// Declares a setting that takes one of a few words.
+macro_rules! choice {
+    ($name:ident { $($(#[$meta:meta])* $variant:ident),* }) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+        #[serde(rename_all = "snake_case")]
+        pub enum $name { $($(#[$meta])* $variant,)* }
+    };
+}
+
+table! {
+    Settings {
+        /// Fixes the adapter's start, the order of tasks and every sample.
+        seed: u64 = 0,
+        /// Where the learner computes: `auto`, `cpu`, `cuda` or `cuda:N`. Asking for a GPU that is absent is an error.
+        device: Device = Device::Auto,
+        /// The learner's thread budget, local actors included. The default respects the cgroup's limit.
+        /// Default: every core.
+        threads: Option<usize> = None,
+        /// The base model, which stays frozen.
+        model: Model = Model::default(),
+        /// The adapter: a small addition to the linear layers, and all that training changes.
+        lora: Lora = Lora::default(),
+        /// A step plays `groups_per_step` tasks `group_size` times each, and makes the episodes that beat their group
+        /// more likely.
+        train: Train = Train::default(),
+        /// The loss; see [the objective](objective.md).
+        objective: Objective = Objective::default(),
+        /// How the model plays in training.
+        sampling: Sampling = Sampling::default(),
+        /// Which scenarios the tasks are drawn from.
+        curriculum: Curriculum = Curriculum::default(),
+        /// Scoring on held-out tasks.
+        eval: Eval = Eval::default(),
+        /// What a resume starts from.
+        checkpoint: Checkpoint = Checkpoint::default(),
+        /// The files that a run writes [for other tools](metrics.md#loggers).
+        output: Output = Output::default(),
+        /// Logging to [Weights & Biases](metrics.md#weights--biases).
+        wandb: Wandb = Wandb::default(),
+        /// How the learner treats its actors.
+        fleet: Fleet = Fleet::default(),
+        /// The actors in the learner's own process.
+        actor: Actor = Actor::default(),
+        /// What supplies the tasks and scores the replies.
+        env: Env = Env::default(),
+    }
+}
+
+table! {
+    Model {
+        /// `tabular` trains [a softmax over the environment's choices](agents.md#the-tabular-policy), and needs no
+        /// `model.name`.
+        kind: ModelKind = ModelKind::Language,
+        /// A folder, or a name on huggingface.co. See [models](models.md) for the families that load.
+        /// Required.
+        name: String = String::new(),
+        /// A branch, tag or commit.
+        revision: String = "main".into(),
+        /// `nf4` is [QLoRA](models.md#qlora). A `…-bnb-4bit` checkpoint is in NF4 either way.
+        quantization: Quantization = Quantization::None,
+        /// `auto` is float32 on a CPU, and on a GPU bfloat16 if it has it, else float16.
+        precision: Precision = Precision::Auto,
+        /// A Jinja file, or another model whose template to use.
+        /// Default: the model's.
+        chat_template: Option<String> = None,
+        /// Variables for the template, such as `{ enable_thinking = false }`.
+        #[schemars(with = "AnyTable")]
+        template_args: toml::Table = toml::Table::new(),
+        /// Take each prompt as it is, with no template: for text that has been through one already.
+        raw_prompts: bool = false,
+    }
+}
+
+table! {
+    Lora {
+        /// The adapter's rank.
+        rank: u32 = 16,
+        /// The adapter's output is scaled by `alpha / rank`.
+        alpha: f64 = 32.0,
+        /// The layers to adapt: all, or a list from `q_proj`, `k_proj`, `v_proj`, `o_proj`, `gate_proj`, `up_proj` and
+        /// `down_proj`.
+        /// Default: `all-linear`.
+        #[serde(deserialize_with = "values::targets")]
+        #[schemars(schema_with = "values::targets_schema")]
+        targets: Vec<String> = Vec::new(),
+        /// On the adapter's inputs, in training only.
+        dropout: f64 = 0.0,
+        /// A PEFT adapter or a run directory to [start from](models.md#starting-from-an-adapter).
+        init: Option<String> = None,
+    }
+}
+
+table! {
+    Train {
+        /// The length of the run.
+        steps: u64 = 100,
+        /// Episodes of one task. A language model needs at least 2.
+        group_size: u32 = 8,
+        /// Tasks in one step.
+        groups_per_step: u32 = 4,
+        /// LoRA wants about ten times the rate of full fine-tuning.
+        learning_rate: f64 = 2e-5,
+        /// `linear` and `cosine` fall towards 0.
+        lr_schedule: Schedule = Schedule::Linear,
+        /// A linear rise from 0, before any of the three schedules.
+        warmup_steps: u64 = 0,
+        /// The gradient is clipped to this norm. 0 turns clipping off.
+        max_grad_norm: f64 = 1.0,
+        /// AdamW's weight decay.
+        weight_decay: f64 = 0.0,
+        /// The decay of AdamW's mean of the gradient.
+        adam_beta1: f64 = 0.9,
+        /// The decay of AdamW's mean of its square.
+        adam_beta2: f64 = 0.999,
+        /// Added to AdamW's denominator.
+        adam_epsilon: f64 = 1e-8,
+        /// How many steps old a group's version may be. 0 is strictly on-policy, and the default when the only actor
+        /// shares the learner's device.
+        /// Default: 0 or 4.
+        max_staleness: Option<u64> = None,
+        /// A group whose rewards are all equal is left out (`skip`), replaced by a new task (`refill`) or trained
+        /// (`train`).
+        uniform_groups: UniformGroups = UniformGroups::Skip,
+        /// Replacements for each slot, under `refill`. The last group is kept even if it is uniform.
+        max_refills: u32 = 4,
+        /// Distinct tokens in one forward pass. It sets peak memory and never changes the gradient. A longer sequence
+        /// runs alone, and a long shared prompt may [stretch it](gpus.md#memory).
+        /// Default: 1024, or what a GPU holds.
+        micro_batch_tokens: Option<usize> = None,
+        /// Compute activations again in place of keeping them. `auto` does so [when memory is short](gpus.md#memory).
+        activation_checkpointing: Switch = Switch::Auto,
+        /// On a GPU, `auto` trains with [Troupe's CUDA kernels](gpus.md#the-learner) if they pass their check, and
+        /// `torch` with libtorch alone.
+        backend: TrainBackend = TrainBackend::Auto,
+        /// For the tabular policy's returns.
+        discount: f64 = 1.0,
+    }
+}
+
+table! {
+    Objective {
+        /// How the terms of tokens are weighted and added up.
+        loss: Loss = Loss::Dapo,
+        /// `episode` uses one ratio for a whole episode, as GSPO does.
+        ratio: Ratio = Ratio::Token,
+        /// Updates on each step's episodes. With 1 the ratio is 1, so nothing is clipped.
+        passes: u32 = 1,
+        /// The ratio is clipped below at 1 minus this.
+        epsilon_low: f64 = 0.2,
+        /// The ratio is clipped above at 1 plus this.
+        epsilon_high: f64 = 0.2,
+        /// Under `cispo`, the largest weight that a token's ratio gives it.
+        cispo_cap: f64 = 5.0,
+        /// The weight of the KL term against the policy that the run started from.
+        beta: f64 = 0.0,
+        /// Whose standard deviation of rewards divides the advantages.
+        scale_rewards: ScaleRewards = ScaleRewards::Group,
+        /// Do not train on episodes that a limit on tokens, context or observations ended.
+        mask_cut_off: bool = false,
+        /// Caps the correction for the sampler; 0 turns the correction off.
+        sampler_weight_cap: f64 = 2.0,
+    }
+}
+
+table! {
+    Sampling {
+        /// A group teaches nothing unless its episodes differ.
+        temperature: f64 = 1.0,
+        /// Sample from only this many of the likeliest ids. 0 is off.
+        top_k: u32 = 0,
+        /// Sample from the likeliest ids that hold this much probability. 1 is off. It applies after top-k, and keeps
+        /// at most 256 ids.
+        top_p: f64 = 1.0,
+        /// The most tokens in a turn. A reply that reaches it ends the episode.
+        max_new_tokens: u32 = 256,
+        /// A thought that reaches this many tokens is closed, so that the rest of the turn is left for the answer.
+        /// Default: 3/4 of `max_new_tokens`.
+        thinking_budget: Option<u32> = None,
+        /// The most turns in an episode. The built-in environments also have a budget of their own,
+        /// `env.options.max_turns`.
+        max_turns: u32 = 64,
+        /// Tokens that the model reads and writes at once. It is [kept with the run](operations.md#the-context-limit).
+        /// A task whose prompt is longer is dropped.
+        /// Default: the model's, or what fits.
+        max_context: Option<u32> = None,
+        /// A longer observation, counted with its template, ends the episode. 0 is no limit.
+        max_observation_tokens: u32 = 0,
+        /// The earlier turns that the model sees: `all`, a number, or `none`.
+        history: History = History::All,
+        /// Sample inside the environment's reply form.
+        constrained: bool = true,
+    }
+}
+
+table! {
+    Eval {
+        /// Steps between evaluations. There is also one before the first step and after the last. 0 turns evaluation
+        /// off.
+        every: u64 = 25,
+        /// At most this many held-out tasks, the same ones each time, taken from each scenario in turn.
+        tasks: u64 = 1000,
+        /// 0 is greedy. A tabular policy defaults to `sampling.temperature`.
+        /// Default: 0.
+        temperature: Option<f64> = None,
+        /// Replaces `sampling.top_k`.
+        /// Default: as in training.
+        top_k: Option<u32> = None,
+        /// Replaces `sampling.top_p`.
+        /// Default: as in training.
+        top_p: Option<f64> = None,
+        /// Replaces `sampling.max_new_tokens`.
+        /// Default: as in training.
+        max_new_tokens: Option<u32> = None,
+        /// Replaces `sampling.max_turns`.
+        /// Default: as in training.
+        max_turns: Option<u32> = None,
+        /// Replaces `sampling.constrained`.
+        /// Default: as in training.
+        constrained: Option<bool> = None,
+    }
+}
+
+table! {
+    Curriculum {
+        /// See [curricula](agents.md#curricula).
+        kind: CurriculumKind = CurriculumKind::All,
+        /// For `single`: the one to train on.
+        scenario: Option<String> = None,
+        /// For `steps` and `reward`: lists of names, in which `*` stands for any text.
+        /// Default: each scenario.
+        stages: Vec<Vec<String>> = Vec::new(),
+        /// For `steps`: each stage's share of the run.
+        /// Default: equal.
+        shares: Vec<f64> = Vec::new(),
+        /// For `reward`: the mean that ends a stage.
+        threshold: f64 = 0.7,
+        /// For `reward`: the steps that the mean is over.
+        window: usize = 5,
+        /// For `mastery`: the least share of a step that a scenario gets.
+        min_share: f64 = 0.02,
+        /// For `mastery`: the most, unless there are too few scenarios to fill a step.
+        max_share: f64 = 0.6,
+        /// For `mastery`: groups of every scenario before the shares differ.
+        cold_start: u64 = 3,
+    }
+}
+
+table! {
+    Checkpoint {
+        /// Steps between checkpoints, or 0 for no such rule. One is always written when the run ends, fails or is
+        /// stopped, and after its best evaluation so far.
+        every: u64 = 25,
+        /// Also after the first step that ends this long after the last checkpoint. 0 is no such rule.
+        every_seconds: f64 = 300.0,
+        /// How many of the newest to keep. The best by evaluation is kept besides.
+        keep: usize = 2,
+        /// `s3://BUCKET/PREFIX`: [keep a copy of the run there](run-directory.md#in-s3), and resume from it.
+        url: Option<String> = None,
+    }
+}
+
+table! {
+    Output {
+        /// Write `rewards.csv`, with a row for each episode.
+        csv: bool = true,
+        /// Draw `reward_curve.png`.
+        plot: bool = true,
+        /// Write TensorBoard's events, in `tensorboard/`.
+        tensorboard: bool = true,
+    }
+}
+
+table! {
+    Wandb {
+        /// Send the run to this project as it trains.
+        project: Option<String> = None,
+        /// The team or user that owns the project.
+        /// Default: the client's.
+        entity: Option<String> = None,
+        /// The run's name there.
+        /// Default: the run directory's.
+        name: Option<String> = None,
+        /// Start `troupe-wandb`. Turn it off if something else runs that command, such as a sidecar.
+        launch: bool = true,
+        /// How long a run that has ended waits for `troupe-wandb` to send the rest.
+        finish_seconds: f64 = 60.0,
+    }
+}
+
+table! {
+    Fleet {
+        /// A lease that shows no progress for this long moves to another actor.
+        lease_seconds: f64 = 60.0,
+        /// Further actors are refused.
+        max_actors: usize = 10_000,
+        /// Stop lending to an actor whose log-probabilities keep disagreeing with the learner's.
+        quarantine: bool = true,
+    }
+}
+
+table! {
+    Actor {
+        /// What local actors sample with. `auto` is the int8 engine on a CPU, and on a GPU
+        /// [Troupe's CUDA kernels](gpus.md#the-sampler) if they pass their check. `cpu` is always the int8 engine, and
+        /// `torch` plain libtorch on the learner's weights.
+        backend: ActorBackend = ActorBackend::Auto,
+        /// Played at once by each local actor. Remote actors have `--episodes`.
+        /// Default: 64, or what a GPU holds.
+        episodes: Option<u32> = None,
+        /// The most that each local actor uses for keys and values. Remote actors have `--kv-cache-mib`.
+        /// Default: 2048, or what a GPU holds.
+        kv_cache_mib: Option<u32> = None,
+    }
+}
+
+table! {
+    Env {
+        /// One of the [environments](environments.md). With `env.urls` it may be left out.
+        /// Required.
+        name: String = String::new(),
+        /// Goes before the environment's own system message.
+        system_prompt: Option<String> = None,
+        /// Env-servers to use, in place of hosting the environment in the learner. Their own options apply.
+        #[serde(deserialize_with = "values::one_or_many")]
+        #[schemars(schema_with = "values::one_or_many_schema")]
+        urls: Vec<String> = Vec::new(),
+        /// For each call to the environment.
+        timeout_seconds: f64 = 60.0,
+        /// Each reward's weight by name, such as `{ correct = 2.0 }`.
+        /// Default: 1 each.
+        reward_weights: BTreeMap<String, f64> = BTreeMap::new(),
+        /// The environment's own settings.
+        #[schemars(with = "AnyTable")]
+        options: toml::Table = toml::Table::new(),
+    }
+}
+
+choice!(ModelKind { Language, Tabular });
+choice!(Quantization { None, Nf4 });
+choice!(Precision { Auto, Float32, Bfloat16, Float16 });
+choice!(Switch { Auto, On, Off });
+choice!(ActorBackend { Auto, Cpu, Torch });
+choice!(TrainBackend { Auto, Torch });
+choice!(CurriculumKind { All, Single, Steps, Reward, Mastery });
+choice!(Schedule { Constant, Linear, Cosine });
+choice!(UniformGroups { Skip, Refill, Train });
+choice!(Loss { Dapo, Grpo, DrGrpo, Cispo });
+choice!(Ratio { Token, Episode });
+choice!(ScaleRewards { Group, Batch, None });
