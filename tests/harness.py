@@ -57,8 +57,8 @@ class Process(ExitStack):
     def __init__(self, command: list[Any], log: IO[bytes], **options: Any) -> None:
         super().__init__()
         self.log = Path(log.name)
-        options = {"stdin": subprocess.PIPE, "stdout": log, "stderr": subprocess.STDOUT} | options
-        self.child = self.enter_context(subprocess.Popen(list(map(str, command)), **options))
+        options = {"stdin": subprocess.PIPE, "stdout": log, "stderr": subprocess.STDOUT, **options}
+        self.child: subprocess.Popen[bytes] = self.enter_context(subprocess.Popen(list(map(str, command)), **options))
         self.callback(self.child.kill)
 
     @property
