@@ -58,6 +58,12 @@ test-python: build .venv/peers.done .venv/python.done .venv/loggers.done .venv/c
 test-terminal: build .venv/terminal.done
 	$(PYTEST) tests/terminal
 
+# Follows docs/tutorial.md in a copy of the checkout.
+.PHONY: test-tutorial
+test-tutorial: build .venv/cluster.done
+	. scripts/testing.sh; command -v helm >/dev/null || conda_install helm-4 kubernetes-helm=4; $(PYTEST) tests/tutorial
+	@echo 'Its images and Helm release were dry runs. `make test-cluster` installs the release and runs the last two blocks.'
+
 # Writes the schema and the docs' tables of settings again, from the code.
 reference: libtorch
 	UPDATE_REFERENCE=1 $(CARGO) test $(CARGO_FLAGS) --test binaries reference::
