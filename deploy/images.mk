@@ -19,8 +19,8 @@ dist: libtorch
 	scripts/dist.sh dist/troupe-$(VERSION)$$(bash -c '. scripts/libtorch-version.sh; build_suffix "$${LIBTORCH:-.libtorch}"').tar.gz
 
 # Builds the images without a registry, and trains as the Compose file says. It needs root on Debian.
-test-images: build
-	BIN=$(BIN) scripts/test-images.sh
+test-images: build .venv/cluster.done
+	scripts/test-images.sh
 
 test-dist: build
-	BIN=$(BIN) scripts/test-dist.sh
+	scripts/test-dist.sh
