@@ -7,7 +7,7 @@ import pytest
 
 from harness import ROOT
 
-SETTINGS = set(re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE))
+SETTINGS = set(re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs/reference/settings.md").read_text(), re.MULTILINE))
 TABLES = {name.partition(".")[0] for name in SETTINGS if "." in name}
 
 
