@@ -101,7 +101,7 @@ test-kernels: build .venv/kernels.done
 test-all:
 	scripts/test-all.sh
 
-# WORKLOADS is a folder with routing.toml and gsm8k.toml; see docs/performance.md.
+# WORKLOADS is a folder with routing.toml and gsm8k.toml; see docs/reference/performance.md.
 # ARGS go to benches/speed.py, as in ARGS="--only llama pass --rounds 3".
 bench: build .venv/peers.done .venv/python.done .venv/bench.done
 	$(VENV)/python benches/speed.py --learner $(BIN)/learner $(if $(WORKLOADS),--workloads $(WORKLOADS)) $(ARGS)

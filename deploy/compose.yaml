@@ -1,4 +1,4 @@
-# One run on one machine, after `make images`; docs/deployment.md lists the variables.
+# One run on one machine, after `make images`; docs/guides/install.md lists the variables.
 #
 #     CONFIG_DIR=$PWD/examples/helpdesk docker compose --file deploy/compose.yaml up
 #

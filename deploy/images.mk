@@ -1,4 +1,4 @@
-# Container images and the archive; see docs/deployment.md.
+# Container images and the archive; see docs/guides/install.md.
 
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 TAG ?= $(VERSION)

@@ -1,4 +1,4 @@
-# The GPU kit; see docs/gpu-setup.md.
+# The GPU kit; see docs/reference/gpu-kit.md.
 
 .PHONY: gpu-kit test-gpu test-gpu-kit
 

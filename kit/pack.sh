@@ -47,7 +47,7 @@ name=troupe-gpu-kit-$2-torch${torch%.*}
 tree=$scratch/$name
 mkdir "$tree"
 tar --create --exclude __pycache__ --exclude runs --exclude '.*' \
-    kit/run kit/*.py kit/*.toml benches/*.py benches/gpu-math.toml docs/gpu-setup.md examples tests/fixtures |
+    kit/run kit/*.py kit/*.toml benches/*.py benches/gpu-math.toml docs/reference/gpu-kit.md examples tests/fixtures |
     tar --extract --no-same-owner --directory "$tree"
 cp --recursive --dereference "$target/programs" "$tree/bin"
 while read -r program; do

@@ -34,7 +34,7 @@ pub(crate) fn mix() -> Value {
     let part = |name| json!({ "allOf": [definition("part"), { "if": named, "else": options_of(name) }] });
     let parts: Map<_, _> = names().map(|name| (name.to_owned(), part(name))).collect();
     let description = "Each table is a part, with a `weight`, `options`, a `system_prompt`, and a `name` unless the \
-        table is named after its environment; see [mix](environments.md#mix).";
+        table is named after its environment; see [mix](reference/environments.md#mix).";
     json!({ "description": description, "type": "object", "properties": parts, "additionalProperties": { "allOf": [definition("part"), named] } })
 }
 

@@ -232,7 +232,7 @@ def test_schemas_are_those_of_transformers_down_to_the_order_of_keys(function):
 def test_the_page_on_moving_names_only_real_arguments_and_omits_none_of_grpos_own():
     import peft
 
-    page = (REPOSITORY / "docs/from-trl.md").read_text()
+    page = (REPOSITORY / "docs/guides/from-trl.md").read_text()
     first_cells = " ".join(re.findall(r"^\| (`.*?) \|", page, re.MULTILINE))
     named = set(re.findall(r"`([\w*]+)`", first_cells))
     grpo = {field.name for field in dataclasses.fields(trl.GRPOConfig)}

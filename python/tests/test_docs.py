@@ -7,14 +7,14 @@ import pytest
 
 from support import REPOSITORY
 
-SETTINGS = set(re.findall(r"^\| `([\w.]+)` \|", (REPOSITORY / "docs/configuration.md").read_text(), re.MULTILINE))
+SETTINGS = set(re.findall(r"^\| `([\w.]+)` \|", (REPOSITORY / "docs/reference/settings.md").read_text(), re.MULTILINE))
 TABLES = {name.partition(".")[0] for name in SETTINGS if "." in name}
 
 
 @pytest.mark.parametrize("name", ["from-trl.md", "python.md"])
 def test_every_setting_on_the_page_has_a_row_in_the_reference(name):
-    page = (REPOSITORY / "docs" / name).read_text()
-    named = set(re.findall(rf"(?<![\w./-])((?:{'|'.join(TABLES)})\.\w+)", page)) - {"eval.jsonl", "objective.md"}
+    page = (REPOSITORY / "docs/guides" / name).read_text()
+    named = set(re.findall(rf"(?<![\w./-])((?:{'|'.join(TABLES)})\.\w+)", page))
     for block in re.findall(r"```toml\n(.*?)```", page, re.DOTALL):
         for key, value in tomllib.loads(block).items():
             named |= {f"{key}.{inner}" for inner in value} if isinstance(value, dict) else {key}

@@ -13,6 +13,7 @@ mod evaluation;
 mod export;
 mod fleet;
 mod gpu;
+mod links;
 mod loggers;
 mod models;
 mod prompts;

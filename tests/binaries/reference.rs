@@ -31,7 +31,7 @@ fn the_schema_is_current() {
 #[test]
 fn every_setting_has_one_current_row() {
     let (schema, mut listed) = (run_file_schema(), Vec::new());
-    let pages = ["docs", "docs/environments"].map(|folder| fs::read_dir(repository().join(folder)).unwrap());
+    let pages = ["docs/guides", "docs/reference"].map(|folder| fs::read_dir(repository().join(folder)).unwrap());
     for path in pages.into_iter().flatten().map(|file| file.unwrap().path()) {
         if path.extension().is_some_and(|extension| extension == "md") {
             let page = fs::read_to_string(&path).unwrap();
@@ -99,7 +99,8 @@ fn row(key: &str, entry: &Entry) -> String {
         choices if (1..=MOST_CHOICES).contains(&choices.len()) => format!("`{}`", choices.join("`, `")),
         _ => range(if entry.schema["type"] == "array" { &entry.schema["items"] } else { entry.schema }),
     };
-    let meaning = entry.meaning.trim_end_matches('.').replace('|', "\\|");
+    // Its links start from `docs/`, and every page is one folder below that.
+    let meaning = entry.meaning.trim_end_matches('.').replace('|', "\\|").replace("](", "](../");
     format!("| `{key}` | {default} | {values} | {meaning} |\n").replace("|  |", "| |")
 }
 

@@ -50,7 +50,7 @@ def test_each_service_has_its_own_metrics_and_the_manual_lists_them_all(promethe
         found = {series["__name__"] for series in prometheus.ask("series", **{"match[]": f'{{job="{job}"}}'})}
         assert {name.split("_")[1] for name in found if NAME.fullmatch(name)} == {job}
     listed, prefix = set(), ""
-    for line in (REPOSITORY / "docs/monitoring.md").read_text().splitlines():
+    for line in (REPOSITORY / "docs/reference/telemetry.md").read_text().splitlines():
         if heading := re.match(r"\| `(troupe_\w+_)…` \|", line):
             prefix = heading[1]
         elif not line.startswith("|"):

@@ -81,7 +81,7 @@ def test_the_variables_are_followed_and_spans_hold_no_secret_and_no_text(fleet: 
     assert texts == {
         f"troupe.{key}" for key in ("outcome", "group", "purpose", "scenario", "task", "actor", "stop_reason")
     }
-    manual = (REPOSITORY / "docs/monitoring.md").read_text()
+    manual = (REPOSITORY / "docs/reference/telemetry.md").read_text()
     used = {word for span in spans for word in (span.name, span["outcome"], *span.attributes)}
     assert {word for word in used if f"`{word.removeprefix('troupe.')}`" not in manual} == set()
 

@@ -1,4 +1,4 @@
-//! The process's Prometheus metrics, and the port that serves them. `docs/monitoring.md` lists them.
+//! The process's Prometheus metrics, and the port that serves them. `docs/reference/telemetry.md` lists them.
 //!
 //! A label's values come from a short list, and never from an actor's name or a task.
 

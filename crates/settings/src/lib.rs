@@ -2,8 +2,8 @@
 //!
 //! It must not know what a setting is used for, or any environment's options.
 //!
-//! A setting's doc comment is its text in the schema, in `learner init` and in `docs/configuration.md`, so its links
-//! start from `docs/`. A last line of `Default: WORDS.` or `Required.` stands for a default that is not a value.
+//! A setting's doc comment is its text in the schema, in `learner init` and in `docs/reference/settings.md`, so its
+//! links start from `docs/`. A last line of `Default: WORDS.` or `Required.` stands for a default that is not a value.
 //! `make reference` brings the generated files up to date.
 #![allow(missing_docs)]
 
@@ -77,7 +77,7 @@ table! {
         /// A step plays `groups_per_step` tasks `group_size` times each, and makes the episodes that beat their group
         /// more likely.
         train: Train = Train::default(),
-        /// The loss; see [the objective](objective.md).
+        /// The loss; see [the objective](reference/objective.md).
         objective: Objective = Objective::default(),
         /// How the model plays in training.
         sampling: Sampling = Sampling::default(),
@@ -87,9 +87,9 @@ table! {
         eval: Eval = Eval::default(),
         /// What a resume starts from.
         checkpoint: Checkpoint = Checkpoint::default(),
-        /// The files that a run writes [for other tools](metrics.md#loggers).
+        /// The files that a run writes [for other tools](guides/watch.md#tensorboard-csv-and-plot).
         output: Output = Output::default(),
-        /// Logging to [Weights & Biases](metrics.md#weights--biases).
+        /// Logging to [Weights & Biases](guides/watch.md#weights--biases).
         wandb: Wandb = Wandb::default(),
         /// How the learner treats its actors.
         fleet: Fleet = Fleet::default(),
@@ -102,15 +102,15 @@ table! {
 
 table! {
     Model {
-        /// `tabular` trains [a softmax over the environment's choices](agents.md#the-tabular-policy), and needs no
-        /// `model.name`.
+        /// `tabular` trains [a softmax over the environment's choices](guides/agents.md#the-tabular-policy), and needs
+        /// no `model.name`.
         kind: ModelKind = ModelKind::Language,
-        /// A folder, or a name on huggingface.co. See [models](models.md) for the families that load.
+        /// A folder, or a name on huggingface.co. See [models](guides/models.md) for the families that load.
         /// Required.
         name: String = String::new(),
         /// A branch, tag or commit.
         revision: String = "main".into(),
-        /// `nf4` is [QLoRA](models.md#qlora). A `…-bnb-4bit` checkpoint is in NF4 either way.
+        /// `nf4` is [QLoRA](guides/models.md#qlora). A `…-bnb-4bit` checkpoint is in NF4 either way.
         quantization: Quantization = Quantization::None,
         /// `auto` is float32 on a CPU, and on a GPU bfloat16 if it has it, else float16.
         precision: Precision = Precision::Auto,
@@ -139,7 +139,7 @@ table! {
         targets: Vec<String> = Vec::new(),
         /// On the adapter's inputs, in training only.
         dropout: f64 = 0.0,
-        /// A PEFT adapter or a run directory to [start from](models.md#starting-from-an-adapter).
+        /// A PEFT adapter or a run directory to [start from](guides/models.md#starting-from-an-adapter).
         init: Option<String> = None,
     }
 }
@@ -178,12 +178,13 @@ table! {
         /// Replacements for each slot, under `refill`. The last group is kept even if it is uniform.
         max_refills: u32 = 4,
         /// Distinct tokens in one forward pass. It sets peak memory and never changes the gradient. A longer sequence
-        /// runs alone, and a long shared prompt may [stretch it](gpus.md#memory).
+        /// runs alone, and a long shared prompt may [stretch it](guides/gpu.md#memory).
         /// Default: 1024, or what a GPU holds.
         micro_batch_tokens: Option<usize> = None,
-        /// Compute activations again in place of keeping them. `auto` does so [when memory is short](gpus.md#memory).
+        /// Compute activations again in place of keeping them. `auto` does so
+        /// [when memory is short](guides/gpu.md#memory).
         activation_checkpointing: Switch = Switch::Auto,
-        /// On a GPU, `auto` trains with [Troupe's CUDA kernels](gpus.md#the-learner) if they pass their check, and
+        /// On a GPU, `auto` trains with [Troupe's CUDA kernels](guides/gpu.md#kernels) if they pass their check, and
         /// `torch` with libtorch alone.
         backend: TrainBackend = TrainBackend::Auto,
         /// For the tabular policy's returns.
@@ -233,8 +234,8 @@ table! {
         /// The most turns in an episode. The built-in environments also have a budget of their own,
         /// `env.options.max_turns`.
         max_turns: u32 = 64,
-        /// Tokens that the model reads and writes at once. It is [kept with the run](operations.md#the-context-limit).
-        /// A task whose prompt is longer is dropped.
+        /// Tokens that the model reads and writes at once. It is
+        /// [kept with the run](guides/agents.md#the-context-limit). A task whose prompt is longer is dropped.
         /// Default: the model's, or what fits.
         max_context: Option<u32> = None,
         /// A longer observation, counted with its template, ends the episode. 0 is no limit.
@@ -276,7 +277,7 @@ table! {
 
 table! {
     Curriculum {
-        /// See [curricula](agents.md#curricula).
+        /// See [curricula](guides/agents.md#curricula).
         kind: CurriculumKind = CurriculumKind::All,
         /// For `single`: the one to train on.
         scenario: Option<String> = None,
@@ -308,7 +309,7 @@ table! {
         every_seconds: f64 = 300.0,
         /// How many of the newest to keep. The best by evaluation is kept besides.
         keep: usize = 2,
-        /// `s3://BUCKET/PREFIX`: [keep a copy of the run there](run-directory.md#in-s3), and resume from it.
+        /// `s3://BUCKET/PREFIX`: [keep a copy of the run there](guides/resume.md#in-s3), and resume from it.
         url: Option<String> = None,
     }
 }
@@ -355,8 +356,8 @@ table! {
 table! {
     Actor {
         /// What local actors sample with. `auto` is the int8 engine on a CPU, and on a GPU
-        /// [Troupe's CUDA kernels](gpus.md#the-sampler) if they pass their check. `cpu` is always the int8 engine, and
-        /// `torch` plain libtorch on the learner's weights.
+        /// [Troupe's CUDA kernels](guides/gpu.md#kernels) if they pass their check. `cpu` is always the int8 engine,
+        /// and `torch` plain libtorch on the learner's weights.
         backend: ActorBackend = ActorBackend::Auto,
         /// Played at once by each local actor. Remote actors have `--episodes`.
         /// Default: 64, or what a GPU holds.
@@ -369,7 +370,7 @@ table! {
 
 table! {
     Env {
-        /// One of the [environments](environments.md). With `env.urls` it may be left out.
+        /// One of the [environments](reference/environments.md). With `env.urls` it may be left out.
         /// Required.
         name: String = String::new(),
         /// Goes before the environment's own system message.

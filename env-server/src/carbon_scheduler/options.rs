@@ -1,4 +1,4 @@
-//! The scheduler's `[env.options]`. `make reference` copies their doc comments to `docs/environments/carbon-scheduler.md`.
+//! The scheduler's `[env.options]`. `make reference` copies their doc comments to `docs/reference/environments.md`.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};

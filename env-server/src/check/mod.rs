@@ -1,4 +1,5 @@
-//! `env-server check`: finds what would keep a run from learning, with no model. `docs/diagnosis.md` has the rules.
+//! `env-server check`: finds what would keep a run from learning, with no model. `docs/guides/diagnose.md` has the
+//! rules.
 //!
 //! It is always a gRPC client, like an actor, so it sees what a run would see wherever the environment lives.
 

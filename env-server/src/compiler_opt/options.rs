@@ -1,4 +1,4 @@
-//! `[env.options]`. `make reference` copies their doc comments to `docs/environments/compiler-opt.md`.
+//! `[env.options]`. `make reference` copies their doc comments to `docs/reference/environments.md`.
 
 use std::path::PathBuf;
 

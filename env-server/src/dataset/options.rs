@@ -1,4 +1,4 @@
-//! The dataset's `[env.options]`. `make reference` copies their doc comments to `docs/environments.md`.
+//! The dataset's `[env.options]`. `make reference` copies their doc comments to `docs/guides/dataset.md`.
 
 use std::path::PathBuf;
 
@@ -31,7 +31,7 @@ pub(super) struct Options {
     /// Picks the part of the answer to compare. It must match in every row.
     /// Default: the whole answer.
     pub answer_pattern: Option<String>,
-    /// How the reply and the answer are [compared](environments.md#scoring).
+    /// How the reply and the answer are [compared](guides/dataset.md#scoring).
     #[serde(rename = "match")]
     pub matching: Matching,
     /// The largest absolute difference that `"numeric"` accepts.

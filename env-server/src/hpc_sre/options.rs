@@ -1,4 +1,4 @@
-//! The `[env.options]` of `hpc-sre`. `make reference` copies their doc comments to `docs/environments/hpc-sre.md`.
+//! The `[env.options]` of `hpc-sre`. `make reference` copies their doc comments to `docs/reference/environments.md`.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};

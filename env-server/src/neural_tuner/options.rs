@@ -1,4 +1,4 @@
-//! The tuner's `[env.options]`. `make reference` copies their doc comments to `docs/environments/neural-tuner.md`.
+//! The tuner's `[env.options]`. `make reference` copies their doc comments to `docs/reference/environments.md`.
 
 use std::path::PathBuf;
 

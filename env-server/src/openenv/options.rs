@@ -1,4 +1,4 @@
-//! The bridge's `[env.options]`. `make reference` copies their doc comments to `docs/openenv.md`.
+//! The bridge's `[env.options]`. `make reference` copies their doc comments to `docs/guides/openenv.md`.
 
 use std::{collections::BTreeMap, path::PathBuf};
 
@@ -20,8 +20,8 @@ pub(super) struct Options {
     /// Servers of the same environment: `ws`, `wss`, `http` or `https`, with or without `/ws`.
     /// Required.
     pub urls: Vec<String>,
-    /// The socket, or [the HTTP dialect](openenv.md#the-http-dialect). `"auto"` uses `/ws`, unless an `http` or `https`
-    /// URL has no `/schema`.
+    /// The socket, or [the HTTP dialect](guides/openenv.md#the-http-dialect). `"auto"` uses `/ws`, unless an `http` or
+    /// `https` URL has no `/schema`.
     pub protocol: Protocol,
     /// Headers with their values: `{ X-Team = "blue" }`.
     // Untyped, because an error about its type would quote a secret.
@@ -49,7 +49,7 @@ pub(super) struct Options {
     /// How many held-out seeds follow the training seeds.
     #[schemars(range(max = MOST_TASKS))]
     pub eval_tasks: u32,
-    /// Which of [the server's own splits](openenv.md#the-servers-splits) to train on and to hold out:
+    /// Which of [the server's own splits](guides/openenv.md#the-servers-splits) to train on and to hold out:
     /// `["train", "test"]`. `[]` uses seeds alone.
     /// Default: by their types.
     pub splits: Option<Vec<String>>,
@@ -65,7 +65,7 @@ pub(super) struct Options {
     /// The system message, after `env.system_prompt`. `""` leaves it out.
     /// Default: the reply's form.
     pub instructions: Option<String>,
-    /// [What the model writes](openenv.md#how-it-replies).
+    /// [What the model writes](guides/openenv.md#how-it-replies).
     pub reply: ReplyKind,
     /// The name of the tag, under `reply = "tag"`.
     pub tag: String,
@@ -82,8 +82,8 @@ pub(super) struct Options {
     /// With tools, a reply with no call ends the episode, as in TRL.
     pub end_on_answer: bool,
 
-    /// `"sum"` adds a reward's values up, `"last"` takes a [running total](openenv.md#running-totals)'s last, and
-    /// `"auto"` finds out which. A table gives each reward its own: `{ tests = "last" }`.
+    /// `"sum"` adds a reward's values up, `"last"` takes a [running total](guides/openenv.md#running-totals)'s last,
+    /// and `"auto"` finds out which. A table gives each reward its own: `{ tests = "last" }`.
     pub reward_mode: RewardModes,
     /// Further rewards from observation fields: `{ tests = "info.passed" }`.
     pub rewards: BTreeMap<String, String>,

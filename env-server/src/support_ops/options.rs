@@ -1,4 +1,4 @@
-//! `[env.options]`. `make reference` copies their doc comments to `docs/environments/support-ops.md`.
+//! `[env.options]`. `make reference` copies their doc comments to `docs/reference/environments.md`.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};

@@ -1,4 +1,4 @@
-//! Why a run is not learning. Each cause is named once, with what to change. `docs/diagnosis.md` lists them.
+//! Why a run is not learning. Each cause is named once, with what to change. `docs/guides/diagnose.md` lists them.
 
 mod history;
 mod rules;

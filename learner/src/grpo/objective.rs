@@ -1,5 +1,5 @@
 //! The loss, as TRL's GRPOTrainer computes it, with a per-token correction for the sampler.
-//! `docs/objective.md` gives the formulas.
+//! `docs/reference/objective.md` gives the formulas.
 
 use tch::Tensor;
 use troupe_settings::{Loss, Objective, Ratio, Settings};

@@ -29,7 +29,7 @@ pub(super) fn write(starter: &Starter, schema: &Value) -> String {
     page += "#\n";
     page += &comment(
         "Paths are relative to this file. A setting that is commented out has its default, and `--set train.steps=20` \
-         overrides one for a run. docs/configuration.md lists them all.",
+         overrides one for a run. docs/reference/settings.md lists them all.",
     );
     // Servers of `env.urls` have their own options and system prompt.
     let options = schema["definitions"].get(starter.name);

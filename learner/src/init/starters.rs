@@ -62,7 +62,7 @@ pub(super) const STARTERS: &[Starter] = &[
     Starter {
         name: "python",
         purpose: "Play your Python environment, or your TRL reward functions",
-        first: Some("start `python -m troupe serve YOUR_FILE.py`; see docs/python.md. The learner waits for it."),
+        first: Some("start `python -m troupe serve YOUR_FILE.py` (docs/guides/python.md). The learner waits for it."),
         settings: &[YOUR_OWN, r#"env.urls = ["http://127.0.0.1:50052"] # where `python -m troupe serve` listens"#],
     },
     Starter {

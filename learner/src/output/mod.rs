@@ -1,4 +1,4 @@
-//! What a run leaves behind, and what it shows meanwhile. `docs/run-directory.md` describes the files.
+//! What a run leaves behind, and what it shows meanwhile. `docs/reference/run-directory.md` describes the files.
 
 mod best;
 mod bucket;

@@ -1,4 +1,4 @@
-//! The report: one page with a run's verdict, curves and episodes, as a file or live. See `docs/report.md`.
+//! The report: one page with a run's verdict, curves and episodes, as a file or live. See `docs/guides/watch.md`.
 //!
 //! It is made from the run directory alone, so training never waits for it. The page itself is in `assets/`.
 

@@ -1,4 +1,4 @@
-//! A server's door: where it may listen, and who gets in. `docs/security.md` describes it for users.
+//! A server's door: where it may listen, and who gets in. `docs/guides/security.md` describes it for users.
 //!
 //! Only health checks pass without a credential, and a connection that has shown none is short-lived and one of few.
 

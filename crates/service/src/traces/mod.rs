@@ -1,4 +1,5 @@
-//! OpenTelemetry traces, sent over OTLP if the `OTEL_*` variables name a collector. `docs/monitoring.md` describes them.
+//! OpenTelemetry traces, sent over OTLP if the `OTEL_*` variables name a collector. `docs/reference/telemetry.md`
+//! describes them.
 //!
 //! Spans are made by hand, apart from the logs, so that they hold only what is put in them: no text of a model's, an
 //! environment's or an error's. Their ids come from the operating system's randomness, which training never reads.
