@@ -174,8 +174,8 @@ def test_a_torn_run_shows_what_it_has_and_says_what_it_lacks(page: Page, runs: P
     run = Path(shutil.copytree(runs / "first", tmp_path / "torn"))
     for name in ("metrics.jsonl", "eval.jsonl", "episodes/train-000012.jsonl"):
         (run / name).write_bytes((run / name).read_bytes()[:-40])
-    lines = (run / "episodes/train-000001.jsonl").read_bytes().splitlines(keepends=True)
-    (run / "episodes/train-000001.jsonl").write_bytes(b"".join([lines[0], b"\0\xff\n", *lines[2:]]))
+    whole = (run / "episodes/train-000001.jsonl").read_bytes().splitlines(keepends=True)
+    (run / "episodes/train-000001.jsonl").write_bytes(b"".join([whole[0], b"\0\xff\n", *whole[2:]]))
     (run / "diagnoses.json").write_text("{")
     said = show(page, tmp_path, run)
 
