@@ -3,7 +3,6 @@
 use std::{
     fs,
     path::{Path, PathBuf},
-    process::Command,
 };
 
 use crate::support::repository;
@@ -11,10 +10,9 @@ use crate::support::repository;
 #[test]
 fn every_link_and_every_named_page_exists() {
     let root = repository();
-    let listing = Command::new("git").args(["ls-files", "-z"]).current_dir(&root).output().unwrap();
+    let ignored = fs::read_to_string(root.join(".gitignore")).unwrap() + "/.git\n";
     let (mut checked, mut broken) = (0, Vec::new());
-    for name in String::from_utf8(listing.stdout).unwrap().split_terminator('\0') {
-        let file = root.join(name);
+    for file in files(&root, "", &ignored) {
         let Ok(text) = fs::read_to_string(&file) else { continue };
         let mut targets: Vec<(PathBuf, &str)> = named_pages(&text).map(|target| locate(&root, target)).collect();
         if file.extension().is_some_and(|extension| extension == "md") {
@@ -26,7 +24,7 @@ fn every_link_and_every_named_page_exists() {
         checked += targets.len();
         for (path, anchor) in targets {
             if !exists(&path, anchor) {
-                broken.push(format!("{name}: {} {anchor}", path.display()));
+                broken.push(format!("{}: {} {anchor}", file.display(), path.display()));
             }
         }
     }
@@ -68,4 +66,21 @@ fn named_pages(text: &str) -> impl Iterator<Item = &str> {
     text.split(|letter: char| !letter.is_alphanumeric() && !"/#._-".contains(letter))
         .map(|word| word.trim_end_matches('.'))
         .filter(|word| word.starts_with("docs/") && word.contains(".md"))
+}
+
+/// All under `folder` but what is `ignored`. A checkout may have come without git.
+fn files(root: &Path, folder: &str, ignored: &str) -> Vec<PathBuf> {
+    let mut found = Vec::new();
+    for entry in fs::read_dir(root.join(folder.trim_start_matches('/'))).unwrap().map(Result::unwrap) {
+        let name = entry.file_name().into_string().unwrap();
+        let path = format!("{folder}/{name}");
+        if !ignored.lines().any(|line| line == name || line == path) {
+            found.extend(if entry.file_type().unwrap().is_dir() {
+                files(root, &path, ignored)
+            } else {
+                vec![entry.path()]
+            });
+        }
+    }
+    found
 }

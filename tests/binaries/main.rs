@@ -14,6 +14,7 @@ mod evaluation;
 mod export;
 mod fleet;
 mod gpu;
+mod layers;
 mod links;
 mod loggers;
 mod models;

@@ -92,6 +92,7 @@ pub(super) fn file_name(step: u64) -> String {
 }
 
 /// Writes `saved`, then deletes all but the newest `keep` and the best.
+/// The logs and transcripts must be synced first, since the checkpoint records how far they go.
 pub(super) fn write<N: Notes>(folder: &Path, saved: &Saved<N>, keep: usize) -> anyhow::Result<()> {
     let Saved { progress, state, log_bytes } = saved;
     let header = serde_json::to_string(&Header {

@@ -96,6 +96,7 @@ impl Adapter {
     }
 
     /// `output + scale · input · Aᵀ · Bᵀ`, if there is a pair on the projection, with a share `dropout` of `input` dropped.
+    /// Episodes that share a prefix share its dropout masks, since the prefix runs once.
     pub(crate) fn add_to(
         &self,
         output: Tensor,

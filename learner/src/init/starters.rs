@@ -8,7 +8,9 @@ const SERVED: [(&str, Starter); 2] = [
         "python",
         Starter {
             purpose: "Play your Python environment, or your TRL reward functions",
-            first: Some("start `python -m troupe serve YOUR_FILE.py`; see docs/guides/python.md. The learner waits for it."),
+            first: Some(
+                "start `python -m troupe serve YOUR_FILE.py`; see docs/guides/python.md. The learner waits for it.",
+            ),
             run_file: include_str!("python.toml"),
         },
     ),

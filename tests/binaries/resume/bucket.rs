@@ -114,7 +114,7 @@ async fn a_bucket_that_is_misnamed_or_out_of_reach_stops_the_run_before_it_begin
 }
 
 #[tokio::test]
-#[ignore = "needs an S3 server"]
+#[ignore = "needs an S3 server; see `make test-storage`"]
 async fn a_run_goes_on_from_machine_to_machine_with_nothing_but_its_bucket() {
     let (server, steady) = (Server::start().await, Scripted::serve(|call| by_length(&call)).await);
     let folder = Folder::with_environment(&steady.url);
@@ -167,7 +167,7 @@ async fn a_run_goes_on_from_machine_to_machine_with_nothing_but_its_bucket() {
 }
 
 #[tokio::test]
-#[ignore = "needs an S3 server"]
+#[ignore = "needs an S3 server; see `make test-storage`"]
 async fn the_bucket_keeps_the_newest_and_the_best_and_a_damaged_one_is_passed_over() {
     let (server, folder) = (Server::start().await, Folder::with_environment(&peaks_at_step_2().await.url));
     let flags = "--set train.lr_schedule=constant --set eval.every=1";
@@ -212,7 +212,7 @@ async fn the_bucket_keeps_the_newest_and_the_best_and_a_damaged_one_is_passed_ov
 }
 
 #[tokio::test]
-#[ignore = "needs an S3 server"]
+#[ignore = "needs an S3 server; see `make test-storage`"]
 async fn an_outage_in_the_middle_of_a_large_upload_holds_up_nothing_and_loses_nothing() {
     let (server, folder) = (Server::start().await, Folder::with_dataset());
     // At this rank a checkpoint goes in three parts.
@@ -246,7 +246,7 @@ async fn an_outage_in_the_middle_of_a_large_upload_holds_up_nothing_and_loses_no
 }
 
 #[tokio::test]
-#[ignore = "needs an S3 server"]
+#[ignore = "needs an S3 server; see `make test-storage`"]
 async fn a_second_learner_fences_the_first_and_one_that_does_not_belong_is_refused() {
     let (server, folder) = (Server::start().await, Folder::with_dataset());
     let endless =

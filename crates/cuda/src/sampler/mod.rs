@@ -60,6 +60,7 @@ pub struct CudaOptions {
 }
 
 /// Samples from weights in 16 bits or NF4, with any number of adapters beside them.
+/// NF4 is multiplied as it is, and no adapter is merged. The host builds masks while a pass runs.
 pub struct CudaBackend {
     // First, so that their work has ended before any memory is freed.
     main: Kernels,

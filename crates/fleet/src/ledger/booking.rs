@@ -178,6 +178,7 @@ impl Ledger {
     }
 
     /// An actor that should try a group before it is dropped, because those that it failed on may be at fault.
+    /// There is none once a sound actor has failed it or all have tried, so a broken environment still stops the run.
     fn second_opinion(&self, id: GroupId) -> Option<ActorId> {
         let failed_by = &self.groups.get(&id)?.failed_by;
         let tried = || failed_by.iter().filter_map(|&actor| self.roster.get(actor));

@@ -77,6 +77,7 @@ impl Ledger {
     }
 
     /// How long a lease may take before it straggles.
+    /// Until the first episode there is no median, so it is a lease's term.
     fn patience(&self) -> Duration {
         let mut turnarounds: Vec<_> = self.turnarounds.iter().copied().collect();
         let middle = turnarounds.len() / 2;

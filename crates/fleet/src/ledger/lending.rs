@@ -40,6 +40,7 @@ impl Queue {
 
 impl Ledger {
     /// Lends what can be lent, most urgent first, and returns every message that is due to an actor.
+    /// A group stays on one actor, to share its prompt, unless others would be idle.
     pub(crate) fn lend(&mut self) -> Vec<(ActorId, Message)> {
         self.lend_open_seats();
         std::mem::take(&mut self.outbox)

@@ -86,6 +86,7 @@ impl Ledger {
     }
 
     /// Quarantines every connection of that name, unless no other actor would be left.
+    /// A name is a host and a process id. Episodes that it has already delivered are still trained.
     fn quarantine(&mut self, name: Arc<str>, reason: String) {
         if !self.roster.iter().any(|(_, actor)| actor.name != name && actor.standing != Standing::Quarantined) {
             return;

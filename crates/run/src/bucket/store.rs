@@ -4,6 +4,7 @@ use std::{fs::File, io::Write, os::unix::fs::FileExt, sync::Arc, time::Duration}
 
 use anyhow::{Context, anyhow, bail, ensure};
 use bytes::Bytes;
+use http::Uri;
 use object_store::{
     Error, ObjectStore, ObjectStoreExt, PutMode, RetryConfig, UpdateVersion,
     aws::{AmazonS3Builder, AmazonS3ConfigKey as Key},
@@ -11,7 +12,6 @@ use object_store::{
     path::Path,
 };
 use tokio::task::JoinSet;
-use tonic::transport::Uri;
 use troupe_input::{InputError, secrets};
 
 /// A larger file travels in parts of this size. S3 takes 10,000 parts of at least 5 MiB.
