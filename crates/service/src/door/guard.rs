@@ -1,16 +1,14 @@
-//! The layer that checks every call's credentials before any service sees it.
+//! Checks every call's credentials before any service sees it.
 
 use std::{
-    future::{Ready, ready},
+    convert::Infallible,
     net::IpAddr,
     sync::{Arc, Mutex, PoisonError},
-    task::{Context, Poll},
     time::Duration,
 };
 
 use axum::response::IntoResponse;
 use tokio::time::Instant;
-use tokio_util::either::Either;
 use tonic::{
     Status,
     body::Body,
@@ -19,9 +17,10 @@ use tonic::{
         header::{HOST, WWW_AUTHENTICATE},
         uri::Authority,
     },
+    service::Routes,
     transport::server::TlsConnectInfo,
 };
-use tower::{Layer, Service};
+use tower::ServiceExt;
 use tracing::warn;
 
 use super::lobby::Visit;
@@ -128,16 +127,41 @@ impl Refusal {
     }
 }
 
-#[derive(Clone)]
-pub(super) struct GuardLayer {
-    rules: Arc<Rules>,
+/// Stands before `routes`.
+pub(super) struct Guard {
+    rules: Rules,
     speech: Speech,
-    last_logged: Arc<Mutex<Option<Instant>>>,
+    routes: Routes,
+    last_logged: Mutex<Option<Instant>>,
 }
 
-impl GuardLayer {
-    pub fn new(rules: Rules, speech: Speech) -> Self {
-        Self { rules: Arc::new(rules), speech, last_logged: Arc::default() }
+impl Guard {
+    pub fn new(rules: Rules, speech: Speech, routes: Routes) -> Arc<Self> {
+        Arc::new(Self { rules, speech, routes: routes.prepare(), last_logged: Mutex::default() })
+    }
+
+    pub async fn answer(self: Arc<Self>, mut request: Request<Body>) -> Result<Response<Body>, Infallible> {
+        let verdict = match self.speech {
+            Speech::Grpc => {
+                self.rules.check_grpc(&request).map_err(|reason| Refusal { status: StatusCode::UNAUTHORIZED, reason })
+            }
+            Speech::Web { any_host } => self.rules.check_web(&request, any_host),
+        };
+        let is_probe = self.speech == Speech::Grpc && request.uri().path().starts_with(HEALTH);
+        let refusal = verdict.err().filter(|_| !is_probe);
+        if let Some(visit) = request.extensions().get::<Arc<Visit>>() {
+            match verdict {
+                Ok(()) => visit.admit(),
+                Err(_) => visit.count_anonymous_call(),
+            }
+            refusal.inspect(|refusal| self.log(visit, refusal.reason));
+        }
+        // What a service never sees, it cannot log.
+        request.headers_mut().remove(token::HEADER);
+        match refusal {
+            None => self.routes.clone().oneshot(request).await,
+            Some(refusal) => Ok(refusal.answer(self.speech)),
+        }
     }
 
     fn log(&self, visit: &Visit, reason: &str) {
@@ -145,55 +169,6 @@ impl GuardLayer {
         if last.is_none_or(|last| last.elapsed() >= QUIET) {
             *last = Some(Instant::now());
             warn!("turned away {}, and will log no other for {QUIET:?}: {reason}", visit.peer);
-        }
-    }
-}
-
-impl<S> Layer<S> for GuardLayer {
-    type Service = Guard<S>;
-
-    fn layer(&self, inner: S) -> Guard<S> {
-        Guard { layer: self.clone(), inner }
-    }
-}
-
-#[derive(Clone)]
-pub(super) struct Guard<S> {
-    layer: GuardLayer,
-    inner: S,
-}
-
-impl<S: Service<Request<Body>, Response = Response<Body>>> Service<Request<Body>> for Guard<S> {
-    type Response = S::Response;
-    type Error = S::Error;
-    type Future = Either<S::Future, Ready<Result<S::Response, S::Error>>>;
-
-    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
-        self.inner.poll_ready(context)
-    }
-
-    fn call(&mut self, mut request: Request<Body>) -> Self::Future {
-        let GuardLayer { rules, speech, .. } = &self.layer;
-        let verdict = match *speech {
-            Speech::Grpc => {
-                rules.check_grpc(&request).map_err(|reason| Refusal { status: StatusCode::UNAUTHORIZED, reason })
-            }
-            Speech::Web { any_host } => rules.check_web(&request, any_host),
-        };
-        let is_probe = *speech == Speech::Grpc && request.uri().path().starts_with(HEALTH);
-        let refusal = verdict.err().filter(|_| !is_probe);
-        if let Some(visit) = request.extensions().get::<Arc<Visit>>() {
-            match verdict {
-                Ok(()) => visit.admit(),
-                Err(_) => visit.count_anonymous_call(),
-            }
-            refusal.inspect(|refusal| self.layer.log(visit, refusal.reason));
-        }
-        // What a service never sees, it cannot log.
-        request.headers_mut().remove(token::HEADER);
-        match refusal {
-            None => Either::Left(self.inner.call(request)),
-            Some(refusal) => Either::Right(ready(Ok(refusal.answer(*speech)))),
         }
     }
 }

@@ -5,7 +5,7 @@
 mod guard;
 mod lobby;
 
-use std::{io, net::SocketAddr, time::Duration};
+use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use tokio::{
@@ -19,13 +19,13 @@ use tonic::{
     transport::{Server, ServerTlsConfig},
 };
 use tonic_health::ServingStatus;
+use tower::service_fn;
 use tracing::warn;
-
-pub(crate) use self::guard::Speech;
 use troupe_input::InputError;
 
+pub(crate) use self::guard::Speech;
 use self::{
-    guard::{GuardLayer, Rules},
+    guard::{Guard, Rules},
     lobby::Visitor,
 };
 use crate::{
@@ -123,9 +123,8 @@ impl Door {
         for name in names {
             health.set_service_status(name, ServingStatus::Serving).await;
         }
-        let routes = with_reflection(routes, names)?
-            .add_service(health_service.max_decoding_message_size(MAX_HEALTH_BYTES))
-            .prepare();
+        let routes =
+            with_reflection(routes, names)?.add_service(health_service.max_decoding_message_size(MAX_HEALTH_BYTES));
         let stopping = async {
             shutdown.cancelled().await;
             for name in names.iter().chain(&[""]) {
@@ -145,7 +144,8 @@ impl Door {
         speech: Speech,
         shutdown: &CancellationToken,
     ) -> Result<(), tonic::transport::Error> {
-        let guard = GuardLayer::new(self.rules.clone(), speech);
+        let guard = Guard::new(self.rules.clone(), speech, routes);
+        let guarded = service_fn(move |request| Arc::clone(&guard).answer(request));
         let serve = async |mut server: Server, visitors: mpsc::Receiver<Visitor>| {
             server = server
                 .accept_http1(speech != Speech::Grpc)
@@ -153,8 +153,7 @@ impl Door {
                 .http2_keepalive_timeout(Some(PING_TIMEOUT))
                 .max_concurrent_streams(MAX_STREAMS);
             let visitors = ReceiverStream::new(visitors).map(io::Result::Ok);
-            let router = server.layer(guard.clone()).add_routes(routes.clone());
-            router.serve_with_incoming_shutdown(visitors, shutdown.cancelled()).await
+            server.serve_with_incoming_shutdown(guarded.clone(), visitors, shutdown.cancelled()).await
         };
 
         // A port with TLS also answers in clear: to probes, and to tell a client that forgot `https://`.
