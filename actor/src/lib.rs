@@ -55,7 +55,7 @@ pub struct Options {
 }
 
 /// What an actor shows at each door. The default shows nothing.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub struct Access {
     /// For the learner, and for an environment that it hosts.
     pub learner: Credentials,

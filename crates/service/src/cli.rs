@@ -10,10 +10,7 @@ use std::{
 use clap::{Arg, Command, Parser, value_parser};
 use clap_complete::Shell;
 
-use crate::{
-    exit,
-    terminal::{self, LogFormat},
-};
+use crate::{exit, terminal};
 
 const LOG_FORMAT: &str = "log-format";
 const COMPLETIONS: &str = "completions";
@@ -23,9 +20,7 @@ pub fn parse<Args: Parser>() -> Args {
     let mut command = extend(Args::command());
     let mut words: Vec<OsString> = env::args_os().collect();
     // Read ahead of clap, so that its own complaints come in this format too.
-    if asks_for_json(&words) {
-        terminal::set_format(LogFormat::Json);
-    }
+    terminal::IS_JSON.get_or_init(|| asks_for_json(&words));
     put_subcommand_first(&command, &mut words);
     let matches = command.try_get_matches_from_mut(words).unwrap_or_else(|error| refuse(&error));
     if let Some(&shell) = matches.subcommand_matches(COMPLETIONS).and_then(|matches| matches.get_one::<Shell>("shell"))
@@ -57,7 +52,7 @@ fn extend(command: Command) -> Command {
         .long(LOG_FORMAT)
         .global(true)
         .value_name("FORMAT")
-        .value_parser(value_parser!(LogFormat))
+        .value_parser(["text", "json"])
         .default_value("text")
         .display_order(500)
         .help("With json, every line on standard error is one JSON object; RUST_LOG sets the level");

@@ -3,7 +3,7 @@
 use std::{
     env,
     ffi::OsString,
-    fmt, fs,
+    fs,
     os::unix::ffi::OsStringExt,
     path::{Path, PathBuf},
 };
@@ -42,7 +42,7 @@ pub struct CredentialArgs {
     pub tls_server_ca: Option<PathBuf>,
 }
 
-/// A token, a certificate and authorities, each optional. The default has none.
+/// A token, a certificate and authorities, each optional and absent by default. A `Debug` would print the key.
 #[derive(Clone, Default)]
 pub struct Credentials {
     pub(crate) token: Option<Token>,
@@ -104,16 +104,6 @@ impl Credentials {
     }
 }
 
-impl fmt::Debug for Credentials {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        // tonic's `Identity` would print its key.
-        out.debug_struct("Credentials")
-            .field("token", &self.token.is_some())
-            .field("certificate", &self.identity.is_some())
-            .finish_non_exhaustive()
-    }
-}
-
 impl Given {
     fn read(name: &str, path: &Path) -> Result<Self, InputError> {
         let shown = path.to_string_lossy();
@@ -163,7 +153,8 @@ mod tests {
                 CredentialArgs::augment_args(Command::new("a")).try_get_matches_from(["a", "--tls-key", secret]);
             let flagged = CredentialArgs::from_arg_matches(&flags.unwrap()).unwrap().load_with(|_| None);
             let named = CredentialArgs::default().load_with(|name| (name == KEY.variable).then(|| secret.into()));
-            for (InputError(error), name) in [(flagged.unwrap_err(), KEY.flag), (named.unwrap_err(), KEY.variable)] {
+            for (InputError(error), name) in [(flagged.err().unwrap(), KEY.flag), (named.err().unwrap(), KEY.variable)]
+            {
                 assert!(error.starts_with(name) && error.contains("path") && !error.contains("hush"), "{error}");
             }
         }

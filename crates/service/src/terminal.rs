@@ -21,25 +21,15 @@ pub use self::{
 /// silence their text.
 pub const OUTCOME: &str = "outcome";
 
-static FORMAT: OnceLock<LogFormat> = OnceLock::new();
+/// It must be set before any output.
+pub(crate) static IS_JSON: OnceLock<bool> = OnceLock::new();
 static BARS: LazyLock<MultiProgress> = LazyLock::new(|| {
     MultiProgress::with_draw_target(if is_json() { ProgressDrawTarget::hidden() } else { ProgressDrawTarget::stderr() })
 });
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub(crate) enum LogFormat {
-    Text,
-    Json,
-}
-
-/// Only the first call counts, and it must come before any output.
-pub(crate) fn set_format(format: LogFormat) {
-    FORMAT.get_or_init(|| format);
-}
-
 /// Whether every line on standard error must be JSON.
 pub fn is_json() -> bool {
-    FORMAT.get() == Some(&LogFormat::Json)
+    IS_JSON.get() == Some(&true)
 }
 
 /// Sends logs to standard error, at the level that `RUST_LOG` names or else `info`.
