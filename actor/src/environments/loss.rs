@@ -1,20 +1,13 @@
 //! Tells an env-server that went away from one that reported an error.
 
-use std::{error::Error, fmt};
+use std::error::Error;
 
 use tonic::{Code, Status};
 
 /// An episode ended because its env-server went away, rather than with an error or a time-out of its own.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 pub(crate) struct Loss(pub String);
-
-impl fmt::Display for Loss {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str(&self.0)
-    }
-}
-
-impl Error for Loss {}
 
 /// Whether a stream that ended with `status` is a [`Loss`].
 pub(super) fn is_loss(status: &Status) -> bool {

@@ -19,8 +19,6 @@ pub mod migration;
 mod records;
 pub mod transcript;
 
-use std::fmt;
-
 pub use self::{
     best::Best,
     bucket::Bucket,
@@ -36,11 +34,6 @@ pub use self::{
 
 /// The context of a failure that ends this learner but not the run, which another is to take up.
 /// It has no say in the exit code.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 pub struct Setback(String);
-
-impl fmt::Display for Setback {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&self.0)
-    }
-}

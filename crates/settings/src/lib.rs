@@ -69,6 +69,7 @@ table! {
         /// Fixes the adapter's start, the order of tasks and every sample.
         seed: u64 = 0,
         /// Where the learner computes: `auto`, `cpu`, `cuda` or `cuda:N`. Asking for a GPU that is absent is an error.
+        #[schemars(schema_with = "values::device_schema")]
         device: Device = Device::Auto,
         /// The learner's thread budget, local actors included. The default respects the cgroup's limit.
         /// Default: every core.
@@ -243,6 +244,7 @@ table! {
         /// A longer observation, counted with its template, ends the episode. 0 is no limit.
         max_observation_tokens: u32 = 0,
         /// The earlier turns that the model sees: `all`, a number, or `none`.
+        #[schemars(schema_with = "values::history_schema")]
         history: History = History::All,
         /// Sample inside the environment's reply form.
         constrained: bool = true,

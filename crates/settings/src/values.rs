@@ -1,8 +1,6 @@
 //! Settings that can be written in more than one way.
 
-use std::{borrow::Cow, str::FromStr};
-
-use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use schemars::{Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::Switch;
@@ -38,14 +36,8 @@ impl From<History> for toml::Value {
     }
 }
 
-impl JsonSchema for History {
-    fn schema_name() -> Cow<'static, str> {
-        "History".into()
-    }
-
-    fn json_schema(_: &mut SchemaGenerator) -> Schema {
-        json_schema!({ "anyOf": [{ "enum": ["all", "none"] }, { "type": "integer", "minimum": 0 }] })
-    }
+pub(super) fn history_schema(_: &mut SchemaGenerator) -> Schema {
+    json_schema!({ "anyOf": [{ "enum": ["all", "none"] }, { "type": "integer", "minimum": 0 }] })
 }
 
 /// Where the learner computes.
@@ -67,7 +59,7 @@ impl TryFrom<String> for Device {
             "cuda" => Ok(Self::Cuda(0)),
             _ => name
                 .strip_prefix("cuda:")
-                .and_then(|index| usize::from_str(index).ok())
+                .and_then(|index| index.parse().ok())
                 .map(Self::Cuda)
                 .ok_or_else(|| format!("`{name}` is not one of `auto`, `cpu`, `cuda` and `cuda:N`")),
         }
@@ -84,14 +76,8 @@ impl From<Device> for String {
     }
 }
 
-impl JsonSchema for Device {
-    fn schema_name() -> Cow<'static, str> {
-        "Device".into()
-    }
-
-    fn json_schema(_: &mut SchemaGenerator) -> Schema {
-        json_schema!({ "anyOf": [{ "enum": ["auto", "cpu", "cuda"] }, { "type": "string", "pattern": "^cuda:[0-9]+$" }] })
-    }
+pub(super) fn device_schema(_: &mut SchemaGenerator) -> Schema {
+    json_schema!({ "anyOf": [{ "enum": ["auto", "cpu", "cuda"] }, { "type": "string", "pattern": "^cuda:[0-9]+$" }] })
 }
 
 pub(super) fn one_or_many_schema(_: &mut SchemaGenerator) -> Schema {

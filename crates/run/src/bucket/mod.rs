@@ -39,14 +39,9 @@ const CLAIMS: usize = 5;
 /// In a directory, a stranger's file of such a name is left alone. An upload would replace it.
 const DERIVED: [&str; 3] = [TABLE, CURVE, REPORT];
 
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("another learner has taken the run over")]
 struct Fenced;
-
-impl fmt::Display for Fenced {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str("another learner has taken the run over")
-    }
-}
 
 /// A prefix that is known to be reachable and writable, and is not yet this learner's.
 pub struct Bucket {
