@@ -11,7 +11,6 @@ use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 use troupe_episode::{Fate, Round, RoundId, Split, reward, stats};
-use troupe_fleet::Syncs;
 use troupe_insight::{
     Loggers,
     comparison::{Comparison, Scores},
@@ -211,8 +210,8 @@ impl<'a> Training<'a> {
         let (whole, trained) = (publishing + began.elapsed(), Instant::now());
         let timing =
             Timing { earlier_seconds: self.progress.wall_seconds, saving: self.saving, publishing, waiting, whole };
-        let Syncs { count, bytes } = services.fleet.take_syncs();
-        let supply = Supply { actors: services.fleet.actors(), syncs: count, sync_bytes: bytes };
+        let (syncs, sync_bytes) = services.fleet.take_syncs();
+        let supply = Supply { actors: services.fleet.actors(), syncs, sync_bytes };
         let stage = curriculum.stage(&self.progress.notes.curriculum, step);
         let record = StepRecord::new(&round, &report, settings, stage, timing, supply);
         let means = round.groups.iter().filter_map(|group| {

@@ -52,7 +52,6 @@ pub use self::{
     rules::{Player, Review, Rules},
     service::SERVICE_NAMES,
     tasks::Tasks,
-    version::Syncs,
 };
 
 /// The ledger's time passes in these.
@@ -171,8 +170,8 @@ impl Fleet {
         }
     }
 
-    /// The fetches of weights since this was last called.
-    pub fn take_syncs(&self) -> Syncs {
+    /// How many fetches of weights there have been since this was last called, and the bytes of them all.
+    pub fn take_syncs(&self) -> (u64, u64) {
         self.traffic.take_syncs()
     }
 

@@ -24,14 +24,16 @@ pub(super) const STATES: [&str; 4] = ["idle", "working", "resting", "quarantined
 pub(super) type ActorId = u64;
 
 /// Whether an actor is lent anything.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Standing {
+    #[default]
     Ready,
     /// It held up a step or kept failing, and sits out until then.
     Resting(Duration),
     Quarantined,
 }
 
+#[derive(Default)]
 pub(super) struct Actor {
     pub name: Arc<str>,
     release: String,
@@ -56,19 +58,8 @@ type Place = (bool, Reverse<usize>);
 
 impl Actor {
     pub fn new(Hello { name, capacity, release, .. }: Hello, now: Duration) -> Self {
-        Self {
-            name: name.into(),
-            release,
-            capacity: capacity as usize,
-            load: 0,
-            leases: BTreeSet::new(),
-            suspects: 0,
-            standing: Standing::Ready,
-            lapses: 0,
-            version: None,
-            failed: BTreeSet::new(),
-            output: Output { joined: now, ..Output::default() },
-        }
+        let output = Output { joined: now, ..Output::default() };
+        Self { name: name.into(), release, capacity: capacity as usize, output, ..Self::default() }
     }
 
     /// Counts an episode that the ledger has accepted.
@@ -104,23 +95,19 @@ impl Actor {
         (self.output.episodes > 0).then_some(self.output.updated)
     }
 
-    /// An index into [`STATES`].
-    pub fn state(&self) -> usize {
-        match self.standing {
-            Standing::Ready => usize::from(self.load > 0),
-            Standing::Resting(_) => 2,
-            Standing::Quarantined => 3,
-        }
-    }
-
     pub fn status(&self, now: Duration) -> ActorStatus {
         let age = (now - self.output.joined).max(TICK).as_secs_f64();
         let seconds = -RATE_WINDOW * (-age / RATE_WINDOW).exp_m1();
         let [episodes_per_second, tokens_per_second] = self.output.faded(now).map(|count| count / seconds);
+        let state = match self.standing {
+            Standing::Ready => usize::from(self.load > 0),
+            Standing::Resting(_) => 2,
+            Standing::Quarantined => 3,
+        };
         ActorStatus {
             name: self.name.to_string(),
             release: self.release.clone(),
-            state: STATES[self.state()].into(),
+            state: STATES[state].into(),
             capacity: self.capacity as u32,
             load: self.load as u32,
             version: self.version,

@@ -12,10 +12,7 @@ use troupe_proto::{
     monitor_server::{self, Monitor, MonitorServer},
 };
 
-use super::{
-    Fleet, Phase, RELEASE, connection, transfer,
-    version::{Form, Traffic},
-};
+use super::{Fleet, Phase, RELEASE, connection, transfer, version::Form};
 
 /// For the health service.
 pub const SERVICE_NAMES: [&str; 2] = [learner_server::SERVICE_NAME, monitor_server::SERVICE_NAME];
@@ -28,7 +25,6 @@ struct LearnerService {
     fleet: Arc<Fleet>,
     run: Run,
     files: HashMap<String, PathBuf>,
-    traffic: Arc<Traffic>,
     actors: Limit,
     file_fetches: Limit,
     weight_fetches: Limit,
@@ -43,7 +39,6 @@ impl Fleet {
         // An actor needs one of each, and so does an env-server that follows the run.
         let ample = max_actors.saturating_mul(2).saturating_add(256);
         let service = Arc::new(LearnerService {
-            traffic: Arc::clone(&fleet.traffic),
             fleet,
             run,
             files,
@@ -98,7 +93,8 @@ impl Learner for LearnerService {
     async fn fetch_weights(&self, request: Request<FetchWeightsRequest>) -> Result<Response<Responses<Chunk>>, Status> {
         let FetchWeightsRequest { hash, held } = request.into_inner();
         let version = self.fleet.version(&hash).ok_or_else(transfer::not_needed)?;
-        Ok(Response::new(transfer::weights(version, &held, Arc::clone(&self.traffic), self.weight_fetches.enter()?)))
+        let place = self.weight_fetches.enter()?;
+        Ok(Response::new(transfer::weights(version, &held, Arc::clone(&self.fleet.traffic), place)))
     }
 
     async fn work(&self, request: Request<Streaming<ActorMessage>>) -> Result<Response<Self::WorkStream>, Status> {
@@ -120,7 +116,8 @@ impl Monitor for LearnerService {
     async fn get_status(&self, _: Request<GetStatusRequest>) -> Result<Response<RunStatus>, Status> {
         let mut status = RunStatus { release: RELEASE.into(), ..self.fleet.lock().ledger.status() };
         let weights = status.weights.get_or_insert_default();
-        [weights.deltas, weights.snapshots] = [Form::Delta, Form::Snapshot].map(|form| Some(self.traffic.of(form)));
+        [weights.deltas, weights.snapshots] =
+            [Form::Delta, Form::Snapshot].map(|form| Some(self.fleet.traffic.of(form)));
         Ok(Response::new(status))
     }
 }

@@ -156,7 +156,7 @@ async fn the_actors_wanted_follow_the_steps_and_not_the_fleet() {
     // 8 s of tokens, in a quarter of the learner's 7 s.
     assert_eq!(wanted(&fleet), 5);
     let _crowd: Vec<_> = (0..10_000).map(|index| fleet.join(hello(&index.to_string(), 4))).collect();
-    assert_eq!((wanted(&fleet), fleet.census().0.actors), (5, [10_002, 0, 0, 0]));
+    assert_eq!((wanted(&fleet), census::by_state(&fleet.census().0).map(|(_, count)| count)), (5, [10_002, 0, 0, 0]));
     fleet.lock().demand = Demand::default();
     assert_eq!(wanted(&fleet), 8, "no more episodes are ever open");
     fleet.end(None);

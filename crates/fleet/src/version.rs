@@ -17,35 +17,30 @@ pub(super) enum Form {
     Snapshot,
 }
 
-/// Some fetches of weights.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Syncs {
-    /// How many.
-    pub count: u64,
-    /// Of them all.
-    pub bytes: u64,
-}
-
-/// What has been encoded and fetched in each form, and the fetches that no step has reported yet.
+/// The weights that have been asked for.
 #[derive(Default)]
-pub(super) struct Traffic(Mutex<[Encodings; 2]>, Mutex<Syncs>);
+pub(super) struct Traffic {
+    forms: Mutex<[Encodings; 2]>,
+    /// The fetches that no step has reported yet, and their bytes.
+    syncs: Mutex<(u64, u64)>,
+}
 
 impl Traffic {
     pub fn of(&self, form: Form) -> Encodings {
         self.with(form, |counts| *counts)
     }
 
-    pub fn take_syncs(&self) -> Syncs {
-        std::mem::take(&mut self.1.lock().unwrap_or_else(PoisonError::into_inner))
+    pub fn take_syncs(&self) -> (u64, u64) {
+        std::mem::take(&mut self.syncs.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     fn count_sync(&self, bytes: usize) {
-        let mut syncs = self.1.lock().unwrap_or_else(PoisonError::into_inner);
-        *syncs = Syncs { count: syncs.count + 1, bytes: syncs.bytes + bytes as u64 };
+        let mut syncs = self.syncs.lock().unwrap_or_else(PoisonError::into_inner);
+        *syncs = (syncs.0 + 1, syncs.1 + bytes as u64);
     }
 
     fn with<T>(&self, form: Form, visit: impl FnOnce(&mut Encodings) -> T) -> T {
-        visit(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner)[form as usize])
+        visit(&mut self.forms.lock().unwrap_or_else(PoisonError::into_inner)[form as usize])
     }
 }
 

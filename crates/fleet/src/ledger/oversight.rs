@@ -9,7 +9,6 @@ use troupe_proto::{Hello, LedgerStatus, RunStatus, WeightsStatus, learner_messag
 use super::Ledger;
 use crate::{
     audit::Reading,
-    census::Census,
     roster::{Actor, ActorId, Standing},
     trails::Ending,
 };
@@ -51,38 +50,16 @@ impl Ledger {
     /// All that the ledger knows of the run's status.
     pub(crate) fn status(&self) -> RunStatus {
         let bf16_bytes = self.newest.as_ref().map_or(0, |version| size_of_val(version.weights.values()) as u64);
+        let leased = self.groups.values().filter(|group| group.leases().next().is_some()).count() as u64;
         RunStatus {
             step: self.newest_number(),
             steps: self.rules.steps,
             actors: self.roster.iter().map(|(_, actor)| actor.status(self.now)).collect(),
-            ledger: Some(self.count_groups()),
+            ledger: Some(LedgerStatus { waiting: self.groups.len() as u64 - leased, leased, ..self.counts }),
             room: Some(self.rules.room()),
             weights: Some(WeightsStatus { bf16_bytes, ..WeightsStatus::default() }),
             ..RunStatus::default()
         }
-    }
-
-    pub(crate) fn census(&self) -> Census {
-        let (mut actors, mut seats) = ([0; 4], 0);
-        for (_, actor) in self.roster.iter() {
-            actors[actor.state()] += 1;
-            seats += actor.capacity;
-        }
-        let connected = actors.iter().sum::<u64>();
-        Census {
-            version: self.newest_number(),
-            steps: self.rules.steps,
-            open_steps: self.rules.open_steps(),
-            actors,
-            capacity: if connected == 0 { self.rules.usual_capacity.into() } else { seats as f64 / connected as f64 },
-            room: self.rules.room().actors,
-            counts: self.count_groups(),
-        }
-    }
-
-    fn count_groups(&self) -> LedgerStatus {
-        let leased = self.groups.values().filter(|group| group.leases().next().is_some()).count() as u64;
-        LedgerStatus { waiting: self.groups.len() as u64 - leased, leased, ..self.counts }
     }
 
     /// Quarantines every connection of that name, unless no other actor would be left.
