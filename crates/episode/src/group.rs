@@ -2,15 +2,25 @@
 
 use std::fmt;
 
+use serde::Deserialize;
+
 use crate::{Episode, Task};
 
 /// What a round is for. The two share no task.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Split {
     /// A step.
     Train,
     /// An evaluation.
     Eval,
+}
+
+impl Split {
+    /// The name that files and logs use.
+    pub fn label(self) -> &'static str {
+        if self == Self::Eval { "eval" } else { "train" }
+    }
 }
 
 /// The groups of one step, or of the evaluation after it. Ordered by urgency.
@@ -20,13 +30,6 @@ pub struct RoundId {
     pub step: u64,
     /// Which of the two it is.
     pub purpose: Split,
-}
-
-impl RoundId {
-    /// The name that files and logs use.
-    pub fn label(self) -> &'static str {
-        if self.purpose == Split::Eval { "eval" } else { "train" }
-    }
 }
 
 impl fmt::Display for RoundId {
@@ -56,7 +59,7 @@ impl GroupId {
 
 impl fmt::Display for GroupId {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{}-{}.{}.{}", self.round.label(), self.round.step, self.slot, self.draw)
+        write!(formatter, "{}-{}.{}.{}", self.round.purpose.label(), self.round.step, self.slot, self.draw)
     }
 }
 

@@ -87,6 +87,6 @@ impl Rules {
     /// Every evaluation of a run uses the same seeds, so that two differ by their policies alone.
     pub(crate) fn episode_seed(&self, GroupId { round, slot, draw }: GroupId, index: usize) -> u64 {
         let step = if round.purpose == Split::Eval { 0 } else { round.step };
-        seed::derive(round.label(), &[self.tasks.seed, step, slot.into(), draw.into(), index as u64])
+        seed::derive(round.purpose.label(), &[self.tasks.seed, step, slot.into(), draw.into(), index as u64])
     }
 }

@@ -57,7 +57,7 @@ impl Trails {
             Event::Opened(id, task) => {
                 let mut group = Span::root("group");
                 group.set("troupe.group", id.to_string());
-                group.set("troupe.purpose", id.round.label());
+                group.set("troupe.purpose", id.round.purpose.label());
                 group.count("troupe.step", id.round.step);
                 group.set("troupe.scenario", task.scenario);
                 group.set("troupe.task", task.seed.to_string());

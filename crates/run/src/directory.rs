@@ -250,7 +250,7 @@ impl<N: Notes> RunDirectory<N> {
         report: Option<&StepReport>,
     ) -> anyhow::Result<()> {
         self.torn = true;
-        let episodes = self.path.join(EPISODES).join(transcript::file_name(round.id.label(), round.id.step));
+        let episodes = self.path.join(EPISODES).join(transcript::file_name(round.id.purpose.label(), round.id.step));
         transcript::write(&episodes, round, report, &self.settings)?;
         self.unsynced.push(episodes);
         for (log, lines) in

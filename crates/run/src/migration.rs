@@ -10,7 +10,7 @@ use std::{
 
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
-use troupe_episode::{Message, RoundId};
+use troupe_episode::Message;
 use troupe_settings::Settings;
 
 use crate::{
@@ -88,7 +88,7 @@ impl Ledger {
         } else if line.fate == "failed" {
             return Line { episodes: Some(Results::default()), ..line };
         }
-        let name = transcript::file_name(RoundId { step: line.step, purpose: line.split() }.label(), line.step);
+        let name = transcript::file_name(line.split().label(), line.step);
         if self.known.0 != name {
             let (mut follower, mut groups) = (Follower::new(self.episodes.join(&name)), HashMap::new());
             while let Ok(Some(Episode { group, prompt, reward, rewards, advantage, stop_reason, turns })) =

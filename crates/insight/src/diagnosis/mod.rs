@@ -11,11 +11,10 @@ use std::{fmt, path::Path};
 
 use serde::{Deserialize, Serialize};
 use tracing::warn;
+use troupe_run::{Counts, files::write_atomically};
 
 use self::history::History;
 pub use self::{rules::Context, symptoms::Symptoms};
-use troupe_run::{Counts, files::write_atomically};
-
 use crate::comparison::{Estimate, Verdict};
 
 const FORMAT: u32 = 1;
@@ -81,16 +80,12 @@ impl Diagnoses {
     /// Takes in a step, and logs each cause that shows for the first time. Says whether there was one.
     pub fn observe(&mut self, step: u64, symptoms: Symptoms, context: &Context) -> bool {
         self.history.push(symptoms);
-        let known = self.found.len();
-        rules::apply(&self.history, step, context).into_iter().for_each(|diagnosis| self.add(diagnosis));
-        self.found.len() > known
+        self.add(rules::apply(&self.history, step, context))
     }
 
     /// Likewise for an evaluation, with the reason why its first task that failed did.
     pub fn observe_evaluation(&mut self, step: u64, counts: Option<Counts>, failure: Option<&str>) -> bool {
-        let known = self.found.len();
-        counts.iter().flat_map(|counts| rules::evaluation(step, counts, failure)).for_each(|found| self.add(found));
-        self.found.len() > known
+        counts.is_some_and(|counts| self.add(rules::evaluation(step, &counts, failure)))
     }
 
     /// What a summary should say that is no problem.
@@ -108,7 +103,7 @@ impl Diagnoses {
     /// Takes in the trained policy's lift over the random one.
     pub fn judge(&mut self, step: u64, (lift, verdict): (Estimate, Verdict), context: &Context) {
         if matches!(verdict, Verdict::Worse | Verdict::Unclear) {
-            rules::against_random(&self.history, step, lift, context).into_iter().for_each(|found| self.add(found));
+            self.add(rules::against_random(&self.history, step, lift, context));
         }
     }
 
@@ -118,10 +113,11 @@ impl Diagnoses {
         write_atomically(&folder.join(troupe_run::layout::DIAGNOSES), &serde_json::to_vec_pretty(&stored)?)
     }
 
-    fn add(&mut self, diagnosis: Diagnosis) {
-        if self.found.iter().all(|known| known.cause != diagnosis.cause) {
-            warn!("{diagnosis}");
-            self.found.push(diagnosis);
-        }
+    /// Says whether any of them is new.
+    fn add(&mut self, mut diagnoses: Vec<Diagnosis>) -> bool {
+        diagnoses.retain(|diagnosis| self.found.iter().all(|known| known.cause != diagnosis.cause));
+        diagnoses.iter().for_each(|diagnosis| warn!("{diagnosis}"));
+        self.found.extend_from_slice(&diagnoses);
+        !diagnoses.is_empty()
     }
 }

@@ -364,9 +364,6 @@ fn starved_by_actors(history: &History, context: &Context) -> Finding {
     if on_policy {
         advice += " Raise train.max_staleness from 0, so that they sample while it trains.";
     }
-    if history.recent.iter().all(|step| step.spent.is_none()) {
-        advice += " These actors report no timings, so rule out a slow environment with `env-server check`.";
-    }
     Some((format!("the learner is starved by its actors: {waits}"), advice))
 }
 

@@ -2,7 +2,7 @@
 
 use troupe_episode::{Episode, Message, Played, Turn, reward};
 
-use super::symptoms::{EXCERPT, excerpt, is_malformed, text};
+use super::symptoms::{EXCERPT, excerpt, is_malformed};
 
 /// Whether `name` is `wanted`, under any prefix that `mix` has also given to the scenario.
 fn is_named(name: &str, wanted: &str, group: &Played) -> bool {
@@ -48,7 +48,7 @@ pub(super) fn different_answers(group: &Played) -> Option<String> {
         // A limit may end just one of them, and add closing messages to its last turn.
         let (index, (a, b)) =
             shared.find(|(_, (a, b))| a.observation.iter().zip(&b.observation).any(|(a, b)| a != b))?;
-        let (reply, read) = (excerpt(text(a)), contrast(&a.observation, &b.observation));
+        let (reply, read) = (excerpt(&a.reply.written), contrast(&a.observation, &b.observation));
         Some(format!("in {}, after {reply} on turn {}, {read}", name(group), index + 1))
     };
     let episodes = &group.episodes;

@@ -88,7 +88,7 @@ impl Symptoms {
             mean.map(|mean| Tally { count: totals.len(), mean }).unwrap_or_default()
         };
         let turns = || round.episodes().flat_map(|episode| &episode.turns);
-        let malformed = || turns().filter(|turn| is_malformed(turn) && !is_cut(turn));
+        let malformed = || turns().filter(|turn| is_malformed(turn) && !turn.reply.cut_off);
         let totals = round.episodes().filter_map(total).filter_map(finite);
         let grouped = || round.groups.iter().flat_map(|group| group.episodes.iter().map(move |it| (group, it)));
         let failing = || grouped().filter(|(group, episode)| signs::is_failing(group, episode));
@@ -104,7 +104,7 @@ impl Symptoms {
                 .episodes()
                 .find(|episode| episode.has_tools && !calls_a_tool(episode))
                 .and_then(|episode| episode.turns.first())
-                .map(|turn| excerpt(text(turn))),
+                .map(|turn| excerpt(&turn.reply.written)),
             cut_thinking: count(&|episode| cut_turn(episode).is_some_and(|turn| turn.reply.answer.is_some())),
             passed_over: grouped()
                 .filter(|(_, episode)| reward::named(episode).is_empty())
@@ -126,7 +126,7 @@ impl Symptoms {
             wait_seconds: record.wait_seconds,
             train_seconds: record.train_seconds,
             spent: spent(round.episodes().filter_map(|episode| episode.timing), record.wait_seconds),
-            cut_example: round.episodes().find_map(cut_turn).map(|turn| excerpt(text(turn))),
+            cut_example: round.episodes().find_map(cut_turn).map(|turn| excerpt(&turn.reply.written)),
             malformed_example: malformed().next().map(exchange),
             failing_example: failing().find_map(|(_, episode)| signs::failed_turn(episode)).map(exchange),
             different_starts: round.groups.iter().find_map(signs::different_starts),
@@ -144,10 +144,6 @@ fn finite(value: f64) -> Option<f64> {
     value.is_finite().then_some(value)
 }
 
-pub(super) fn text(turn: &Turn) -> &str {
-    &turn.reply.written
-}
-
 fn calls_a_tool(episode: &Episode) -> bool {
     episode.turns.iter().any(|turn| !turn.reply.tool_calls.is_empty())
 }
@@ -157,12 +153,8 @@ pub(super) fn cause(reason: &str) -> String {
     reason.chars().take(4 * EXCERPT).collect()
 }
 
-fn is_cut(turn: &Turn) -> bool {
-    turn.reply.cut_off
-}
-
 fn cut_turn(episode: &Episode) -> Option<&Turn> {
-    episode.turns.last().filter(|turn| is_cut(turn))
+    episode.turns.last().filter(|turn| turn.reply.cut_off)
 }
 
 pub(super) fn is_malformed(turn: &Turn) -> bool {
@@ -186,8 +178,8 @@ pub(super) fn spent(timings: impl Iterator<Item = Timing>, wait_seconds: f64) ->
 fn exchange(turn: &Turn) -> String {
     let answer: Vec<_> = turn.observation.iter().map(|message| message.content.as_str()).collect();
     match answer[..] {
-        [] => excerpt(text(turn)),
-        _ => format!("{}, which was answered {}", excerpt(text(turn)), excerpt(&answer.join(" "))),
+        [] => excerpt(&turn.reply.written),
+        _ => format!("{}, which was answered {}", excerpt(&turn.reply.written), excerpt(&answer.join(" "))),
     }
 }
 

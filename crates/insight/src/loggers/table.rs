@@ -8,8 +8,6 @@ use std::{
 
 use anyhow::ensure;
 use tracing::warn;
-
-use troupe_episode::RoundId;
 use troupe_run::{
     layout::TABLE,
     ledger::{Line, Reader, Results},
@@ -60,7 +58,7 @@ impl Table {
         for (place, stop_reason) in results.stop_reason.iter().enumerate() {
             let fixed = [
                 group.step.to_string(),
-                RoundId { step: group.step, purpose: group.split() }.label().into(),
+                group.split().label().into(),
                 text(&group.group),
                 place.to_string(),
                 text(&group.task.scenario),

@@ -18,6 +18,7 @@ use serde::Deserialize;
 use tokio::runtime::{Builder, Runtime};
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
+use troupe_episode::Split;
 use troupe_service::{Credentials, net::LOOPBACK, web::Site};
 
 use super::{
@@ -113,26 +114,16 @@ async fn news(State(live): State<Shared>, Query(known): Query<Known>) -> Respons
 
 /// No part of a path comes from the reader.
 #[derive(Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum Label {
-    Train,
-    Eval,
-}
-
-#[derive(Deserialize)]
 struct Place {
-    round: Label,
+    round: Split,
     step: u64,
     start: u64,
     end: u64,
 }
 
 async fn episodes(State(live): State<Shared>, Query(place): Query<Place>) -> Response {
-    let label = match place.round {
-        Label::Train => "train",
-        Label::Eval => "eval",
-    };
-    let bytes = lock(&live).episodes(&Round { step: place.step, label: label.into() }, place.start..place.end);
+    let round = Round { step: place.step, label: place.round.label().into() };
+    let bytes = lock(&live).episodes(&round, place.start..place.end);
     answer("application/jsonl", bytes.map_err(Into::into))
 }
 
