@@ -127,5 +127,5 @@ async fn prepare(
     };
     let environments = Environments::new(targets, &run, Dns)?;
     environments.wait_until_ready().await?;
-    Ok(Session::new(learner, run.incarnation, model.clone(), environments))
+    Ok(Session { learner, incarnation: run.incarnation, model: model.clone(), environments })
 }

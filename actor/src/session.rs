@@ -18,7 +18,7 @@ use tracing::{debug, warn};
 use troupe_engine::{BLOCK_TOKENS, Engine};
 use troupe_input::{InputError, secrets};
 use troupe_proto::{
-    ActorMessage, Baseline, EpisodeResult, EpisodeTicket, Hello, LearnerMessage, Lease, MAX_MESSAGE_BYTES,
+    ActorMessage, Baseline, EpisodeResult, EpisodeTicket, Hello, LearnerMessage, Lease, MAX_MESSAGE_BYTES, Turn,
     actor_message, episode_result::Outcome, learner_message,
 };
 use troupe_service::{metrics::Counted, traces::Span};
@@ -40,17 +40,13 @@ const FAREWELL: Duration = Duration::from_secs(2);
 const ASK_AGAIN: Duration = Duration::from_secs(10);
 
 pub(crate) struct Session {
-    learner: Learner,
-    incarnation: u64,
-    model: Model,
-    environments: Environments,
+    pub learner: Learner,
+    pub incarnation: u64,
+    pub model: Model,
+    pub environments: Environments,
 }
 
 impl Session {
-    pub fn new(learner: Learner, incarnation: u64, model: Model, environments: Environments) -> Self {
-        Self { learner, incarnation, model, environments }
-    }
-
     /// Plays leases until `shutdown`, until the environment is lost, or until the connection fails with a [`Status`].
     pub async fn work(self, options: &Options, shutdown: &CancellationToken) -> anyhow::Result<()> {
         let (outbox, outgoing) = mpsc::channel(self.seats(options) as usize);
@@ -211,9 +207,9 @@ impl Session {
         };
         let watchers = Watchers { stage: &stage, span };
         let mut episode = episode::play(player, &self.environments, task, lease.rank, sampling, seed, watchers).await?;
-        let (sampled, pace) =
-            (episode.sampled_tokens(), self.model.language.as_ref().and_then(|(_, engine)| engine.pace()));
+        let pace = self.model.language.as_ref().and_then(|(_, engine)| engine.pace());
         if let Some((timing, pace)) = episode.timing.as_mut().zip(pace) {
+            let sampled = episode.turns.iter().flat_map(Turn::sampled).count();
             (timing.passes, timing.tokens) =
                 (pace.pass * sampled as f64, pace.token * f64::from(episode.computed_tokens));
         }

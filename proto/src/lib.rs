@@ -58,11 +58,6 @@ impl Episode {
     pub fn completion_tokens(&self) -> usize {
         self.turns.iter().map(|turn| turn.log_probs.len()).sum()
     }
-
-    /// How many of those it chose, rather than had forced on it.
-    pub fn sampled_tokens(&self) -> usize {
-        self.turns.iter().map(|turn| turn.sampled().count()).sum()
-    }
 }
 
 impl Baseline {

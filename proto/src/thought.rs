@@ -19,11 +19,6 @@ impl Reply {
         Self { thought, whole: whole.into(), ..Self::text(answer.trim_start()) }
     }
 
-    /// All that the model wrote.
-    pub fn as_written(&self) -> &str {
-        if self.whole.is_empty() { &self.text } else { &self.whole }
-    }
-
     /// The same reply, with its thought parted from its answer if the sender has not done that.
     pub fn parted(self) -> Self {
         if !self.whole.is_empty() {

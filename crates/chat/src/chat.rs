@@ -94,7 +94,7 @@ impl Chat {
     pub fn check_untemplated(&self, messages: &[Message]) -> Result<(), ChatError> {
         const MARKERS: [&str; 7] = ["<bos>", "<|", "<｜", "[INST]", "[/INST]", "<start_of_turn>", "<end_of_turn>"];
         let is_marker = |text: &str| {
-            let is_ours = self.vocabulary.special_at(text).is_some() && !TAGS.iter().any(|tag| text.starts_with(tag));
+            let is_ours = self.vocabulary.starts_special(text) && !TAGS.iter().any(|tag| text.starts_with(tag));
             is_ours || MARKERS.iter().any(|marker| text.starts_with(marker))
         };
         let is_templated = |text: &str| {

@@ -67,8 +67,7 @@ impl Vocabulary {
         let mut escaped = String::with_capacity(text.len());
         for (at, character) in text.char_indices() {
             escaped.push(character);
-            let candidates = self.reserved.get(&character).map_or(&[][..], Vec::as_slice);
-            if character == BREAK || candidates.iter().any(|reserved| text[at..].starts_with(reserved)) {
+            if character == BREAK || self.starts_special(&text[at..]) {
                 escaped.push(BREAK);
             }
         }
@@ -124,9 +123,10 @@ impl Vocabulary {
         count > tokens
     }
 
-    /// The length of the special token that `text` starts with, if it does.
-    pub fn special_at(&self, text: &str) -> Option<usize> {
-        self.reserved.get(&text.chars().next()?)?.iter().find(|token| text.starts_with(*token)).map(String::len)
+    /// Whether `text` starts with a special token.
+    pub fn starts_special(&self, text: &str) -> bool {
+        let candidates = text.chars().next().and_then(|first| self.reserved.get(&first));
+        candidates.is_some_and(|tokens| tokens.iter().any(|token| text.starts_with(token)))
     }
 
     /// The text of `ids`, with no special tokens but those in `kept`.

@@ -232,18 +232,13 @@ impl Architecture {
         if self.tied { EMBEDDING } else { "lm_head.weight" }
     }
 
-    /// The names of the two norms that every block has. [`Self::norm`] says what they are applied to.
-    fn block_norms(layer: usize) -> [String; 2] {
-        ["input_layernorm", "post_attention_layernorm"].map(|norm| format!("model.layers.{layer}.{norm}.weight"))
-    }
-
     /// The name and width of one of `layer`'s norms, if the model has it.
     pub fn norm(&self, layer: usize, norm: Norm) -> Option<(String, usize)> {
         let Variant { head_norms, output_norms, .. } = self.variant;
-        let [input, post_attention] = Self::block_norms(layer);
         let named = |module: &str| format!("model.layers.{layer}.{module}.weight");
+        let post_attention = named("post_attention_layernorm");
         match norm {
-            Norm::AttentionInput => Some((input, self.hidden)),
+            Norm::AttentionInput => Some((named("input_layernorm"), self.hidden)),
             Norm::FeedForwardInput if output_norms => Some((named("pre_feedforward_layernorm"), self.hidden)),
             Norm::FeedForwardInput => Some((post_attention, self.hidden)),
             Norm::AttentionOutput => output_norms.then_some((post_attention, self.hidden)),

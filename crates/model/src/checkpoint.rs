@@ -90,12 +90,6 @@ impl Checkpoint {
         &self.config.architecture
     }
 
-    /// Reads the weight `name` as it is stored, which must be as plain numbers of `shape`.
-    pub fn read(&self, name: &str, shape: &[usize]) -> Result<TensorData, ModelError> {
-        let name = self.stored_name(name);
-        self.shard_of(&name).read(&name, shape)
-    }
-
     /// Tells one model from another by the start of every matrix, wherever and however it is sharded.
     /// Run directories store it, so it must never change.
     pub fn fingerprint(&self) -> Result<String, ModelError> {
@@ -169,7 +163,7 @@ impl WeightSource for Checkpoint {
         if let Some(stored) = nf4::Stored::find(self, &self.stored_name(name))? {
             return Ok(Weight::Nf4(Box::new(stored.read()?)));
         }
-        let data = self.read(name, &shape)?;
+        let data = self.table(name, &shape)?;
         // As in bitsandbytes, the vocabulary projection is left alone.
         if !self.quantizes || name == self.architecture().head() {
             return Ok(Weight::Dense(data));
@@ -178,7 +172,8 @@ impl WeightSource for Checkpoint {
     }
 
     fn table(&self, name: &str, shape: &[usize]) -> Result<TensorData, ModelError> {
-        self.read(name, shape)
+        let name = self.stored_name(name);
+        self.shard_of(&name).read(&name, shape)
     }
 }
 

@@ -139,7 +139,7 @@ pub fn write(checkpoint: &Checkpoint, out: &mut dyn Write) -> io::Result<()> {
         out.write_all(bytemuck::cast_slice(&scales))?;
     }
     for (name, shape) in architecture.tables() {
-        out.write_all(&checkpoint.read(&name, &shape).map_err(io::Error::other)?.bytes)?;
+        out.write_all(&checkpoint.table(&name, &shape).map_err(io::Error::other)?.bytes)?;
     }
     Ok(())
 }

@@ -32,7 +32,7 @@ pub struct LoraLayout {
     pub pairs: Vec<LoraPair>,
     /// The length of the flat vector.
     pub parameters: usize,
-    text_tower: bool,
+    pub(crate) text_tower: bool,
 }
 
 impl LoraLayout {
@@ -81,10 +81,6 @@ impl LoraLayout {
     pub fn chosen_targets(&self) -> Vec<String> {
         let targets = self.targets();
         if targets.len() == Projection::ALL.len() { Vec::new() } else { targets.into_iter().map(Into::into).collect() }
-    }
-
-    pub(crate) fn is_on_text_tower(&self) -> bool {
-        self.text_tower
     }
 
     /// What `B·A·x` is multiplied by.

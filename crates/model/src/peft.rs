@@ -36,7 +36,7 @@ pub fn files(
         .and_then(|views| safetensors::serialize(views, Some(metadata)));
     // A vision tower has projections of the same names, which a list would match too.
     let targets = match layout.targets() {
-        names if layout.is_on_text_tower() => json!(format!(r".*language_model\..*\.({})", names.join("|"))),
+        names if layout.text_tower => json!(format!(r".*language_model\..*\.({})", names.join("|"))),
         names => json!(names),
     };
     let whole_alpha = Some(layout.alpha as i64).filter(|&whole| whole as f64 == layout.alpha);

@@ -81,7 +81,7 @@ pub(super) fn family(fields: &Fields, text: &str) -> Result<(Family, bool), Stri
 pub(super) fn check_settings(family: Family, fields: &Fields, text: &str) -> Result<(), String> {
     let activation = if family == Family::Gemma3 { "gelu_pytorch_tanh" } else { "silu" };
     for (key, value) in fields.iter().filter(|(_, value)| !value.is_null() && **value != false) {
-        let supported = match key.as_str() {
+        let supported: String = match key.as_str() {
             "model_type" if family == Family::Gemma3 && value != "gemma3_text" => FAMILIES.into(),
             "hidden_act" | "hidden_activation" if value != activation => format!("this family with \"{activation}\""),
             "attention_bias" | "mlp_bias" => "models with no biases but Qwen2's own".into(),
@@ -101,7 +101,6 @@ pub(super) fn check_settings(family: Family, fields: &Fields, text: &str) -> Res
             }
             _ => continue,
         };
-        let supported: String = supported;
         return Err(refusal(fields, text, key, &supported));
     }
     Ok(())
