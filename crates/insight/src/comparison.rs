@@ -7,10 +7,9 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
-use troupe_settings::Settings;
-
 use troupe_episode::{Round, reward, stats};
 use troupe_run::{Counts, files::write_atomically, layout::COMPARISON};
+use troupe_settings::Settings;
 
 use crate::held_out::Sorted;
 

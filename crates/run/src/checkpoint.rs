@@ -11,7 +11,6 @@ use safetensors::{Dtype, SafeTensors, tensor::TensorView};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tracing::warn;
 use troupe_input::InputError;
-
 use troupe_trainee::{LossScale, TrainerState};
 
 use crate::{

@@ -11,10 +11,9 @@ use anyhow::{Context, bail};
 use serde::Serialize;
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
+use troupe_episode::Round;
 use troupe_input::InputError;
 use troupe_settings::Settings;
-
-use troupe_episode::Round;
 use troupe_trainee::{StepReport, Trainee};
 
 use crate::{

@@ -9,9 +9,8 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
-use troupe_settings::Settings;
-
 use troupe_episode::{Episode, Fate, Round, reward, stats};
+use troupe_settings::Settings;
 use troupe_trainee::StepReport;
 
 /// What a round's episodes did. A mean over nothing is `null`, never 0.

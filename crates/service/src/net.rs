@@ -26,13 +26,9 @@ pub async fn listen(address: &str, insecure: bool) -> anyhow::Result<TcpListener
     Door::default().listen(address, insecure).await
 }
 
-/// The URL at which this machine reaches `listener`.
+/// [`Door::url`] for a door that asks nothing.
 pub fn local_url(listener: &TcpListener) -> io::Result<String> {
-    let mut address = listener.local_addr()?;
-    if address.ip().is_unspecified() {
-        address.set_ip(if address.is_ipv4() { [127, 0, 0, 1].into() } else { std::net::Ipv6Addr::LOCALHOST.into() });
-    }
-    Ok(format!("http://{address}"))
+    Door::default().url(listener)
 }
 
 /// [`Door::serve`] for a door that asks nothing.

@@ -9,7 +9,6 @@ use std::{
 use config::{Config, File, FileFormat};
 use serde::de::DeserializeOwned;
 use toml::de::{DeTable, DeValue};
-
 use troupe_input::{InputError, nearest, secrets, text};
 
 use crate::{Env, Settings};

@@ -4,7 +4,6 @@ use std::{collections::BTreeSet, io, ops::Range, path::Path};
 
 use serde::Deserialize;
 use serde_json::json;
-
 use troupe_episode::{Task, stats};
 use troupe_run::Follower;
 

@@ -10,7 +10,6 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 use serde_json::value::{RawValue, to_raw_value};
-
 use troupe_run::layout::REPORT;
 
 use super::{

@@ -10,7 +10,6 @@ use std::{
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use troupe_input::InputError;
-
 use troupe_run::{
     Counts, Follower,
     layout::{COMPARISON, DIAGNOSES, EPISODES, LOGS, MANIFEST, SETTINGS},
