@@ -21,6 +21,7 @@ pub use self::{
 
 /// With its round's split, it fixes everything that the environment does.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Task {
     /// The family that it is of.
     pub scenario: String,
