@@ -21,7 +21,7 @@ endif
 
 .PHONY: train test build libtorch lint test-live test-python test-openenv test-storage test-torch-actor bench
 .PHONY: test-terminal reference test-cluster test-kernels test-all test-report test-emulated test-telemetry
-.PHONY: test-collector test-tools
+.PHONY: test-collector test-tools test-hf-hub
 .NOTPARALLEL:
 
 # Trains the example, or CONFIG. ARGS go to the learner.
@@ -79,6 +79,10 @@ test-report: build .venv/report.done
 # The AVX-VNNI and NEON kernels, under emulators.
 test-emulated:
 	scripts/test-emulated.sh
+
+# Shows what keeps the hf-hub crate from replacing Troupe's client. It builds that crate, so `make test-all` leaves it out.
+test-hf-hub:
+	cargo test --manifest-path crates/model/tests/hf-hub/Cargo.toml
 
 # Checkpoints in a real S3 server.
 test-storage: build

@@ -8,6 +8,8 @@ use crate::support::repository;
 const UNKNOWN: &[(&str, &[&str])] = &[
     ("episode", &["proto", "model", "settings"]),
     ("service", &["settings"]),
+    ("settings", &["environment", "proto", "model"]),
+    ("rows", &["episode", "proto"]),
     ("fleet", &["grpo", "trainer", "trainee", "tabular", "model", "settings", "run"]),
     ("trainee", &["grpo", "settings", "proto"]),
     ("trainer", &["grpo", "settings", "proto"]),
@@ -62,6 +64,10 @@ fn no_crate_depends_on_what_it_must_not_know() {
         }
     }
     assert_eq!(graph.keys().filter(|name| reaches(&graph, name, "tch")).collect::<Vec<_>>(), ON_LIBTORCH);
+
+    for name in ["input", "weights", "proto", "libtorch", "emulator"] {
+        assert!(!graph[name].iter().any(|it| graph.contains_key(it)), "{name} knows of the rest");
+    }
 
     let is_environment = |name: &&String| name.starts_with("env-") && *name != "env-server";
     for name in graph.keys().filter(|name| name.starts_with("env") || *name == "audit") {

@@ -1,20 +1,18 @@
 //! What goes with an adapter's matrices: the tokenizer, template and end tokens of its training, its origin, and a card.
 
-use std::{fs, io, path::Path};
+use std::path::Path;
 
-use anyhow::bail;
-use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
-use troupe_chat::standalone_template;
-use troupe_input::{InputError, text};
-use troupe_model::{Checkpoint, ModelError};
+use troupe_chat::{TEMPLATE, standalone_template};
+use troupe_input::text;
 use troupe_settings::Settings;
 
-use super::card::{Subject, card};
-use crate::BaseModel;
+use crate::{
+    BaseModel, Origin,
+    card::{Subject, card},
+    origin::ORIGIN,
+};
 
-/// The chat template that the adapter was trained with.
-pub const TEMPLATE: &str = "chat_template.jinja";
 /// The model card.
 pub const CARD: &str = "README.md";
 /// Names the tokens that end a reply.
@@ -23,51 +21,6 @@ const TOKENIZER: &str = "tokenizer.json";
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 /// The files that make up a tokenizer.
 pub const TOKENIZER_FILES: [&str; 4] = [TOKENIZER, "special_tokens_map.json", TOKENIZER_CONFIG, TEMPLATE];
-
-const ORIGIN: &str = "troupe_adapter.json";
-const FORMAT: u32 = 1;
-
-/// How an adapter was trained.
-#[derive(Serialize, Deserialize)]
-pub struct Origin {
-    format: u32,
-    /// Whether the base was in NF4.
-    pub nf4: bool,
-    base_fingerprint: String,
-    /// The first release recorded none.
-    base_digest: Option<String>,
-    /// Whether its prompts were plain text, with no chat template.
-    #[serde(default)]
-    pub raw_prompts: bool,
-    /// The environment's name.
-    pub environment: String,
-    /// The settings that a card shows, by name.
-    pub settings: Map<String, Value>,
-}
-
-impl Origin {
-    /// Whether these are the weights that it was trained on.
-    pub fn has_base(&self, base: &Checkpoint) -> Result<bool, ModelError> {
-        Ok(match &self.base_digest {
-            Some(digest) => base.digest()? == *digest,
-            None => base.fingerprint()? == self.base_fingerprint,
-        })
-    }
-
-    /// `None` for an adapter that does not say.
-    pub fn read(adapter: &Path) -> anyhow::Result<Option<Self>> {
-        let path = adapter.join(ORIGIN);
-        let blame = |problem: &dyn std::fmt::Display| InputError(format!("{}: {problem}", path.display()));
-        let fields: Value = match fs::read(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-            bytes => serde_json::from_slice(&bytes.map_err(|error| blame(&error))?).map_err(|error| blame(&error))?,
-        };
-        if fields["format"] != FORMAT {
-            bail!(blame(&format!("it has format {}, and this Troupe reads {FORMAT}", fields["format"])));
-        }
-        Ok(Some(serde_json::from_value(fields).map_err(|error| blame(&error))?))
-    }
-}
 
 /// The name and contents of each file that an adapter trained on `base` carries.
 pub fn companions(
@@ -94,27 +47,7 @@ pub fn companions(
         }
         files.push((name, text.into_bytes()));
     }
-    let all = serde_json::to_value(settings)?;
-    let shown = [
-        "train.steps",
-        "train.groups_per_step",
-        "train.group_size",
-        "train.learning_rate",
-        "objective.loss",
-        "lora.rank",
-        "lora.alpha",
-        "sampling.temperature",
-    ];
-    let value = |key: &str| key.split('.').fold(&all, |table, part| &table[part]).clone();
-    let origin = Origin {
-        format: FORMAT,
-        nf4: base.checkpoint.is_nf4(),
-        base_fingerprint: base.fingerprint.clone(),
-        base_digest: Some(base.digest.clone()),
-        raw_prompts: format.raw_prompts,
-        environment: environment.into(),
-        settings: shown.into_iter().map(|key| (key.to_owned(), value(key))).collect(),
-    };
+    let origin = Origin::new(base, settings, environment)?;
     files.push((CARD, card(&base.name, base.start.layout.rank, Some(&origin), Subject::Adapter).into_bytes()));
     files.push((ORIGIN, serde_json::to_vec_pretty(&origin)?));
     Ok(files)

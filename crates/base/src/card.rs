@@ -2,9 +2,10 @@
 
 use std::path::Path;
 
+use troupe_chat::TEMPLATE;
 use troupe_model::Precision;
 
-use super::bundle::{Origin, TEMPLATE};
+use crate::Origin;
 
 /// The values that vLLM's `--max-lora-rank` takes.
 const RANKS: [usize; 8] = [8, 16, 32, 64, 128, 256, 320, 512];

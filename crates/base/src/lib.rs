@@ -5,6 +5,7 @@
 pub mod bundle;
 pub mod card;
 mod lineage;
+mod origin;
 mod start;
 
 use std::{
@@ -27,7 +28,7 @@ use troupe_service::{process, terminal::Transfer};
 use troupe_settings::{Quantization, RunFile, Settings};
 
 use self::start::INIT;
-pub use self::start::Start;
+pub use self::{origin::Origin, start::Start};
 
 /// For the later turns of a model that has no template, and needs none for its raw prompts.
 const PLAIN: &str = "{% for message in messages %}{{ message.content }}{% endfor %}";

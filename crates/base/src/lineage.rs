@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 use troupe_chat::{ChatError, checkpoint_template, standalone_template};
 use troupe_model::{Checkpoint, hub::Hub, peft};
 
-use crate::bundle::Origin;
+use crate::Origin;
 
 /// Says why the adapter in `folder` does not belong on the model `name`, whose weights are `base`.
 pub(crate) fn check_base(folder: &Path, name: &str, base: &Checkpoint) -> anyhow::Result<Option<String>> {

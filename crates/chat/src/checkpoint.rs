@@ -67,7 +67,7 @@ fn declared_tokens(folder: &Path) -> Result<Vec<Value>, ChatError> {
 /// The source of the chat template in a folder as Transformers saves it. The folder needs no tokenizer.
 /// If it has another template for prompts with tools, the source chooses between the two.
 pub fn checkpoint_template(folder: &Path) -> Result<String, ChatError> {
-    let (default, for_tools) = match read(&folder.join("chat_template.jinja"))? {
+    let (default, for_tools) = match read(&folder.join(crate::TEMPLATE))? {
         Some(template) => (Some(template), read(&folder.join("additional_chat_templates/tool_use.jinja"))?),
         None => match Config::read(folder, "tokenizer_config.json")?.templates()? {
             (None, _) => Config::read(folder, "chat_template.json")?.templates()?,

@@ -23,6 +23,9 @@ pub use guide::Guide;
 use serde_json::{Map, Value};
 pub use template::standalone_template;
 
+/// The file in which a checkpoint keeps its chat template.
+pub const TEMPLATE: &str = "chat_template.jinja";
+
 /// One message of a conversation.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Message {

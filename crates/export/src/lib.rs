@@ -12,10 +12,11 @@ use std::{
 use anyhow::{Context, bail};
 use tracing::{info, warn};
 use troupe_base::{
-    bundle::{self, CARD, GENERATION, Origin, TEMPLATE, TOKENIZER_FILES},
+    Origin,
+    bundle::{self, CARD, GENERATION, TOKENIZER_FILES},
     card::{self, Subject},
 };
-use troupe_chat::Chat;
+use troupe_chat::{Chat, TEMPLATE};
 use troupe_input::InputError;
 use troupe_model::{
     Checkpoint, ModelError, Precision,

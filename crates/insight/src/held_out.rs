@@ -12,11 +12,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 use troupe_episode::{Round, Split, Task};
-use troupe_run::{
-    Counts, Look,
-    ledger::{Line, Reader},
-    looks,
-};
+use troupe_run::{Counts, LedgerReader, Look, ledger::Line, looks};
 
 /// What a run has seen of its tasks.
 #[derive(Default)]
@@ -148,6 +144,6 @@ impl Exposure {
 
 /// As much of the ledger in `folder` as can be read.
 fn ledger(folder: &Path) -> impl Iterator<Item = Line> + use<> {
-    let mut reader = Reader::new(folder);
+    let mut reader = LedgerReader::new(folder);
     iter::from_fn(move || reader.read().ok()?)
 }

@@ -16,7 +16,6 @@ use troupe_trainee::{LossScale, TrainerState};
 use crate::{
     Best, EvalRecord, StepRecord,
     files::{PARTIAL, names_in, remove, write_atomically},
-    migration,
 };
 
 const FORMAT: u32 = 1;
@@ -155,7 +154,7 @@ pub(super) fn read<N: Notes>(path: &Path) -> anyhow::Result<Saved<N>> {
     })?;
     let Header { progress, updates, loss_scale, log_bytes } = serde_json::from_str(field("run")?)?;
     Ok(Saved {
-        progress: migration::progress(progress),
+        progress,
         state: TrainerState { updates, loss_scale, vectors: data.map(bytemuck::pod_collect_to_vec) },
         log_bytes,
     })

@@ -75,7 +75,7 @@ impl<N: Notes> RunDirectory<N> {
         for folder in [&episodes, &checkpoints] {
             make_folder(folder).with_context(|| format!("cannot write to {}", path.display()))?;
         }
-        let mut saved = checkpoint::read_newest::<N>(&checkpoints)?;
+        let mut saved = crate::migration::newest_checkpoint::<N>(&checkpoints)?;
         let step = saved.as_ref().map_or(0, |saved| saved.progress.step);
         if step > settings.train.steps {
             bail!(refuse(format!("its run has taken {step} steps, which is more than train.steps")));
@@ -83,7 +83,7 @@ impl<N: Notes> RunDirectory<N> {
         let taken = bucket.map(|bucket| bucket.take_over(path, settings, identity, step)).transpose()?;
         let (mirror, restored) = taken.unzip();
         if restored == Some(true) {
-            saved = checkpoint::read_newest(&checkpoints)?;
+            saved = crate::migration::newest_checkpoint(&checkpoints)?;
         }
         if saved.is_none() && !checkpoint::list(&checkpoints)?.is_empty() {
             bail!(InputError(format!(

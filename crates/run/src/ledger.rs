@@ -1,13 +1,13 @@
 //! `ledger.jsonl`: what became of each group.
 
-use std::{collections::BTreeMap, io, path::Path};
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use troupe_episode::{Fate, Round, Split, Task, reward};
 use troupe_settings::Settings;
 use troupe_trainee::StepReport;
 
-use crate::{Follower, Look, layout::LOGS, looks, migration, transcript::indexed};
+use crate::{Look, looks, transcript::indexed};
 
 /// One group, with the fields that the manual describes.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -21,7 +21,7 @@ pub struct Line {
     pub reason: Option<String>,
     pub attempts_failed: u32,
     pub look: Option<Look>,
-    /// Always written. A [`Reader`] gives `None` if they are lost.
+    /// Always written. A reader gives `None` if they are lost.
     pub episodes: Option<Results>,
 }
 
@@ -101,20 +101,4 @@ pub(crate) fn lines(round: &Round, report: Option<&StepReport>, settings: &Setti
             episodes: Some(results),
         }
     })
-}
-
-/// Follows a run's ledger.
-pub struct Reader(Follower, migration::Ledger);
-
-impl Reader {
-    /// For the run directory `folder`.
-    pub fn new(folder: &Path) -> Self {
-        let [.., ledger] = LOGS;
-        Self(Follower::new(folder.join(ledger)), migration::Ledger::new(folder))
-    }
-
-    /// The next line, if there is one yet.
-    pub fn read(&mut self) -> io::Result<Option<Line>> {
-        Ok(self.0.read()?.map(|line| self.1.line(line)))
-    }
 }

@@ -29,6 +29,7 @@ pub use self::{
     lines::{Follower, json_lines},
     look::{Look, looks},
     manifest::has_steps,
+    migration::LedgerReader,
     records::{Counts, EvalRecord, Outcomes, StepRecord, Supply, Timing},
 };
 

@@ -14,9 +14,9 @@ use troupe_episode::Message;
 use troupe_settings::Settings;
 
 use crate::{
-    Best, Follower, Identity, Look, Progress,
+    Best, Follower, Identity, Look, Notes, Saved, checkpoint,
     identity::{CONTEXT, CONTEXT_GIVEN, ENVIRONMENT, INITIAL_ADAPTER, MODEL_LIMIT, OPAQUE, parts_of},
-    layout::EPISODES,
+    layout::{EPISODES, LOGS},
     ledger::{Line, Results},
     transcript,
 };
@@ -44,17 +44,22 @@ pub(crate) fn identity(Identity(mut stored): Identity, Identity(ours): &Identity
     Identity(stored)
 }
 
-/// A checkpoint listed every evaluation, and need not have said which was the best.
-pub(crate) fn progress<N>(mut progress: Progress<N>) -> Progress<N> {
-    let higher = |best: Best, other: Best| if other.reward_mean > best.reward_mean { other } else { best };
-    progress.best =
-        progress.best.into_iter().chain(progress.evaluations.iter().filter_map(Best::candidate)).reduce(higher);
-    progress.evaluations.drain(..progress.evaluations.len().saturating_sub(1));
-    progress
+/// The newest whole checkpoint in `folder`. One listed every evaluation, and need not have kept the best.
+pub(crate) fn newest_checkpoint<N: Notes>(folder: &Path) -> anyhow::Result<Option<Saved<N>>> {
+    let mut saved = checkpoint::read_newest::<N>(folder)?;
+    if let Some(Saved { progress, .. }) = &mut saved {
+        let candidates = progress.evaluations.iter().filter_map(Best::candidate);
+        let kept = candidates.filter(|best| folder.join(checkpoint::file_name(best.step)).exists());
+        let higher = |best: Best, other: Best| if other.reward_mean > best.reward_mean { other } else { best };
+        progress.best = progress.best.into_iter().chain(kept).reduce(higher);
+        progress.evaluations.drain(..progress.evaluations.len().saturating_sub(1));
+    }
+    Ok(saved)
 }
 
-/// A ledger left its groups' looks and results to the transcripts.
-pub(crate) struct Ledger {
+/// Follows a run's ledger. One left its groups' looks and results to the transcripts.
+pub struct LedgerReader {
+    lines: Follower,
     episodes: PathBuf,
     /// The transcript that was last needed, and what it says of each group.
     known: (String, HashMap<String, (Look, Results)>),
@@ -77,12 +82,19 @@ struct Turn {
     tokens: usize,
 }
 
-impl Ledger {
+impl LedgerReader {
+    /// For the run directory `folder`.
     pub fn new(folder: &Path) -> Self {
-        Self { episodes: folder.join(EPISODES), known: Default::default() }
+        let [.., ledger] = LOGS;
+        Self { lines: Follower::new(folder.join(ledger)), episodes: folder.join(EPISODES), known: Default::default() }
     }
 
-    pub fn line(&mut self, line: Line) -> Line {
+    /// The next line, if there is one yet.
+    pub fn read(&mut self) -> std::io::Result<Option<Line>> {
+        Ok(self.lines.read()?.map(|line| self.complete(line)))
+    }
+
+    fn complete(&mut self, line: Line) -> Line {
         if line.look.is_some() {
             return line;
         } else if line.fate == "failed" {

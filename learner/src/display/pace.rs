@@ -83,7 +83,7 @@ impl Pace {
 
     /// The speed, the actors and the time left, as far as they are known.
     pub fn notes(&self, actors: usize, spent: f64) -> impl Iterator<Item = String> {
-        let speed = self.tokens_a_second().map(|speed| format!("{speed:.0} tokens/s"));
+        let speed = self.tokens_a_second().filter(|speed| *speed > 0.0).map(|speed| format!("{speed:.0} tokens/s"));
         let actors = format!("{actors} actor{}", if actors == 1 { "" } else { "s" });
         [speed, Some(actors), self.seconds_left(spent).map(terminal::time_left)].into_iter().flatten()
     }

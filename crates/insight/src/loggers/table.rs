@@ -9,8 +9,9 @@ use std::{
 use anyhow::ensure;
 use tracing::warn;
 use troupe_run::{
+    LedgerReader,
     layout::TABLE,
-    ledger::{Line, Reader, Results},
+    ledger::{Line, Results},
 };
 
 use super::{Logger, NOT_OURS, head};
@@ -37,7 +38,7 @@ const MONTHS: [&str; 12] = [
 
 pub(super) struct Table {
     folder: PathBuf,
-    ledger: Reader,
+    ledger: LedgerReader,
     writer: csv::Writer<File>,
     /// The rewards that have a column.
     names: BTreeSet<String>,
@@ -46,11 +47,11 @@ pub(super) struct Table {
 }
 
 impl Table {
-    fn begin(folder: &Path, names: &BTreeSet<String>) -> anyhow::Result<(Reader, csv::Writer<File>)> {
+    fn begin(folder: &Path, names: &BTreeSet<String>) -> anyhow::Result<(LedgerReader, csv::Writer<File>)> {
         let mut writer = csv::Writer::from_path(folder.join(TABLE))?;
         let named = names.iter().map(|name| text(&format!("rewards/{name}")));
         writer.write_record(COLUMNS.split(',').map(String::from).chain(named))?;
-        Ok((Reader::new(folder), writer))
+        Ok((LedgerReader::new(folder), writer))
     }
 
     fn write(&mut self, group: &Line, results: &Results) -> csv::Result<()> {

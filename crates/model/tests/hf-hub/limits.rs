@@ -1,6 +1,6 @@
 //! Why Troupe has a Hub client of its own: what `hf-hub` does where `../hub` asks for better, against the same stand-in.
 //!
-//! Run `cargo test` in this folder. When a newer release fails these tests, it can replace `src/hub`.
+//! Run `make test-hf-hub`. When a newer release fails these tests, it can replace `src/hub`.
 
 #[allow(dead_code)]
 #[path = "../hub/server.rs"]

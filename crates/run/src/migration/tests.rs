@@ -5,11 +5,7 @@ use std::fs;
 use troupe_episode::Split;
 
 use super::*;
-use crate::{
-    checkpoint,
-    layout::{CHECKPOINTS, COMPARISON, SETTINGS},
-    ledger::Reader,
-};
+use crate::layout::{CHECKPOINTS, COMPARISON, SETTINGS};
 
 fn stored() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/run-format-1")
@@ -39,15 +35,22 @@ fn an_identity_has_the_defaults_of_newer_settings_and_may_take_a_shorter_context
 }
 
 #[test]
-fn a_checkpoint_gets_its_best_version() {
-    let saved = checkpoint::read::<Map<String, Value>>(&stored().join(CHECKPOINTS).join(checkpoint::file_name(2)));
-    let Progress { best, evaluations, .. } = saved.unwrap().progress;
-    assert_eq!((best, evaluations.len()), (Some(Best { step: 2, reward_mean: 0.25 }), 1));
+fn a_checkpoint_gets_the_best_version_that_is_still_there() {
+    let mut saved = newest_checkpoint::<Map<String, Value>>(&stored().join(CHECKPOINTS)).unwrap().unwrap();
+    let best = Some(Best { step: 2, reward_mean: 0.25 });
+    assert_eq!((saved.progress.best, saved.progress.evaluations.len()), (best, 1));
+
+    let mut pruned = saved.progress.evaluations[0].clone();
+    (pruned.step, pruned.outcomes.reward_mean, saved.progress.best) = (1, Some(0.9), None);
+    saved.progress.evaluations.insert(0, pruned);
+    let folder = tempfile::tempdir().unwrap();
+    checkpoint::write(folder.path(), &saved, 1).unwrap();
+    assert_eq!(newest_checkpoint::<Map<String, Value>>(folder.path()).unwrap().unwrap().progress.best, best);
 }
 
 #[test]
 fn a_ledger_gets_its_looks_and_results_from_the_transcripts() {
-    let (mut reader, mut evaluated) = (Reader::new(&stored()), Vec::new());
+    let (mut reader, mut evaluated) = (LedgerReader::new(&stored()), Vec::new());
     while let Some(line) = reader.read().unwrap() {
         assert!(line.look.is_some(), "{line:?}");
         if line.split() == Split::Eval && line.step == 2 {

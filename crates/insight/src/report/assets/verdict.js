@@ -44,7 +44,7 @@ function explanation(run, table) {
     `${plural(tasks, heldOut ? 'held-out task' : 'task')}, with 95% intervals.`,
     ...remarks.map(([number, words]) => number > 0 && `Tasks: ${count(number)} ${words}.`),
     !heldOut && 'Every task is a copy of a training task, so this says nothing of new ones.',
-    table.held_out === undefined && 'The release that stored this did not check its tasks for copies.',
+    table.held_out === undefined && 'These tasks were not checked for copies.',
     soFar && `This is the evaluation of step ${count(run.evaluations.at(-1).step)}; the baselines and the verdict come when the run ends.`,
   ].filter(Boolean).join(' ');
 }
