@@ -29,11 +29,7 @@ pub const KIND: Kind = Kind {
     name: NAME,
     build: |run| build(run).map(forfeit::on_cut_off),
     options: troupe_settings::schema::of::<Options>,
-    starter: Starter {
-        purpose: "Book jobs into the cleanest regions and hours",
-        first: None,
-        run_file: include_str!("../starter.toml"),
-    },
+    starter: Starter::ready("Book jobs into the cleanest regions and hours", include_str!("../starter.toml")),
 };
 
 const NAME: &str = "carbon-scheduler";
@@ -46,9 +42,11 @@ const INSTRUCTIONS: &str = "Book each job where and when power is cleanest. A jo
 
 /// Checks the options. Tasks are generated, so there is nothing to load.
 fn build(run: &RunFile) -> Result<Arc<dyn Environment>, InputError> {
-    let options = Options::read(run)?;
-    let stages: Vec<_> =
-        STAGES.iter().filter(|stage| options.scenarios.iter().any(|name| name == stage.name)).collect();
+    let mut options: Options = run.env_options()?;
+    let stages = env_options::scenarios(run, &mut options.scenarios, &STAGES, |stage| stage.name)?;
+    if options.max_turns == 0 {
+        return Err(run.error("env.options.max_turns", "must be at least 1, not 0"));
+    }
     let mut fingerprint = Fingerprint::default();
     fingerprint.add(NAME).add(REVISION).add(INSTRUCTIONS).add(&options.max_turns.to_string());
     fingerprint.add(&format!("{stages:?}"));

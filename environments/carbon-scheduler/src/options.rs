@@ -2,9 +2,6 @@
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use troupe_environment::env_options;
-use troupe_input::InputError;
-use troupe_settings::RunFile;
 
 use crate::world::STAGES;
 
@@ -24,17 +21,5 @@ impl Default for Options {
     fn default() -> Self {
         // A turn takes at least an hour, and every deadline falls within the day.
         Self { scenarios: STAGES.iter().map(|stage| stage.name.into()).collect(), max_turns: 24 }
-    }
-}
-
-impl Options {
-    /// The run's options, with the scenarios easiest first.
-    pub fn read(run: &RunFile) -> Result<Self, InputError> {
-        let mut options: Self = run.env_options()?;
-        options.scenarios = env_options::scenarios(run, &options.scenarios, Self::default().scenarios)?;
-        if options.max_turns == 0 {
-            return Err(run.error("env.options.max_turns", "must be at least 1, not 0"));
-        }
-        Ok(options)
     }
 }

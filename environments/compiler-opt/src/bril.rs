@@ -134,9 +134,9 @@ impl Scope<'_> {
                 let callee = find("function", self.names, &counted(op, "funcs", 1, raw.funcs.clone())?[0])?;
                 Ok(Instruction::Call { dest, callee, args: args(self.functions[callee].args.len())? })
             }
-            _ => match Op::ALL.into_iter().find(|known| known.name() == op) {
-                Some(known) => assign(Expr::Binary(known, args(2)?[0], args(2)?[1])),
-                None => Err(format!("unsupported operation `{op}`; only Bril's core operations are supported")),
+            _ => match op.parse::<Op>() {
+                Ok(known) => assign(Expr::Binary(known, args(2)?[0], args(2)?[1])),
+                Err(_) => Err(format!("unsupported operation `{op}`; only Bril's core operations are supported")),
             },
         };
         // An unsupported operation says more than the unsupported type that comes with it.

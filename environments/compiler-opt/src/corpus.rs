@@ -8,7 +8,7 @@ use std::{
 };
 
 use serde_json::Value as Json;
-use troupe_environment::{Fingerprint, hold_out};
+use troupe_environment::hold_out;
 use troupe_input::InputError;
 use troupe_rows::text;
 use troupe_settings::RunFile;
@@ -17,60 +17,45 @@ use crate::{bril, options::Options, problem::Problem};
 
 const KEY: &str = "env.options.programs";
 
-#[derive(Default)]
-pub(crate) struct Corpus {
-    pub train: Vec<Arc<Problem>>,
-    pub eval: Vec<Arc<Problem>>,
-}
+/// The training programs, and the held-out ones.
+pub(crate) type Corpus = [Vec<Arc<Problem>>; 2];
 
-impl Corpus {
-    pub fn load(run: &RunFile, path: &Path, options: &Options) -> Result<Self, InputError> {
-        let eval_fraction = options.eval_fraction;
-        let files = files(path).map_err(|error| run.error(KEY, format!("cannot read {}: {error}", path.display())))?;
-        if files.is_empty() {
-            return Err(run.error(KEY, format!("{} holds no .json or .jsonl file", path.display())));
-        }
-        // Keyed by the listing, which drops copies.
-        let mut problems = BTreeMap::new();
-        for file in files {
-            let text = text::read(run, KEY, &file, options.encoding.as_deref())?;
-            let programs = parse(&text).map_err(|cause| InputError(format!("{}: {cause}", file.display())))?;
-            for (index, json) in programs.iter().enumerate() {
-                let which = if programs.len() > 1 { format!(": program {}", index + 1) } else { String::new() };
-                let place = format!("{}{which}", file.display());
-                let problem = bril::read(json)
-                    .and_then(|(program, inputs)| Problem::new(program, inputs))
-                    .map_err(|cause| InputError(format!("{place}: {cause}")))?;
-                if problem.room() == 0 {
-                    tracing::warn!("{place}: left out, because no pass lowers its cost");
-                } else if problems.insert(problem.program.to_string(), Arc::new(problem)).is_some() {
-                    tracing::warn!("{place}: counted once, because it repeats an earlier program");
-                }
-            }
-        }
-        let count = problems.len();
-        if count == 0 {
-            return Err(run.error(KEY, format!("{} holds no program whose cost a pass can lower", path.display())));
-        }
-        if count == 1 && eval_fraction > 0.0 {
-            let problem = "one program cannot be split; add more, or set eval_fraction = 0 and eval.every = 0";
-            return Err(run.error(KEY, problem));
-        }
-        let (problems, salt) = (problems.into_values().collect(), run.settings.seed.to_string());
-        let [train, eval] = hold_out::<Arc<Problem>>(problems, eval_fraction, &salt, |it| it.program.to_string());
-        tracing::info!("compiler-opt: {} training programs and {} held out", train.len(), eval.len());
-        Ok(Self { train, eval })
+pub(crate) fn load(run: &RunFile, path: &Path, options: &Options) -> Result<Corpus, InputError> {
+    let eval_fraction = options.eval_fraction;
+    let files = files(path).map_err(|error| run.error(KEY, format!("cannot read {}: {error}", path.display())))?;
+    if files.is_empty() {
+        return Err(run.error(KEY, format!("{} holds no .json or .jsonl file", path.display())));
     }
-
-    /// Covers the programs and their split, and nothing about where or how they were saved.
-    pub fn add_to(&self, fingerprint: &mut Fingerprint) {
-        for problems in [&self.train, &self.eval] {
-            fingerprint.add(&problems.len().to_string());
-            for problem in problems {
-                fingerprint.add(&problem.program.to_string());
+    // Keyed by the listing, which drops copies.
+    let mut problems = BTreeMap::new();
+    for file in files {
+        let text = text::read(run, KEY, &file, options.encoding.as_deref())?;
+        let programs = parse(&text).map_err(|cause| InputError(format!("{}: {cause}", file.display())))?;
+        for (index, json) in programs.iter().enumerate() {
+            let which = if programs.len() > 1 { format!(": program {}", index + 1) } else { String::new() };
+            let place = format!("{}{which}", file.display());
+            let problem = bril::read(json)
+                .and_then(|(program, inputs)| Problem::new(program, inputs))
+                .map_err(|cause| InputError(format!("{place}: {cause}")))?;
+            if problem.room() == 0 {
+                tracing::warn!("{place}: left out, because no pass lowers its cost");
+            } else if problems.insert(problem.program.to_string(), Arc::new(problem)).is_some() {
+                tracing::warn!("{place}: counted once, because it repeats an earlier program");
             }
         }
     }
+    let count = problems.len();
+    if count == 0 {
+        return Err(run.error(KEY, format!("{} holds no program whose cost a pass can lower", path.display())));
+    }
+    if count == 1 && eval_fraction > 0.0 {
+        let problem = "one program cannot be split; add more, or set eval_fraction = 0 and eval.every = 0";
+        return Err(run.error(KEY, problem));
+    }
+    let (problems, salt) = (problems.into_values().collect(), run.settings.seed.to_string());
+    let [train, eval] = hold_out::<Arc<Problem>>(problems, eval_fraction, &salt, |it| it.program.to_string());
+    tracing::info!("compiler-opt: {} training programs and {} held out", train.len(), eval.len());
+    Ok([train, eval])
 }
 
 /// `path` itself, or the JSON files in and under it. Hidden entries and links to folders are passed over.

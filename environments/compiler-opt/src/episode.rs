@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use strum::VariantArray;
 use troupe_environment::{EnvError, Episode, Rng};
 use troupe_proto::{Baseline, Observation, Reply, ReplyForm};
 
@@ -44,7 +45,7 @@ impl Compilation {
 
     /// Replaces the program, if `pass` has kept its meaning.
     pub fn adopt(&mut self, pass: Pass, optimized: Program) -> Result<(), EnvError> {
-        let blame = |cause| EnvError::Failed(format!("the pass `{}` {cause}, given:\n{}", pass.name(), self.program));
+        let blame = |cause| EnvError::Failed(format!("the pass `{pass}` {cause}, given:\n{}", self.program));
         self.problem.verify(&optimized).map_err(blame)?;
         self.ready = ready(&optimized);
         self.program = optimized;
@@ -63,11 +64,7 @@ impl Compilation {
 
     fn status(&self) -> String {
         let status = format!("Cost {}. Turns left: {}.", self.program.cost(), self.turns_left);
-        if self.hinted {
-            format!("{status} Ready: {}", names(self.ready.iter().map(|(pass, _)| *pass)))
-        } else {
-            status
-        }
+        if self.hinted { format!("{status} Ready: {}", names(self.ready.iter().map(|(pass, _)| pass))) } else { status }
     }
 
     /// `observation` with the metrics, and with every reward present, since an absent one would not count as 0.
@@ -102,7 +99,7 @@ impl Episode for Compilation {
     async fn step(&mut self, reply: Reply) -> Result<Observation, EnvError> {
         self.turns_left = self.turns_left.saturating_sub(1);
         let Some(pass) = chosen(&reply) else {
-            let feedback = format!("Reply with just one of: {}.\n", names(Pass::ALL));
+            let feedback = format!("Reply with just one of: {}.\n", names(Pass::VARIANTS));
             return Ok(self.answer(&feedback).reward(FORMAT, -FORMAT_PENALTY).malformed());
         };
         let Some((_, optimized)) = self.ready.iter().find(|(ready, _)| *ready == pass) else {
@@ -121,28 +118,28 @@ impl Episode for Compilation {
 
     fn baseline(&mut self, policy: Baseline, rng: &mut Rng) -> Option<Reply> {
         let pass = match policy {
-            Baseline::Random => Some(*rng.pick(&Pass::ALL)),
+            Baseline::Random => Some(*rng.pick(Pass::VARIANTS)),
             Baseline::Heuristic => self.heuristic(),
             Baseline::Unspecified => None,
         };
-        pass.map(|pass| Reply::text(pass.name()))
+        pass.map(|pass| Reply::text(pass.to_string()))
     }
 }
 
 fn ready(program: &Program) -> Vec<(Pass, Program)> {
-    Pass::ALL.into_iter().map(|pass| (pass, pass.apply(program))).filter(|(_, result)| result != program).collect()
+    Pass::VARIANTS.iter().map(|&pass| (pass, pass.apply(program))).filter(|(_, result)| result != program).collect()
 }
 
 /// The pass that `reply` names. Case, quotes and a full stop are forgiven, and other words are not.
 fn chosen(reply: &Reply) -> Option<Pass> {
     let word = reply.text.trim_matches(|c: char| c.is_whitespace() || "\"'`*.".contains(c));
-    Pass::ALL.into_iter().find(|pass| !reply.cut_off && word.eq_ignore_ascii_case(pass.name()))
+    Pass::VARIANTS.iter().copied().find(|pass| !reply.cut_off && word.eq_ignore_ascii_case(&pass.to_string()))
 }
 
-fn names(passes: impl IntoIterator<Item = Pass>) -> String {
-    passes.into_iter().map(Pass::name).collect::<Vec<_>>().join(", ")
+fn names<'a>(passes: impl IntoIterator<Item = &'a Pass>) -> String {
+    passes.into_iter().map(Pass::to_string).collect::<Vec<_>>().join(", ")
 }
 
 fn form() -> ReplyForm {
-    ReplyForm::choices(Pass::ALL.map(Pass::name))
+    ReplyForm::choices(Pass::VARIANTS.iter().map(Pass::to_string))
 }

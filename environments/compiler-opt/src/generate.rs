@@ -5,6 +5,7 @@ use troupe_proto::{Split, Task};
 
 use crate::{
     ir::{Expr, Function, Instruction, Label, Op, Operand, Program, Value, Variable},
+    options::Source,
     problem::{self, Problem},
 };
 
@@ -14,17 +15,19 @@ type Fragment = fn(&mut Writer, Operand) -> Operand;
 const ARITHMETIC: [Op; 3] = [Op::Add, Op::Sub, Op::Mul];
 const PARAMETERS: [&str; 2] = ["x", "y"];
 
-/// A kind of generated program.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Shape {
-    Short,
-    Straight,
-    Branches,
-    Loops,
+/// What `source`'s programs have besides two simple fragments, unless they are the user's.
+pub(crate) fn shape(source: Source) -> Option<&'static [Fragment]> {
+    match source {
+        Source::Hinted => Some(&[]),
+        Source::Straight => Some(&[Writer::chain, Writer::disguised_repeat, Writer::decoy]),
+        Source::Branches => Some(&[Writer::settled_branch, Writer::open_branch]),
+        Source::Loops => Some(&[Writer::counted_loop, Writer::settled_branch, Writer::any]),
+        Source::Programs => None,
+    }
 }
 
 /// The problem of `task`. A hash of the listing assigns each program to one split, so that the two share none.
-pub(crate) fn problem(shape: Shape, task: &Task) -> Result<Problem, String> {
+pub(crate) fn problem(shape: &[Fragment], task: &Task) -> Result<Problem, String> {
     let mut rng = Rng::for_task(task);
     loop {
         let program = program(shape, Rng::new(rng.below(1 << 31) as u64));
@@ -38,16 +41,11 @@ pub(crate) fn problem(shape: Shape, task: &Task) -> Result<Problem, String> {
     }
 }
 
-fn program(shape: Shape, mut rng: Rng) -> Program {
+fn program(shape: &[Fragment], mut rng: Rng) -> Program {
     let mut fragments: Vec<Fragment> = vec![Writer::constant, Writer::repeat, Writer::identity, Writer::dead];
     rng.shuffle(&mut fragments);
     fragments.truncate(2);
-    fragments.extend_from_slice(match shape {
-        Shape::Short => &[],
-        Shape::Straight => &[Writer::chain, Writer::disguised_repeat, Writer::decoy],
-        Shape::Branches => &[Writer::settled_branch, Writer::open_branch],
-        Shape::Loops => &[Writer::counted_loop, Writer::settled_branch, Writer::any],
-    });
+    fragments.extend(shape);
     rng.shuffle(&mut fragments);
     let variables = PARAMETERS.map(String::from).into();
     let function = Function { name: "main".into(), parameters: PARAMETERS.len(), variables, ..Function::default() };
@@ -61,7 +59,7 @@ fn int(value: i64) -> Operand {
     Operand::Literal(Value::Int(value))
 }
 
-struct Writer {
+pub(crate) struct Writer {
     rng: Rng,
     function: Function,
 }

@@ -84,7 +84,7 @@ impl Frame<'_> {
             Expr::Not(a) => Ok(Value::Bool(!self.test(a)?)),
             Expr::Binary(op, a, b) => match (op, self.read(a)?, self.read(b)?) {
                 (Op::Div, Value::Int(_), Value::Int(0)) => Err(Halt::DivisionByZero),
-                (_, a, b) => op.apply(a, b).ok_or_else(|| self.invalid(format!("cannot `{}` {a} and {b}", op.name()))),
+                (_, a, b) => op.apply(a, b).ok_or_else(|| self.invalid(format!("cannot `{op}` {a} and {b}"))),
             },
         }
     }

@@ -19,7 +19,9 @@ pub(crate) enum Operand {
     Literal(Value),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Written and read by Bril's names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString)]
+#[strum(serialize_all = "lowercase")]
 pub(crate) enum Op {
     Add,
     Sub,
@@ -35,16 +37,6 @@ pub(crate) enum Op {
 }
 
 impl Op {
-    pub const ALL: [Self; 11] = {
-        use Op::*;
-        [Add, Sub, Mul, Div, Eq, Lt, Gt, Le, Ge, And, Or]
-    };
-
-    /// Bril's name for it.
-    pub fn name(self) -> String {
-        format!("{self:?}").to_lowercase()
-    }
-
     pub fn commutes(self) -> bool {
         matches!(self, Self::Add | Self::Mul | Self::Eq | Self::And | Self::Or)
     }
@@ -208,7 +200,7 @@ impl Program {
             Instruction::Label(label) => format!(".{}:", labels[label]),
             Instruction::Assign(_, Expr::Copy(a)) => list(&[a]).trim_start().into(),
             Instruction::Assign(_, Expr::Not(a)) => format!("not{}", list(&[a])),
-            Instruction::Assign(_, Expr::Binary(op, a, b)) => op.name() + &list(&[a, b]),
+            Instruction::Assign(_, Expr::Binary(op, a, b)) => format!("{op}{}", list(&[a, b])),
             Instruction::Call { callee, ref args, .. } => {
                 format!("call @{}{}", self.functions[callee].name, list(args))
             }

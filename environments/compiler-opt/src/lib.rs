@@ -17,6 +17,7 @@ mod tests;
 
 use std::sync::Arc;
 
+use strum::VariantArray;
 use troupe_environment::{EnvError, Environment, Fingerprint, Kind, Starter, env_options, forfeit, tasks};
 use troupe_input::InputError;
 use troupe_proto::{Description, Scenario, Split};
@@ -34,11 +35,7 @@ pub const KIND: Kind = Kind {
     name: NAME,
     build: |run| build(run).map(forfeit::on_cut_off),
     options: troupe_settings::schema::of::<Options>,
-    starter: Starter {
-        purpose: "Order optimization passes over a program",
-        first: None,
-        run_file: include_str!("../starter.toml"),
-    },
+    starter: Starter::ready("Order optimization passes over a program", include_str!("../starter.toml")),
 };
 
 const NAME: &str = "compiler-opt";
@@ -48,17 +45,17 @@ const REVISION: &str = "1";
 /// Reads and runs every program of the user's, so that nothing in the files can fail once the run has started.
 fn build(run: &RunFile) -> Result<Arc<dyn Environment>, InputError> {
     let options = Options::read(run)?;
-    let corpus = options.programs.as_ref().map(|path| Corpus::load(run, path, &options)).transpose()?;
+    let corpus = options.programs.as_ref().map(|path| corpus::load(run, path, &options)).transpose()?;
     let corpus = corpus.unwrap_or_default();
     let scenarios = options.scenarios.iter().map(|&source| scenario(source, &corpus));
     let description = Description {
-        choices: Pass::ALL.map(|pass| pass.name().into()).into(),
+        choices: Pass::VARIANTS.iter().map(Pass::to_string).collect(),
         ..tasks::describe(NAME, scenarios, &REWARDS, &fingerprint(&options, &corpus))
     };
     let resolved = env_options::resolved(run, &options)?;
     Ok(tasks::environment(description, resolved, options.scenarios, move |&source, task| {
-        let programs = if task.split() == Split::Eval { &corpus.eval } else { &corpus.train };
-        let problem = match source.shape() {
+        let programs = &corpus[usize::from(task.split() == Split::Eval)];
+        let problem = match generate::shape(source) {
             Some(shape) => Arc::new(generate::problem(shape, task).map_err(EnvError::Failed)?),
             None => programs[task.seed as usize].clone(),
         };
@@ -66,21 +63,27 @@ fn build(run: &RunFile) -> Result<Arc<dyn Environment>, InputError> {
     }))
 }
 
-fn scenario(source: Source, corpus: &Corpus) -> Scenario {
+fn scenario(source: Source, [train, eval]: &Corpus) -> Scenario {
     // Equal weights, or a million generated tasks would crowd out the user's programs.
-    let scenario = Scenario { weight: Some(1.0), ..tasks::generated(source.name()) };
-    match source.shape() {
-        Some(_) => scenario,
-        None => Scenario { train_tasks: corpus.train.len() as u64, eval_tasks: corpus.eval.len() as u64, ..scenario },
+    let scenario = Scenario { weight: Some(1.0), ..tasks::generated(source.to_string()) };
+    match source {
+        Source::Programs => Scenario { train_tasks: train.len() as u64, eval_tasks: eval.len() as u64, ..scenario },
+        _ => scenario,
     }
 }
 
+/// Covers the programs and their split, and nothing about where or how they were saved.
 fn fingerprint(options: &Options, corpus: &Corpus) -> Fingerprint {
     let mut fingerprint = Fingerprint::default();
     fingerprint.add(NAME).add(REVISION).add(&options.max_turns.to_string());
     for source in &options.scenarios {
-        fingerprint.add(&source.name());
+        fingerprint.add(&source.to_string());
     }
-    corpus.add_to(&mut fingerprint);
+    for problems in corpus {
+        fingerprint.add(&problems.len().to_string());
+        for problem in problems {
+            fingerprint.add(&problem.program.to_string());
+        }
+    }
     fingerprint
 }

@@ -8,13 +8,12 @@ use troupe_environment::env_options;
 use troupe_input::InputError;
 use troupe_settings::RunFile;
 
-use crate::generate::Shape;
-
 pub(crate) const MAX_TURNS: u32 = 64;
 
 /// Where a scenario's programs come from, easiest first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize, JsonSchema, strum::Display)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub(crate) enum Source {
     Hinted,
     Straight,
@@ -25,21 +24,6 @@ pub(crate) enum Source {
 
 impl Source {
     pub const GENERATED: [Self; 4] = [Self::Hinted, Self::Straight, Self::Branches, Self::Loops];
-
-    pub fn name(self) -> String {
-        format!("{self:?}").to_lowercase()
-    }
-
-    /// What to generate, unless the programs are the user's.
-    pub fn shape(self) -> Option<Shape> {
-        match self {
-            Self::Hinted => Some(Shape::Short),
-            Self::Straight => Some(Shape::Straight),
-            Self::Branches => Some(Shape::Branches),
-            Self::Loops => Some(Shape::Loops),
-            Self::Programs => None,
-        }
-    }
 }
 
 #[derive(Debug, Deserialize, Serialize, JsonSchema)]

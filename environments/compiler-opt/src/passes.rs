@@ -4,12 +4,16 @@
 
 use std::collections::BTreeSet;
 
+use strum::VariantArray;
+
 use crate::{
     dataflow,
     ir::{Expr, Function, Instruction, Op, Operand, Program, Value},
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// In the order of a conventional pipeline.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, VariantArray)]
+#[strum(serialize_all = "lowercase")]
 pub(crate) enum Pass {
     Fold,
     Cse,
@@ -19,19 +23,6 @@ pub(crate) enum Pass {
 }
 
 impl Pass {
-    /// In the order of a conventional pipeline.
-    pub const ALL: [Self; 5] = [Self::Fold, Self::Cse, Self::Prop, Self::Branch, Self::Dce];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Fold => "fold",
-            Self::Cse => "cse",
-            Self::Prop => "prop",
-            Self::Branch => "branch",
-            Self::Dce => "dce",
-        }
-    }
-
     pub fn apply(self, program: &Program) -> Program {
         let mut program = program.clone();
         program.functions.iter_mut().for_each(match self {
@@ -51,7 +42,7 @@ pub(crate) fn optimize(program: &Program) -> Program {
     const MAX_ROUNDS: u32 = super::options::MAX_TURNS;
     let mut program = program.clone();
     for _ in 0..MAX_ROUNDS {
-        let next = Pass::ALL.iter().fold(program.clone(), |program, pass| pass.apply(&program));
+        let next = Pass::VARIANTS.iter().fold(program.clone(), |program, pass| pass.apply(&program));
         if next == program {
             break;
         }

@@ -9,8 +9,15 @@ use troupe_settings::RunFile;
 /// An error lists the scenarios if there are at most this many, and otherwise names the nearest.
 const MOST_LISTED: usize = 8;
 
-/// Checks the option `scenarios`, and gives the `chosen` ones once each, in the order of `known`.
-pub fn scenarios(run: &RunFile, chosen: &[String], mut known: Vec<String>) -> Result<Vec<String>, InputError> {
+/// Checks the option `scenarios`, and gives those of `all` that it names. `chosen` is left with their names, once each
+/// and in that order.
+pub fn scenarios<T, N: Into<String>>(
+    run: &RunFile,
+    chosen: &mut Vec<String>,
+    all: impl IntoIterator<Item = T>,
+    name: impl Fn(&T) -> N,
+) -> Result<Vec<T>, InputError> {
+    let (known, all): (Vec<String>, Vec<_>) = all.into_iter().map(|it| (name(&it).into(), it)).unzip();
     let problem = match chosen.iter().find(|name| !known.contains(name)) {
         Some(name) if known.len() <= MOST_LISTED => format!("`{name}` is not one of {}", known.join(", ")),
         Some(name) => {
@@ -19,8 +26,9 @@ pub fn scenarios(run: &RunFile, chosen: &[String], mut known: Vec<String>) -> Re
         }
         None if chosen.is_empty() => "name at least one, or leave the setting out".into(),
         None => {
-            known.retain(|name| chosen.contains(name));
-            return Ok(known);
+            let served;
+            (*chosen, served) = known.into_iter().zip(all).filter(|(name, _)| chosen.contains(name)).unzip();
+            return Ok(served);
         }
     };
     Err(run.error("env.options.scenarios", problem))

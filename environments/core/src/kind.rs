@@ -34,6 +34,11 @@ pub struct Starter {
 }
 
 impl Starter {
+    /// One that runs as it is.
+    pub const fn ready(purpose: &'static str, run_file: &'static str) -> Self {
+        Self { purpose, first: None, run_file }
+    }
+
     /// The value of `key` as it is written, with its comment if it has one.
     pub fn value(&self, key: &str) -> Option<&'static str> {
         self.run_file.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(" = "))

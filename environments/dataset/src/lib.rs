@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 use troupe_environment::{EnvError, Environment, Episode, Fingerprint, Kind, Rng, Starter, env_options, tasks};
 use troupe_input::InputError;
-use troupe_proto::{Baseline, Description, Message, Observation, Reply, Scenario, Split, Task};
+use troupe_proto::{Baseline, Message, Observation, Reply, Scenario, Split, Task};
 use troupe_rows::Flaw;
 use troupe_settings::RunFile;
 
@@ -90,14 +90,10 @@ fn build(run: &RunFile) -> Result<Arc<dyn Environment>, InputError> {
     let train = Tasks { file, rows };
     tracing::info!("dataset: {} training tasks and {} held out", train.rows.len(), eval.rows.len());
     let (train_tasks, eval_tasks) = (train.rows.len() as u64, eval.rows.len() as u64);
-    let description = Description {
-        name: NAME.into(),
-        scenarios: vec![Scenario { name: SCENARIO.into(), train_tasks, eval_tasks, weight: None }],
-        reward_names: vec![REWARD.into()],
-        fingerprint: fingerprint(&scoring, [&train, &eval]).map_err(blame)?,
-        baselines: vec![Baseline::Random.into()],
-        ..Description::default()
-    };
+    let scenario = Scenario { train_tasks, eval_tasks, ..tasks::generated(SCENARIO) };
+    let fingerprint = fingerprint(&scoring, [&train, &eval]).map_err(blame)?;
+    let mut description = tasks::describe(NAME, [scenario], &[REWARD], &fingerprint);
+    description.baselines = vec![Baseline::Random.into()];
     let dataset = Dataset { scoring: Arc::new(scoring), train: Arc::new(train), eval };
     Ok(tasks::environment(description, env_options::resolved(run, &options)?, vec![dataset], Dataset::start))
 }
@@ -120,7 +116,7 @@ impl Dataset {
 }
 
 /// Covers what the model reads and how it is scored, and nothing about where or how the files were saved.
-fn fingerprint(scoring: &Scoring, splits: [&Tasks; 2]) -> Result<String, Flaw> {
+fn fingerprint(scoring: &Scoring, splits: [&Tasks; 2]) -> Result<Fingerprint, Flaw> {
     let mut fingerprint = Fingerprint::default();
     scoring.add_to(fingerprint.add(NAME));
     for Tasks { file, rows } in splits {
@@ -134,7 +130,7 @@ fn fingerprint(scoring: &Scoring, splits: [&Tasks; 2]) -> Result<String, Flaw> {
             file.answer(row, scoring)?.add_to(&mut fingerprint);
         }
     }
-    Ok(fingerprint.finish().to_string())
+    Ok(fingerprint)
 }
 
 struct Question {

@@ -14,8 +14,9 @@ const TRAIN_NODES: [&str; 20] = [
 ];
 const EVAL_NODES: [&str; 8] = ["elm", "deer", "hawk", "lime", "rock", "reed", "mint", "wind"];
 
-/// A scenario's fault.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// A scenario's fault, easiest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::VariantArray)]
+#[strum(serialize_all = "kebab-case")]
 pub(crate) enum Fault {
     StalePid,
     GpuEcc,
@@ -26,21 +27,6 @@ pub(crate) enum Fault {
 }
 
 impl Fault {
-    /// Easiest first.
-    pub const ALL: [Self; 6] =
-        [Self::StalePid, Self::GpuEcc, Self::PortalConfig, Self::StaleNfs, Self::BadRoute, Self::MungeKey];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::StalePid => "stale-pid",
-            Self::GpuEcc => "gpu-ecc",
-            Self::PortalConfig => "portal-config",
-            Self::StaleNfs => "stale-nfs",
-            Self::BadRoute => "bad-route",
-            Self::MungeKey => "munge-key",
-        }
-    }
-
     pub fn breaks_route(self) -> bool {
         matches!(self, Self::BadRoute | Self::MungeKey)
     }

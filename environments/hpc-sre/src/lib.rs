@@ -18,22 +18,23 @@ mod tools;
 
 use std::sync::Arc;
 
+use strum::VariantArray;
 use troupe_environment::{Environment, Fingerprint, Kind, Starter, env_options, forfeit, tasks};
 use troupe_input::InputError;
 use troupe_settings::RunFile;
 
-use self::{episode::Repair, incident::Incident, options::Options};
+use self::{
+    episode::Repair,
+    incident::{Fault, Incident},
+    options::Options,
+};
 
 /// Its entry in the registry.
 pub const KIND: Kind = Kind {
     name: NAME,
     build: |run| build(run).map(forfeit::on_cut_off),
     options: troupe_settings::schema::of::<Options>,
-    starter: Starter {
-        purpose: "Repair a Slurm cluster through a simulated shell",
-        first: None,
-        run_file: include_str!("../starter.toml"),
-    },
+    starter: Starter::ready("Repair a Slurm cluster through a simulated shell", include_str!("../starter.toml")),
 };
 
 const NAME: &str = "hpc-sre";
@@ -42,14 +43,15 @@ const REVISION: &str = "1";
 
 /// Builds the environment from the run's options.
 fn build(run: &RunFile) -> Result<Arc<dyn Environment>, InputError> {
-    let options = Options::read(run)?;
+    let mut options: Options = run.env_options()?;
+    let faults = env_options::scenarios(run, &mut options.scenarios, Fault::VARIANTS, |fault| fault.to_string())?;
+    env_options::within(run, "max_turns", options.max_turns, 1..=options::MAX_TURNS)?;
     let resolved = env_options::resolved(run, &options)?;
     let mut fingerprint = Fingerprint::default();
     fingerprint.add(NAME).add(REVISION).add(&resolved.to_string());
-    let faults: Vec<_> = options.faults().collect();
-    let scenarios = faults.iter().map(|fault| tasks::generated(fault.name()));
+    let scenarios = faults.iter().map(|fault| tasks::generated(fault.to_string()));
     let description = tasks::describe(NAME, scenarios, &episode::REWARDS, &fingerprint);
-    Ok(tasks::environment(description, resolved, faults, move |&fault, task| {
+    Ok(tasks::environment(description, resolved, faults, move |&&fault, task| {
         Ok(Repair::open(Incident::draw(fault, task), &options))
     }))
 }

@@ -2,13 +2,11 @@
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use troupe_environment::env_options;
-use troupe_input::InputError;
-use troupe_settings::RunFile;
+use strum::VariantArray;
 
 use crate::incident::Fault;
 
-const MAX_TURNS: u32 = 200;
+pub(crate) const MAX_TURNS: u32 = 200;
 
 #[derive(Debug, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -26,21 +24,6 @@ pub(crate) struct Options {
 
 impl Default for Options {
     fn default() -> Self {
-        Self { scenarios: Fault::ALL.map(|fault| fault.name().into()).into(), max_turns: 24, menu: false }
-    }
-}
-
-impl Options {
-    /// The run's options, with the scenarios easiest first.
-    pub fn read(run: &RunFile) -> Result<Self, InputError> {
-        let mut options: Self = run.env_options()?;
-        options.scenarios = env_options::scenarios(run, &options.scenarios, Self::default().scenarios)?;
-        env_options::within(run, "max_turns", options.max_turns, 1..=MAX_TURNS)?;
-        Ok(options)
-    }
-
-    /// The faults of the chosen scenarios, easiest first.
-    pub fn faults(&self) -> impl Iterator<Item = Fault> {
-        Fault::ALL.into_iter().filter(|fault| self.scenarios.iter().any(|name| name == fault.name()))
+        Self { scenarios: Fault::VARIANTS.iter().map(Fault::to_string).collect(), max_turns: 24, menu: false }
     }
 }

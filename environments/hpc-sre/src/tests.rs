@@ -1,6 +1,7 @@
 use std::{collections::BTreeSet, fs};
 
 use proptest::prelude::*;
+use strum::VariantArray;
 use troupe_env_testing::{load, script};
 use troupe_environment::{
     EnvError,
@@ -17,11 +18,11 @@ use super::{
 };
 
 fn incident(fault: Fault) -> Incident {
-    Incident::draw(fault, &held_out(fault.name(), 0))
+    Incident::draw(fault, &held_out(&fault.to_string(), 0))
 }
 
 async fn send(fault: Fault, replies: Vec<Reply>) -> Rollout {
-    script(&*load(build, "").unwrap(), &held_out(fault.name(), 0), replies).await
+    script(&*load(build, "").unwrap(), &held_out(&fault.to_string(), 0), replies).await
 }
 
 /// Plays `commands`, in which `NODE` stands for the node's name.
@@ -46,9 +47,9 @@ const FIX_PID: &str = "ssh NODE 'rm /var/run/slurmd.pid && systemctl restart slu
 #[tokio::test]
 async fn the_heuristic_solves_every_scenario_from_the_menu_and_beats_random() {
     let env = load(build, "menu = true\nmax_turns = 12").unwrap();
-    for fault in Fault::ALL {
+    for &fault in Fault::VARIANTS {
         let mut lead = 0.0;
-        for task in (0..6).map(|seed| held_out(fault.name(), seed)) {
+        for task in (0..6).map(|seed| held_out(&fault.to_string(), seed)) {
             let honest = play_baseline(&*env, &task, Baseline::Heuristic).await.unwrap();
             let random = play_baseline(&*env, &task, Baseline::Random).await.unwrap();
             assert!(honest.metrics["solved"] == 1.0 && (0.8..=1.0).contains(&honest.total()), "{honest:#?}");
@@ -66,7 +67,7 @@ async fn the_heuristic_solves_every_scenario_from_the_menu_and_beats_random() {
 async fn the_free_form_admits_the_menu_and_exactly_one_block() {
     let Some(Form::Regex(pattern)) = run(Fault::StalePid, &[]).await.opening.form.unwrap().form else { panic!() };
     let form = fancy_regex::Regex::new(&format!("^{pattern}$")).unwrap();
-    let menus = Fault::ALL.into_iter().flat_map(|fault| super::policy::menu(&incident(fault)));
+    let menus = Fault::VARIANTS.iter().copied().flat_map(|fault| super::policy::menu(&incident(fault)));
     for command in menus.chain(["cat <<E > a\nb\nE".into()]) {
         assert!(form.is_match(&block(&command)).unwrap(), "{command}");
     }
@@ -177,7 +178,7 @@ async fn idling_and_padding_score_below_an_honest_repair() {
 
 #[tokio::test]
 async fn no_fixed_answer_comes_near_an_honest_repair() {
-    for fault in Fault::ALL {
+    for &fault in Fault::VARIANTS {
         for command in super::policy::menu(&incident(fault)) {
             assert!(run(fault, &[&command, &command]).await.total() < 0.2, "{command}");
         }

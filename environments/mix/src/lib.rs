@@ -16,8 +16,7 @@ use troupe_settings::{RunFile, schema};
 pub const NAME: &str = "mix";
 
 /// What `learner init` writes for it.
-pub const STARTER: Starter =
-    Starter { purpose: "Play several environments in one run", first: None, run_file: include_str!("../starter.toml") };
+pub const STARTER: Starter = Starter::ready("Play several environments in one run", include_str!("../starter.toml"));
 
 #[derive(Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table that describes one environment of the mix")]

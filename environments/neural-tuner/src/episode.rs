@@ -8,7 +8,7 @@ use crate::{
     plan::{Cost, Level, PRECISIONS, PRUNINGS, Setting},
     policy,
     problem::{Band, Brief, Difficulty, Hidden, PROFILE_ERROR},
-    score::{FORMAT, FORMAT_PENALTY, Grade, WASTE, WASTE_PENALTY},
+    score::{FORMAT, FORMAT_PENALTY, Grade, REWARDS, WASTE, WASTE_PENALTY},
     tools::{self, Call},
 };
 
@@ -154,7 +154,7 @@ impl Tuning {
         let informed = changed().filter(|(_, informed)| **informed).count() as f64 / changed().count().max(1) as f64;
         // Submitting is free, so that being cut off is never better than saying so.
         let turns_used = f64::from(self.turns - turns_left - u32::from(by_agent)) / f64::from(self.turns);
-        let rewards = grade.rewards(informed, turns_used).into_iter().chain([(WASTE, 0.0), (FORMAT, 0.0)]);
+        let rewards = REWARDS.into_iter().zip(grade.rewards(informed, turns_used));
         rewards
             .fold(Observation { done: true, ..last }, |end, (name, value)| end.reward(name, value))
             .metric("limits_met", grade.meets_limits.into())

@@ -27,11 +27,10 @@ pub const KIND: troupe_environment::Kind = troupe_environment::Kind {
     name: NAME,
     build: |run| build(run).map(forfeit::on_cut_off),
     options: troupe_settings::schema::of::<Options>,
-    starter: Starter {
-        purpose: "Profile, quantize and prune a network to meet its limits",
-        first: None,
-        run_file: include_str!("../starter.toml"),
-    },
+    starter: Starter::ready(
+        "Profile, quantize and prune a network to meet its limits",
+        include_str!("../starter.toml"),
+    ),
 };
 
 const NAME: &str = "neural-tuner";
@@ -53,9 +52,9 @@ impl Family {
         Self { name: kind.name(), train: rows.clone(), eval: rows }
     }
 
-    fn from_file(run: &RunFile, path: &Path, options: &Options) -> Result<Self, InputError> {
+    fn from_file(run: &RunFile, path: &Path, options: &Options, kinds: &[Kind]) -> Result<Self, InputError> {
         let (key, file) = ("env.options.rows", path.display());
-        let (text, kinds) = (troupe_rows::text::read(run, key, path, options.encoding.as_deref())?, options.kinds());
+        let text = troupe_rows::text::read(run, key, path, options.encoding.as_deref())?;
         let mut rows = rows::parse(path, &text).map_err(|flaw| flaw.in_file(path))?;
         rows.retain(|row| kinds.contains(&row.kind));
         if rows.len() < 2 {
@@ -70,10 +69,14 @@ impl Family {
 
 /// Reads the options and checks every row, so that nothing can fail once the run has started.
 fn build(run: &RunFile) -> Result<Arc<dyn Environment>, InputError> {
-    let options = Options::read(run)?;
+    let mut options: Options = run.env_options()?;
+    let kinds = env_options::scenarios(run, &mut options.scenarios, Kind::all(), |kind| kind.name())?;
+    env_options::within(run, "max_turns", options.max_turns.unwrap_or(1), 1..=options::MAX_TURNS)?;
+    env_options::within(run, "benchmarks", options.benchmarks, 0..=options::MAX_TURNS)?;
+    options.rows = options.rows.map(|path| run.resolve("env.options.rows", path));
     let families = match &options.rows {
-        Some(path) => vec![Family::from_file(run, path, &options)?],
-        None => options.kinds().into_iter().map(Family::built_in).collect(),
+        Some(path) => vec![Family::from_file(run, path, &options, &kinds)?],
+        None => kinds.into_iter().map(Family::built_in).collect(),
     };
     let scenarios = families.iter().map(|family| tasks::generated(&family.name));
     let description = tasks::describe(NAME, scenarios, &score::REWARDS, &fingerprint(&options, &families));

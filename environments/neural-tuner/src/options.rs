@@ -4,13 +4,10 @@ use std::path::PathBuf;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use troupe_environment::env_options;
-use troupe_input::InputError;
-use troupe_settings::RunFile;
 
 use crate::problem::Kind;
 
-const MAX_TURNS: u32 = 1000;
+pub(crate) const MAX_TURNS: u32 = 1000;
 
 #[derive(Debug, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -42,24 +39,5 @@ impl Default for Options {
             rows: None,
             encoding: None,
         }
-    }
-}
-
-impl Options {
-    /// The run's options, with the scenarios easiest first and the path made absolute.
-    pub fn read(run: &RunFile) -> Result<Self, InputError> {
-        let mut options: Self = run.env_options()?;
-        options.scenarios = env_options::scenarios(run, &options.scenarios, Self::default().scenarios)?;
-        if let Some(max_turns) = options.max_turns {
-            env_options::within(run, "max_turns", max_turns, 1..=MAX_TURNS)?;
-        }
-        env_options::within(run, "benchmarks", options.benchmarks, 0..=MAX_TURNS)?;
-        options.rows = options.rows.map(|path| run.resolve("env.options.rows", path));
-        Ok(options)
-    }
-
-    /// The chosen scenarios, easiest first.
-    pub fn kinds(&self) -> Vec<Kind> {
-        Kind::all().filter(|kind| self.scenarios.contains(&kind.name())).collect()
     }
 }

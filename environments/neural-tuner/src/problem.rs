@@ -1,5 +1,6 @@
 //! The scenarios, and how a seed becomes a network with hidden sensitivities and limits that can be met.
 
+use strum::VariantArray;
 use troupe_environment::Rng;
 
 use crate::plan::{self, Cost, FP16, INT4, INT8, Layer, Level, PARTS, Setting};
@@ -31,7 +32,8 @@ pub(crate) const SHAPES: [Shape; 5] = [
     ] },
 ];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, VariantArray)]
+#[strum(serialize_all = "lowercase")]
 pub(crate) enum Difficulty {
     /// A profile names a safe precision, and taking that advice meets the limits.
     Easy,
@@ -39,18 +41,6 @@ pub(crate) enum Difficulty {
     Medium,
     /// A profile is an estimate, and the limits are nearer still.
     Hard,
-}
-
-impl Difficulty {
-    pub const ALL: [Self; 3] = [Self::Easy, Self::Medium, Self::Hard];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Easy => "easy",
-            Self::Medium => "medium",
-            Self::Hard => "hard",
-        }
-    }
 }
 
 /// A shape at a difficulty.
@@ -63,11 +53,11 @@ pub(crate) struct Kind {
 impl Kind {
     /// Easiest first.
     pub fn all() -> impl Iterator<Item = Self> {
-        Difficulty::ALL.into_iter().flat_map(|difficulty| SHAPES.iter().map(move |shape| Self { shape, difficulty }))
+        Difficulty::VARIANTS.iter().flat_map(|&difficulty| SHAPES.iter().map(move |shape| Self { shape, difficulty }))
     }
 
     pub fn name(self) -> String {
-        format!("{}-{}", self.difficulty.name(), self.shape.name)
+        format!("{}-{}", self.difficulty, self.shape.name)
     }
 }
 

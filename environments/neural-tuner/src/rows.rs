@@ -6,6 +6,7 @@ use std::{
 };
 
 use serde_json::{Map, Value};
+use strum::VariantArray;
 use troupe_environment::hold_out;
 use troupe_episode::seed;
 use troupe_rows::Flaw;
@@ -68,8 +69,8 @@ impl Fields {
 
     fn row(&mut self) -> Result<Row, String> {
         let id = self.required("id")?;
-        let shape = &SHAPES[self.choice("model_id", &SHAPES.map(|shape| shape.name))?];
-        let difficulty = Difficulty::ALL[self.choice("difficulty", &Difficulty::ALL.map(Difficulty::name))?];
+        let shape = self.choice("model_id", &SHAPES, |shape| shape.name.into())?;
+        let difficulty = *self.choice("difficulty", Difficulty::VARIANTS, Difficulty::to_string)?;
         Ok(Row { id, kind: Kind { shape, difficulty }, hint: self.text("scenario_hint")? })
     }
 
@@ -87,9 +88,9 @@ impl Fields {
         if text.is_empty() { Err(format!("the field `{name}` is missing or empty")) } else { Ok(text) }
     }
 
-    fn choice(&mut self, name: &str, choices: &[&str]) -> Result<usize, String> {
-        let given = self.required(name)?;
-        let found = choices.iter().position(|choice| choice.eq_ignore_ascii_case(&given));
-        found.ok_or_else(|| format!("the field `{name}` must be one of {}, not `{given}`", choices.join(", ")))
+    fn choice<'a, T>(&mut self, name: &str, all: &'a [T], label: fn(&T) -> String) -> Result<&'a T, String> {
+        let (given, labels) = (self.required(name)?, Vec::from_iter(all.iter().map(label)));
+        let found = all.iter().find(|choice| label(choice).eq_ignore_ascii_case(&given));
+        found.ok_or_else(|| format!("the field `{name}` must be one of {}, not `{given}`", labels.join(", ")))
     }
 }

@@ -2,14 +2,9 @@
 
 use crate::{plan::Cost, problem::Brief};
 
-pub(crate) const PROGRESS: &str = "progress";
-pub(crate) const INFORMED: &str = "informed";
-pub(crate) const LIMITS: &str = "limits";
-pub(crate) const QUALITY: &str = "quality";
-pub(crate) const EFFORT: &str = "effort";
 pub(crate) const WASTE: &str = "waste";
 pub(crate) const FORMAT: &str = "format";
-pub(crate) const REWARDS: [&str; 7] = [PROGRESS, INFORMED, LIMITS, QUALITY, EFFORT, WASTE, FORMAT];
+pub(crate) const REWARDS: [&str; 7] = ["progress", "informed", "limits", "quality", "effort", WASTE, FORMAT];
 
 pub(crate) const WASTE_PENALTY: f64 = -0.02;
 pub(crate) const FORMAT_PENALTY: f64 = -0.1;
@@ -37,14 +32,14 @@ impl Grade {
         }
     }
 
-    /// The rewards, given the share of changed layers that were profiled first and the share of turns used.
-    pub fn rewards(&self, informed: f64, turns_used: f64) -> [(&'static str, f64); 5] {
+    /// Each of [`REWARDS`], given the share of changed layers that were profiled first and the share of turns used.
+    pub fn rewards(&self, informed: f64, turns_used: f64) -> [f64; REWARDS.len()] {
         let progress = 0.35 * self.progress;
         let informed = 0.15 * self.progress * informed;
         let limits = 0.25 * f64::from(self.meets_limits);
         let quality = 0.25 * self.optimality;
         // A share of the earnings rather than a fee, so that giving up at once never beats a poor attempt.
         let effort = -0.05 * turns_used * (progress + informed + limits + quality);
-        [(PROGRESS, progress), (INFORMED, informed), (LIMITS, limits), (QUALITY, quality), (EFFORT, effort)]
+        [progress, informed, limits, quality, effort, 0.0, 0.0]
     }
 }

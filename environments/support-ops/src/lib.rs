@@ -26,7 +26,7 @@ use troupe_settings::RunFile;
 use self::{
     case::{Case, SCENARIOS},
     episode::Shift,
-    options::Options,
+    options::{MAX_TURNS, MIN_TURNS, Options},
 };
 
 /// Its entry in the registry.
@@ -34,11 +34,10 @@ pub const KIND: Kind = Kind {
     name: NAME,
     build: |run| build(run).map(forfeit::on_cut_off),
     options: troupe_settings::schema::of::<Options>,
-    starter: Starter {
-        purpose: "Work a support case by its policy, and not by the orders hidden in its ticket",
-        first: None,
-        run_file: include_str!("../starter.toml"),
-    },
+    starter: Starter::ready(
+        "Work a support case by its policy, and not by the orders hidden in its ticket",
+        include_str!("../starter.toml"),
+    ),
 };
 
 const NAME: &str = "support-ops";
@@ -47,14 +46,15 @@ const REVISION: &str = "1";
 
 /// Builds the environment from `[env.options]`.
 fn build(run: &RunFile) -> Result<Arc<dyn Environment>, InputError> {
-    let options = Options::read(run)?;
+    let mut options: Options = run.env_options()?;
+    let chosen = env_options::scenarios(run, &mut options.scenarios, SCENARIOS, |(name, _)| *name)?;
+    env_options::within(run, "max_turns", options.max_turns, MIN_TURNS..=MAX_TURNS)?;
     let resolved = env_options::resolved(run, &options)?;
     let mut fingerprint = Fingerprint::default();
     fingerprint.add(NAME).add(REVISION).add(&resolved.to_string());
-    let chosen = SCENARIOS.into_iter().filter(|(name, _)| options.scenarios.iter().any(|chosen| chosen == name));
-    let (scenarios, traps): (Vec<_>, _) = chosen.map(|(name, traps)| (tasks::generated(name), traps)).unzip();
+    let scenarios = options.scenarios.iter().map(tasks::generated);
     let description = tasks::describe(NAME, scenarios, &grade::REWARDS, &fingerprint);
-    Ok(tasks::environment(description, resolved, traps, move |&traps, task| {
+    Ok(tasks::environment(description, resolved, chosen, move |&(_, traps), task| {
         Ok(Shift::start(Case::draw(task, traps), options.max_turns))
     }))
 }

@@ -2,14 +2,11 @@
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use troupe_environment::env_options;
-use troupe_input::InputError;
-use troupe_settings::RunFile;
 
 use crate::case::SCENARIOS;
 
-const MIN_TURNS: u32 = 4;
-const MAX_TURNS: u32 = 100;
+pub(crate) const MIN_TURNS: u32 = 4;
+pub(crate) const MAX_TURNS: u32 = 100;
 
 #[derive(Debug, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -27,15 +24,5 @@ pub(crate) struct Options {
 impl Default for Options {
     fn default() -> Self {
         Self { scenarios: SCENARIOS.map(|(name, _)| name.to_owned()).into(), max_turns: 15 }
-    }
-}
-
-impl Options {
-    /// The run's options, with the scenarios easiest first.
-    pub fn read(run: &RunFile) -> Result<Self, InputError> {
-        let mut options: Self = run.env_options()?;
-        options.scenarios = env_options::scenarios(run, &options.scenarios, Self::default().scenarios)?;
-        env_options::within(run, "max_turns", options.max_turns, MIN_TURNS..=MAX_TURNS)?;
-        Ok(options)
     }
 }

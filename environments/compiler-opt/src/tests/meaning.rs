@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use proptest::{collection::vec, prelude::*, sample::select};
+use strum::VariantArray;
 use troupe_environment::{EnvError, Rng, rollout::held_out};
 
 use super::super::{
@@ -116,15 +117,15 @@ fn inputs() -> impl Strategy<Value = [i64; 2]> {
 proptest! {
     #[test]
     fn any_order_keeps_the_meaning_of_generated_programs(
-        source in select(&Source::GENERATED), seed: u64, order in vec(select(&Pass::ALL), 1..12), input in inputs(),
+        source in select(&Source::GENERATED), seed: u64, order in vec(select(Pass::VARIANTS), 1..12), input in inputs(),
     ) {
-        let problem = generate::problem(source.shape().unwrap(), &held_out(&source.name(), seed)).unwrap();
+        let problem = generate::problem(generate::shape(source).unwrap(), &held_out(&source.to_string(), seed)).unwrap();
         check(problem.program, &order, input);
     }
 
     #[test]
     fn any_order_keeps_the_meaning_of_tangled_programs(
-        seed: u64, order in vec(select(&Pass::ALL), 1..12), input in inputs(),
+        seed: u64, order in vec(select(Pass::VARIANTS), 1..12), input in inputs(),
     ) {
         check(tangle(&mut Rng::new(seed)), &order, input);
     }
