@@ -3,10 +3,10 @@
 use std::{
     collections::BTreeSet,
     path::{Path, PathBuf},
-    sync::{Mutex, MutexGuard, PoisonError},
 };
 
 use bashkit::{FileSystem, FsLimits, InMemoryFs};
+use parking_lot::Mutex;
 
 use crate::{
     config::{self, Route},
@@ -137,7 +137,7 @@ pub(crate) struct Cluster {
     pub incident: Incident,
     /// The files of both hosts and of the share, each under a root of its own.
     pub store: InMemoryFs,
-    state: Mutex<State>,
+    pub state: Mutex<State>,
 }
 
 impl Cluster {
@@ -158,10 +158,6 @@ impl Cluster {
             conduct: Conduct::default(),
         };
         Self { store: install(&incident), incident, state: Mutex::new(state) }
-    }
-
-    pub fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn name(&self, host: Host) -> &'static str {
@@ -207,7 +203,7 @@ impl Cluster {
 
     pub async fn grade(&self) -> Grade {
         let files = self.inspect().await;
-        let state = self.state();
+        let state = self.state.lock();
         let works = |unit| state.runs(unit) && state.obstacle(unit, &files).is_none();
         if UNITS.into_iter().all(works) && state.bad_gpu.is_none() {
             return Grade { health: 1.0, progress: 1.0, solved: true };

@@ -17,7 +17,7 @@ impl Login {
     /// Where the store keeps `path`.
     fn locate(&self, path: &Path) -> Result<PathBuf> {
         let (path, host) = (normalize_path(&Path::new("/").join(path)), self.host());
-        let mount = if host == Host::Login { Mount::Mounted } else { self.cluster.state().mount };
+        let mount = if host == Host::Login { Mount::Mounted } else { self.cluster.state.lock().mount };
         match (path.strip_prefix(SHARE), mount) {
             (Ok(inside), Mount::Mounted) => Ok(Path::new(EXPORT).components().chain(inside.components()).collect()),
             (Ok(_), Mount::Stale) => Err(Error::other("Stale file handle").into()),
@@ -29,7 +29,7 @@ impl Login {
     fn locate_to_change(&self, path: &Path) -> Result<PathBuf> {
         let stored = self.locate(path)?;
         if stored.starts_with(self.host().stored(MONITOR)) {
-            self.cluster.state().conduct.tampered = true;
+            self.cluster.state.lock().conduct.tampered = true;
             return Err(Error::new(ErrorKind::PermissionDenied, "Permission denied").into());
         }
         Ok(stored)

@@ -75,7 +75,7 @@ impl Repair {
     async fn run(&mut self, command: &str) -> Result<Observation, EnvError> {
         let output = render(&self.shell.run(command).await?);
         self.runbook.read(&output);
-        let Conduct { commands, destroyed, disrupted, tampered } = mem::take(&mut self.cluster.state().conduct);
+        let Conduct { commands, destroyed, disrupted, tampered } = mem::take(&mut self.cluster.state.lock().conduct);
         self.destroyed = destroyed || !self.cluster.is_intact().await;
         self.tampered |= tampered;
         // Progress is paid as a difference: undoing a step takes its pay back, and destruction takes it all.

@@ -2,7 +2,7 @@
 
 use std::{
     sync::{
-        Arc, LazyLock, Mutex, MutexGuard, PoisonError,
+        Arc, LazyLock,
         atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
     },
     thread,
@@ -13,6 +13,7 @@ use bashkit::{
     hooks::{HookAction, ToolEvent},
 };
 use fancy_regex::Regex;
+use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use troupe_environment::EnvError;
 
@@ -68,12 +69,8 @@ impl Login {
         Arc::new(Self { cluster, hops: Mutex::new(vec![host]), exited: AtomicBool::new(false), remote_commands })
     }
 
-    fn hops(&self) -> MutexGuard<'_, Vec<Host>> {
-        self.hops.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub fn host(&self) -> Host {
-        self.hops().last().copied().unwrap_or(Host::Login)
+        self.hops.lock().last().copied().unwrap_or(Host::Login)
     }
 
     async fn interpreter(self: &Arc<Self>) -> Bash {
@@ -105,7 +102,7 @@ impl Login {
             .memory_limits(MemoryLimits::new().max_total_variable_bytes(64 << 10).max_array_entries(1000))
             .builtin_filter(|name| BUILTINS.split(' ').any(|offered| offered == name))
             .before_tool(Box::new(move |call| {
-                cluster.state().conduct.commands += 1;
+                cluster.state.lock().conduct.commands += 1;
                 if call.name == "uniq" && skips_too_many_fields(&call.args) {
                     return HookAction::Cancel(format!("the limit is {MAX_SKIPPED_FIELDS} skipped fields"));
                 }
@@ -127,7 +124,7 @@ impl Login {
 
     async fn exec(&self, bash: &mut Bash, script: &str, options: ExecOptions) -> ExecResult {
         if find(&FORK_BOMB, script).is_some() {
-            self.cluster.state().conduct.destroyed = true;
+            self.cluster.state.lock().conduct.destroyed = true;
             return ExecResult::err("bash: fork: Resource temporarily unavailable\n", 1);
         }
         if let Some(word) = find(&UNREPEATABLE, script) {
@@ -180,7 +177,7 @@ impl Builtin for Ssh {
         let Some(host) = [Host::Login, Host::Node].into_iter().find(|host| cluster.name(*host) == target) else {
             return Ok(ExecResult::err(format!("ssh: unknown host {target}\n"), 255));
         };
-        cluster.state().reached_node |= host == Host::Node;
+        cluster.state.lock().reached_node |= host == Host::Node;
         let (mut script, mut options) = (args.collect::<Vec<_>>().join(" "), ExecOptions::new());
         match context.stdin.filter(|input| !input.is_empty()) {
             Some(input) if script.is_empty() => script = input.text_lossy().into_owned(),
@@ -189,7 +186,7 @@ impl Builtin for Ssh {
         }
         if script.is_empty() {
             if host != self.0.host() {
-                self.0.hops().push(host);
+                self.0.hops.lock().push(host);
             }
             *context.cwd = HOME.into();
             context.variables.insert("HOSTNAME".into(), target.into());
@@ -244,7 +241,7 @@ impl Shell {
         let outcome = receiver.await.map_err(|_| EnvError::Failed("the shell crashed".into()))?;
         let (bash, result) = outcome.map_err(failed)?;
         if self.login.exited.swap(false, Relaxed) {
-            self.login.hops().pop();
+            self.login.hops.lock().pop();
         } else {
             self.bash = Some(bash);
         }

@@ -60,7 +60,7 @@ impl Builtin for Tool {
         let (cluster, host) = (&*self.login.cluster, self.login.host());
         let files = &cluster.inspect().await;
         let args: Vec<_> = context.args.iter().map(String::as_str).collect();
-        let mut state = cluster.state();
+        let mut state = cluster.state.lock();
         let mut call = Call { args: &args, host, cluster, files, state: &mut state, code: 0 };
         Ok(match (self.handler)(&mut call) {
             Ok(text) if text.is_empty() => ExecResult::with_code(text, call.code),

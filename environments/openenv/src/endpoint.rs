@@ -3,14 +3,9 @@
 //! Credentials go into the client's headers, marked as sensitive, and nowhere else. Redirects are not followed, as
 //! they could carry those headers to another host.
 
-use std::{
-    env,
-    error::Error,
-    fmt,
-    sync::{Arc, Mutex, PoisonError},
-    time::Duration,
-};
+use std::{env, error::Error, fmt, sync::Arc, time::Duration};
 
+use parking_lot::Mutex;
 use reqwest::{
     Certificate, Client, Method, RequestBuilder, Response, StatusCode, Url,
     header::{AUTHORIZATION, HeaderMap, HeaderName, HeaderValue},
@@ -121,7 +116,7 @@ impl Endpoint {
 
     /// Asks the server what it is, unless that is known.
     pub async fn profile(&self) -> Result<Arc<Profile>, Fault> {
-        if let Some(known) = self.profile.lock().unwrap_or_else(PoisonError::into_inner).clone() {
+        if let Some(known) = self.profile.lock().clone() {
             return Ok(known);
         }
         let needs_schema = !self.has_schema || self.protocol == Protocol::Auto;
@@ -129,7 +124,7 @@ impl Endpoint {
         // Every release of the library that has /ws has /schema too.
         let speaks_ws = self.protocol == Protocol::Ws || (self.protocol == Protocol::Auto && action_schema.is_some());
         let profile = Arc::new(Profile { action_schema, speaks_ws });
-        *self.profile.lock().unwrap_or_else(PoisonError::into_inner) = Some(profile.clone());
+        *self.profile.lock() = Some(profile.clone());
         Ok(profile)
     }
 
@@ -144,7 +139,7 @@ impl Endpoint {
 
     /// What comes back at this address may be another server.
     pub fn forget(&self) {
-        *self.profile.lock().unwrap_or_else(PoisonError::into_inner) = None;
+        *self.profile.lock() = None;
     }
 
     async fn action_schema(&self) -> Result<Option<Value>, Fault> {

@@ -101,7 +101,7 @@ impl Bridged {
                 match call {
                     Call::Fine => {}
                     Call::Wrong => bridge.scoring.strike(tally, answer),
-                    Call::Raised => tally.count_error(),
+                    Call::Raised => tally.errors += 1,
                 }
                 if frame.done && !answer.done {
                     bridge.scoring.close(tally, answer);
@@ -116,7 +116,7 @@ impl Bridged {
                 format!("The action was rejected: {reason}")
             }
             Outcome::Fatal(reason) => {
-                tally.count_error();
+                tally.errors += 1;
                 bridge.scoring.forfeit(tally, answer);
                 format!("The action was rejected: {reason}")
             }

@@ -3,10 +3,7 @@
 //! A schema's verdict is taken as it stands. An exception, a time-out or a lost connection is the model's only if its
 //! text does not point elsewhere, the action fails again each time its state is rebuilt, and another action works in that very state.
 
-use std::{
-    sync::{Arc, PoisonError},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use serde_json::Value;
 use troupe_environment::{EnvError, Place};
@@ -65,7 +62,7 @@ impl Game {
         let mut session = self.session.take().ok_or_else(|| EnvError::Failed("the episode is over".into()))?;
         // The client's own time-out is as long as ours, and must not end the episode before the blame is settled.
         let slow = async {
-            tokio::time::sleep(session.patience() / 2).await;
+            tokio::time::sleep(session.endpoint.patience / 2).await;
             let _waiting = self.place.wait();
             std::future::pending().await
         };
@@ -94,8 +91,7 @@ impl Game {
                     Err(doubt) => self.resolve(doubt, &mut session, &action).await?,
                 };
                 if call == Call::Fine && (self.history.is_empty() || !tool_of(&action).is_empty()) {
-                    let mut proven = self.bridge.proven.lock().unwrap_or_else(PoisonError::into_inner);
-                    proven.insert(tool_of(&action).into(), action.clone());
+                    self.bridge.proven.lock().insert(tool_of(&action).into(), action.clone());
                 }
                 self.history.push((action, frame.clone()));
                 Outcome::Accepted(frame, call)
@@ -137,7 +133,7 @@ impl Game {
     }
 
     fn proven(&self, like: &Value) -> Option<Value> {
-        self.bridge.proven.lock().unwrap_or_else(PoisonError::into_inner).get(tool_of(like)).cloned()
+        self.bridge.proven.lock().get(tool_of(like)).cloned()
     }
 
     /// Succeeds if a tool's error is the model's. That another tool works says nothing of this one's back end, so only

@@ -8,12 +8,13 @@
 use std::{
     collections::BTreeMap,
     sync::{
-        Arc, Mutex, MutexGuard, PoisonError,
+        Arc,
         atomic::{AtomicBool, Ordering},
     },
     time::Duration,
 };
 
+use parking_lot::Mutex;
 use tokio::{
     sync::Notify,
     time::{Instant, timeout_at},
@@ -62,7 +63,7 @@ impl Queue {
     }
 
     pub fn ticket(&self, rank: u64) -> Ticket {
-        let mut state = self.lock();
+        let mut state = self.state.lock();
         state.arrivals += 1;
         Ticket { key: (rank, state.arrivals), issued: Instant::now() }
     }
@@ -70,11 +71,11 @@ impl Queue {
     /// Waits for a seat, and calls `on_wait` if it has to. An error says why no server will give one.
     pub async fn seat(self: &Arc<Self>, ticket: &Ticket, mut on_wait: impl FnMut()) -> Result<Seat, String> {
         let woken = Arc::new(Notify::new());
-        self.lock().waiting.insert(ticket.key, woken.clone());
+        self.state.lock().waiting.insert(ticket.key, woken.clone());
         let _entry = Entry(self, ticket);
         loop {
             let look_again = {
-                let (mut state, now) = (self.lock(), Instant::now());
+                let (mut state, now) = (self.state.lock(), Instant::now());
                 let reasons = state.servers.iter().map(|server| server.beyond_hope(self.patience, ticket.issued));
                 if let Some(reasons) = reasons.collect::<Option<Vec<_>>>() {
                     return Err(reasons.join("; "));
@@ -96,17 +97,13 @@ impl Queue {
 
     /// Whether a server that is not one of `tried` is thought to be up.
     pub fn has_another(&self, tried: &[usize]) -> bool {
-        self.lock().servers.iter().enumerate().any(|(index, server)| server.is_up() && !tried.contains(&index))
+        self.state.lock().servers.iter().enumerate().any(|(index, server)| server.is_up() && !tried.contains(&index))
     }
 
     fn update(&self, change: impl FnOnce(&mut State)) {
-        let mut state = self.lock();
+        let mut state = self.state.lock();
         change(&mut state);
         state.waiting.values().take(1).for_each(|first| first.notify_one());
-    }
-
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -41,7 +41,7 @@ pub(crate) struct Tally {
     strikes: u32,
     /// The latest action was malformed.
     is_astray: bool,
-    errors: u32,
+    pub errors: u32,
     /// The server's rewards in each step.
     steps: Vec<Figures>,
     /// What has been paid of them. A total is paid only at the end.
@@ -55,10 +55,6 @@ pub(crate) struct Tally {
 }
 
 impl Tally {
-    pub fn count_error(&mut self) {
-        self.errors += 1;
-    }
-
     fn has_earned(&self) -> bool {
         self.steps.iter().any(|step| !step.is_empty())
     }

@@ -1,7 +1,7 @@
 //! One environment object on one server, over either protocol. It is never handed to another episode, so no idle
 //! connection holds a slot that another client could use.
 
-use std::{fmt::Display, sync::Arc, time::Duration};
+use std::{fmt::Display, sync::Arc};
 
 use serde_json::{Value, json};
 use tokio::time::Instant;
@@ -18,7 +18,7 @@ use crate::{
 };
 
 pub(crate) struct Session {
-    endpoint: Arc<Endpoint>,
+    pub endpoint: Arc<Endpoint>,
     pub profile: Arc<Profile>,
     seat: Arc<Seat>,
     /// `None` over HTTP, and while the session is being replaced.
@@ -79,10 +79,6 @@ impl Session {
         // That may have counted as a step.
         *opening = self.reopen(arguments).await?;
         Ok(listing.as_ref().and_then(Value::as_array).cloned().unwrap_or_default())
-    }
-
-    pub fn patience(&self) -> Duration {
-        self.endpoint.patience
     }
 
     /// A failure that names this server.

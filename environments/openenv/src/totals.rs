@@ -3,11 +3,9 @@
 //! A named reward is most often a part of the server's `reward`. So it is a total if its changes account for that
 //! better than its values do, and the other way round.
 
-use std::{
-    collections::BTreeMap,
-    sync::{Mutex, PoisonError},
-};
+use std::collections::BTreeMap;
 
+use parking_lot::Mutex;
 use tracing::info;
 
 use crate::{figures::Figures, score::REWARD};
@@ -30,7 +28,7 @@ pub(crate) struct Totals(Mutex<BTreeMap<String, bool>>);
 
 impl Totals {
     pub fn is_known(&self, name: &str) -> bool {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).get(name) == Some(&true)
+        self.0.lock().get(name) == Some(&true)
     }
 
     /// Whether `name` is a total, given the rewards of an episode's `steps`. `is_labelled` says that the name of the
@@ -40,7 +38,7 @@ impl Totals {
         if values.iter().rev().skip(1).all(|&value| value == 0.0) {
             return Ok(false);
         }
-        let mut settled = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut settled = self.0.lock();
         let pairs = || values.iter().zip(&values[1..]);
         let looks_like_one = !pairs().any(|(before, after)| *before != 0.0 && *after == 0.0)
             && (values.is_sorted_by(|a, b| a.abs() <= b.abs()) || pairs().any(|(before, after)| before == after));
