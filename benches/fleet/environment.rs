@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
-use troupe_environment::{EnvError, Environment, Episode, SERVICE_NAME, service};
+use troupe_environment::{EnvError, Environment, Episode, Place, SERVICE_NAME, service};
 use troupe_proto::{Description, Observation, Reply, Scenario, Task};
 use troupe_service::net;
 
@@ -37,7 +37,7 @@ impl Environment for Slow {
         }
     }
 
-    async fn start(&self, _: &Task) -> Result<(Box<dyn Episode>, Observation), EnvError> {
+    async fn start_queued(&self, _: &Task, _: &Place) -> Result<(Box<dyn Episode>, Observation), EnvError> {
         Ok((Box::new(*self), Observation::say("user", "Go")))
     }
 }

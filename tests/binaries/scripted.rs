@@ -11,7 +11,7 @@ use std::{
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
-use troupe_environment::{EnvError, Environment, Episode, Rng, SERVICE_NAME, service_with_limit};
+use troupe_environment::{EnvError, Environment, Episode, Place, Rng, SERVICE_NAME, service_with_limit};
 use troupe_proto::{Baseline, Description, Message, Observation, Reply, ReplyForm, Scenario, Split, Task};
 use troupe_service::net;
 
@@ -159,7 +159,7 @@ impl Environment for Scripted {
         }
     }
 
-    async fn start(&self, task: &Task) -> Result<(Box<dyn Episode>, Observation), EnvError> {
+    async fn start_queued(&self, task: &Task, _: &Place) -> Result<(Box<dyn Episode>, Observation), EnvError> {
         let Shared { stage, places, starts, .. } = &*self.shared;
         let places = Arc::clone(places);
         let place = if stage.queues { places.acquire_owned().await.ok() } else { places.try_acquire_owned().ok() };

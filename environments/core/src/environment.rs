@@ -20,12 +20,13 @@ pub trait Environment: Send + Sync + 'static {
         toml::Table::new()
     }
 
-    /// Starts an episode and gives its opening messages. The same task must always start the same way.
-    async fn start(&self, task: &Task) -> Result<(Box<dyn Episode>, Observation), EnvError>;
+    /// Starts an episode and gives its opening messages. The same task must always start the same way. Only an
+    /// environment that makes episodes queue has a use for `place`.
+    async fn start_queued(&self, task: &Task, place: &Place) -> Result<(Box<dyn Episode>, Observation), EnvError>;
 
-    /// [`Self::start`], for an environment that makes episodes queue, or that wraps one which may.
-    async fn start_queued(&self, task: &Task, _place: &Place) -> Result<(Box<dyn Episode>, Observation), EnvError> {
-        self.start(task).await
+    /// [`Self::start_queued`], at the front of any queue.
+    async fn start(&self, task: &Task) -> Result<(Box<dyn Episode>, Observation), EnvError> {
+        self.start_queued(task, &Place::default()).await
     }
 }
 

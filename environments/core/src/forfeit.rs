@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use troupe_proto::{Baseline, Description, Observation, Reply, Task};
 
-use crate::{EnvError, Environment, Episode, Rng};
+use crate::{EnvError, Environment, Episode, Place, Rng};
 
 /// For an environment that takes a cut-off reply as malformed, and has a budget of turns.
 pub fn on_cut_off(inner: Arc<dyn Environment>) -> Arc<dyn Environment> {
@@ -24,8 +24,8 @@ impl Environment for Forfeiting<Arc<dyn Environment>> {
         self.0.options()
     }
 
-    async fn start(&self, task: &Task) -> Result<(Box<dyn Episode>, Observation), EnvError> {
-        let (episode, opening) = self.0.start(task).await?;
+    async fn start_queued(&self, task: &Task, place: &Place) -> Result<(Box<dyn Episode>, Observation), EnvError> {
+        let (episode, opening) = self.0.start_queued(task, place).await?;
         Ok((Box::new(Forfeiting(episode)), opening))
     }
 }

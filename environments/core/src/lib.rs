@@ -24,8 +24,6 @@ pub use kind::{Builder, Kind, Starter};
 pub use place::{Place, Waiting};
 pub use remote::Remote;
 pub use rng::Rng;
-pub use service::{
-    EnvironmentService, MAX_OPEN_EPISODES, MAX_REQUEST_BYTES, SERVICE_NAME, service, service_with_limit,
-};
+pub use service::{EnvironmentService, MAX_REQUEST_BYTES, SERVICE_NAME, service, service_with_limit};
 pub use system_prompt::with_system_prompt;
 pub use troupe_episode::Fingerprint;

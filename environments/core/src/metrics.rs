@@ -11,6 +11,9 @@ use troupe_service::{
 };
 
 pub(crate) static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::default);
+pub(crate) static START: LazyLock<Call> = LazyLock::new(|| Call { span: "environment start", seconds: durations() });
+pub(crate) static STEP: LazyLock<Call> = LazyLock::new(|| Call { span: "environment step", seconds: durations() });
+pub(crate) static FINISH: LazyLock<Call> = LazyLock::new(|| Call { span: "environment finish", seconds: durations() });
 
 #[derive(Default)]
 pub(crate) struct Metrics {
@@ -21,24 +24,12 @@ pub(crate) struct Metrics {
     pub abandoned: Counter,
     pub refused: Counter,
     pub malformed: Counter,
-    calls: Calls,
 }
 
-/// What an environment is asked to do.
-#[derive(Clone, Copy)]
-pub(crate) enum Call {
-    Start,
-    Step,
-    Finish,
-}
-
-/// By [`Call`].
-struct Calls([Histogram; 3]);
-
-impl Default for Calls {
-    fn default() -> Self {
-        Self(std::array::from_fn(|_| durations()))
-    }
+/// Something that an environment is asked to do.
+pub(crate) struct Call {
+    span: &'static str,
+    seconds: Histogram,
 }
 
 /// Adds them to the process's metrics.
@@ -59,22 +50,18 @@ impl Metrics {
         ];
         sheet.put_by("episodes", "Episodes that ended.", "outcome", outcomes.map(|(name, all)| (name, all.clone())));
         sheet.put("malformed_replies", "Replies that the environment could not parse.", &self.malformed);
-        let calls = ["start", "step", "finish"].into_iter().zip(self.calls.0.clone());
+        let calls =
+            [("start", &START), ("step", &STEP), ("finish", &FINISH)].map(|(name, it)| (name, it.seconds.clone()));
         sheet.put_by("call_seconds", "How long the environment took to answer.", "call", calls);
     }
 }
 
 impl Call {
     /// Times `answer`, in the trace of the client that asked for it.
-    pub async fn measure<T, E>(self, traceparent: &str, answer: impl Future<Output = Result<T, E>>) -> Result<T, E> {
-        let name = match self {
-            Self::Start => "environment start",
-            Self::Step => "environment step",
-            Self::Finish => "environment finish",
-        };
-        let (span, began) = (Span::serving(name, traceparent), Instant::now());
+    pub async fn measure<T, E>(&self, traceparent: &str, answer: impl Future<Output = Result<T, E>>) -> Result<T, E> {
+        let (span, began) = (Span::serving(self.span, traceparent), Instant::now());
         let answer = answer.await;
-        METRICS.calls.0[self as usize].observe(began.elapsed().as_secs_f64());
+        self.seconds.observe(began.elapsed().as_secs_f64());
         span.conclude(answer)
     }
 }

@@ -8,7 +8,7 @@ use troupe_proto::{Baseline, BaselineTurn, Description, Finish, Observation, Rep
 use troupe_service::{Credentials, dial, net};
 
 use crate::{
-    EnvError, Environment, Episode, Rng,
+    EnvError, Environment, Episode, Place, Rng,
     client::{Server, Stream},
 };
 
@@ -42,7 +42,7 @@ impl Environment for Remote {
         self.description.clone()
     }
 
-    async fn start(&self, task: &Task) -> Result<(Box<dyn Episode>, Observation), EnvError> {
+    async fn start_queued(&self, task: &Task, _: &Place) -> Result<(Box<dyn Episode>, Observation), EnvError> {
         let (stream, opening) = self.server.open(task).await.map_err(failure)?;
         let baselines = self.description.baselines().collect();
         Ok((Box::new(Play { stream, baselines, chosen: None }), opening))

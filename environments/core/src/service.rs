@@ -26,14 +26,14 @@ use troupe_service::metrics::Counted;
 
 use crate::{
     EnvError, Environment, Place, Rng,
-    metrics::{self, Call, METRICS},
+    metrics::{self, FINISH, METRICS, START, STEP},
 };
 
 /// The service's name in health checks and reflection.
 pub const SERVICE_NAME: &str = environment_server::SERVICE_NAME;
 
 /// The episodes that [`service()`] holds at once. It refuses more with `RESOURCE_EXHAUSTED`.
-pub const MAX_OPEN_EPISODES: usize = 10_000;
+const MAX_OPEN_EPISODES: usize = 10_000;
 
 /// A larger request is refused with `OUT_OF_RANGE`, from its length alone.
 pub const MAX_REQUEST_BYTES: usize = 8 << 20;
@@ -135,7 +135,7 @@ async fn play(
     let place = Place::new(rank.unwrap_or_default());
     let notices = Notices { place: &place, client: rank.map(|_| &client) };
     let (mut episode, mut observation) =
-        Call::Start.measure(&traceparent, notices.during(env.start_queued(&task, &place))).await?;
+        START.measure(&traceparent, notices.during(env.start_queued(&task, &place))).await?;
     loop {
         if let Some((name, value)) =
             observation.rewards.iter().chain(&observation.metrics).find(|(_, value)| !value.is_finite())
@@ -158,19 +158,15 @@ async fn play(
             _ => return Ok(()),
         };
         observation = match request {
-            Some(Reply(reply)) => {
-                Call::Step.measure(&traceparent, notices.during(episode.step(reply.parted()))).await?
-            }
+            Some(Reply(reply)) => STEP.measure(&traceparent, notices.during(episode.step(reply.parted()))).await?,
             Some(Baseline(turn)) => {
                 let missing =
                     || Status::unimplemented(format!("the environment has no {} policy", turn.policy().label()));
                 let reply = episode.baseline(turn.policy(), &mut Rng::new(turn.seed)).ok_or_else(missing)?;
-                let answer = Call::Step.measure(&traceparent, notices.during(episode.step(reply.clone()))).await?;
+                let answer = STEP.measure(&traceparent, notices.during(episode.step(reply.clone()))).await?;
                 Observation { baseline_reply: Some(reply), ..answer }
             }
-            Some(Finish(_)) => {
-                Observation { done: true, ..Call::Finish.measure(&traceparent, episode.finish()).await? }
-            }
+            Some(Finish(_)) => Observation { done: true, ..FINISH.measure(&traceparent, episode.finish()).await? },
             Some(Task(_)) => return Err(Status::invalid_argument("a Play stream carries one task; open another")),
             None => return Err(Status::invalid_argument("expected a reply, but the request is empty")),
         };

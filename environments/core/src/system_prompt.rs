@@ -36,10 +36,6 @@ impl Environment for WithSystemPrompt {
         self.inner.options()
     }
 
-    async fn start(&self, task: &Task) -> Result<(Box<dyn Episode>, Observation), EnvError> {
-        self.start_queued(task, &Place::default()).await
-    }
-
     async fn start_queued(&self, task: &Task, place: &Place) -> Result<(Box<dyn Episode>, Observation), EnvError> {
         let (episode, mut opening) = self.inner.start_queued(task, place).await?;
         match opening.messages.first_mut().filter(|first| first.role == "system") {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use troupe_proto::{Baseline, Description, Observation, Scenario, Split, Task};
 
-use crate::{EnvError, Environment, Episode, Fingerprint};
+use crate::{EnvError, Environment, Episode, Fingerprint, Place};
 
 /// The size of a generated scenario's training split.
 pub const TRAIN_TASKS: u64 = 1_000_000;
@@ -87,7 +87,7 @@ impl<F: Fn(&Description, &Task) -> Started + Send + Sync + 'static> Environment 
         self.options.clone()
     }
 
-    async fn start(&self, task: &Task) -> Started {
+    async fn start_queued(&self, task: &Task, _: &Place) -> Started {
         (self.start)(&self.description, task)
     }
 }

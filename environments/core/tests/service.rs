@@ -36,20 +36,16 @@ impl Environment for Countdown {
         Description { name: "countdown".into(), ..Description::default() }
     }
 
-    async fn start(&self, task: &Task) -> Result<(Box<dyn Episode>, Observation), EnvError> {
-        match task.seed {
-            0 => Err(EnvError::UnknownTask("no turns".into())),
-            13 => panic!("unlucky"),
-            left => Ok((Box::new(Turns { left, dropped: self.dropped.clone() }), observation(left, None))),
-        }
-    }
-
     async fn start_queued(&self, task: &Task, place: &Place) -> Result<(Box<dyn Episode>, Observation), EnvError> {
         if task.seed == QUEUED {
             let _waiting = place.wait();
             self.dropped.notified().await;
         }
-        self.start(task).await
+        match task.seed {
+            0 => Err(EnvError::UnknownTask("no turns".into())),
+            13 => panic!("unlucky"),
+            left => Ok((Box::new(Turns { left, dropped: self.dropped.clone() }), observation(left, None))),
+        }
     }
 }
 

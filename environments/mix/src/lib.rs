@@ -114,10 +114,6 @@ impl Environment for Mix {
         self.options.clone()
     }
 
-    async fn start(&self, task: &Task) -> Result<(Box<dyn Episode>, Observation), EnvError> {
-        self.start_queued(task, &Place::default()).await
-    }
-
     async fn start_queued(&self, task: &Task, place: &Place) -> Result<(Box<dyn Episode>, Observation), EnvError> {
         let found =
             task.scenario.split_once('/').and_then(|(label, scenario)| Some((label, self.parts.get(label)?, scenario)));

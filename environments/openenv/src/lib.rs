@@ -139,10 +139,6 @@ impl Environment for OpenEnv {
         self.resolved.clone()
     }
 
-    async fn start(&self, task: &Task) -> Result<(Box<dyn Episode>, Observation), EnvError> {
-        self.start_queued(task, &Place::default()).await
-    }
-
     async fn start_queued(&self, task: &Task, place: &Place) -> Result<(Box<dyn Episode>, Observation), EnvError> {
         if !self.splits.initialized() {
             let _waiting = place.wait();
