@@ -1,14 +1,14 @@
 //! Serves the environment of a run file.
 
-mod check;
 mod play;
 
-use std::{process::ExitCode, time::Duration};
+use std::{io::Write, process::ExitCode, time::Duration};
 
 use clap::{Parser, Subcommand};
 use tokio::runtime::Runtime;
 use tonic::service::Routes;
 use tracing::info;
+use troupe_audit::{Effort, audit};
 use troupe_env_server::build;
 use troupe_environment::{SERVICE_NAME, service};
 use troupe_input::InputError;
@@ -51,7 +51,9 @@ enum Command {
     ]))]
     Check {
         #[command(flatten)]
-        args: check::Args,
+        run: RunFileArgs,
+        #[command(flatten)]
+        effort: Effort,
         #[command(flatten)]
         credentials: CredentialArgs,
     },
@@ -60,12 +62,7 @@ enum Command {
         ("The first task of the first scenario", "env-server play --config run.toml"),
         ("A chosen task of hpc-sre", "env-server play --config run.toml --scenario gpu-ecc --seed 3"),
     ]))]
-    Play {
-        #[command(flatten)]
-        args: play::Args,
-        #[command(flatten)]
-        credentials: CredentialArgs,
-    },
+    Play(play::Args),
 }
 
 fn main() -> ExitCode {
@@ -84,10 +81,8 @@ fn main() -> ExitCode {
 
 async fn run(args: Args) -> anyhow::Result<()> {
     let run = match (args.command, args.run) {
-        (Some(Command::Check { args, credentials }), _) => {
-            return check::run(args, &credentials.load()?).await;
-        }
-        (Some(Command::Play { args, credentials }), _) => return play::run(args, &credentials.load()?).await,
+        (Some(Command::Check { run, effort, credentials }), _) => return check(run, effort, credentials).await,
+        (Some(Command::Play(args)), _) => return play::run(args).await,
         (None, run) => run.ok_or_else(|| InputError::new("--config is required"))?,
     };
     let shutdown = process::shutdown_on_signal()?;
@@ -108,4 +103,13 @@ async fn run(args: Args) -> anyhow::Result<()> {
         Ok(())
     };
     tokio::try_join!(server, follow).map(|((), ())| ())
+}
+
+async fn check(run: RunFileArgs, effort: Effort, credentials: CredentialArgs) -> anyhow::Result<()> {
+    let credentials = credentials.load()?;
+    let report = audit(&run.load()?, build, &effort, &credentials).await?;
+    // A closed pipe must not change the verdict.
+    drop(writeln!(std::io::stdout(), "{report}"));
+    anyhow::ensure!(report.is_sound(), "the environment has a fault");
+    Ok(())
 }

@@ -10,7 +10,7 @@ use troupe_env_server::build;
 use troupe_environment::{EnvError, Episode, Remote, Rng, rollout};
 use troupe_input::InputError;
 use troupe_proto::{Baseline, Observation, Reply, Split, Task, reply_form::Form};
-use troupe_service::{Credentials, terminal};
+use troupe_service::{CredentialArgs, terminal};
 use troupe_settings::RunFileArgs;
 
 /// Like `println!`, but a closed pipe is no reason to panic.
@@ -30,10 +30,12 @@ pub struct Args {
     /// Which of its training tasks
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
+    #[command(flatten)]
+    credentials: CredentialArgs,
 }
 
-pub async fn run(args: Args, credentials: &Credentials) -> anyhow::Result<()> {
-    let run = args.run.load()?;
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    let (credentials, run) = (&args.credentials.load()?, args.run.load()?);
     let is_hosted = run.settings.env.urls.is_empty();
     let env = if is_hosted { build(&run)? } else { Arc::new(Remote::connect(&run.settings.env, credentials).await?) };
     env.settle().await.map_err(EnvError::into_fatal)?;

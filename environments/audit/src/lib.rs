@@ -18,10 +18,9 @@ mod trials;
 use std::time::Duration;
 
 use tokio::time::Instant;
-use troupe_environment::{Builder, client::Server};
-use troupe_proto::Description;
+use troupe_environment::Builder;
 use troupe_service::Credentials;
-use troupe_settings::{RunFile, Settings};
+use troupe_settings::RunFile;
 
 pub use self::report::Report;
 use self::{report::Topic, trials::Plan};
@@ -30,13 +29,18 @@ use self::{report::Topic, trials::Plan};
 const AT_ONCE: usize = 8;
 
 /// How much to play.
+#[derive(clap::Args)]
 pub struct Effort {
-    /// How many tasks, shared among the scenarios.
-    pub tasks: u64,
-    /// After this long, what there is gets judged.
-    pub time: Duration,
-    /// Valid replies, for an environment that blind play gets nowhere in.
-    pub samples: Vec<String>,
+    /// How many tasks to play, shared among the scenarios; each gets at least 8
+    #[arg(long, value_name = "N", default_value_t = 32, value_parser = clap::value_parser!(u64).range(1..=10_000))]
+    tasks: u64,
+    /// Stop playing after this long, and judge what there is
+    #[arg(long, value_name = "N", default_value_t = 120, value_parser = clap::value_parser!(u64).range(1..=86_400))]
+    seconds: u64,
+    /// A valid reply, for an environment that blind play gets nowhere in; a tool call is NAME {"argument": value}.
+    /// Repeat the flag for more, which are played in order
+    #[arg(long = "reply", value_name = "TEXT", allow_hyphen_values = true)]
+    samples: Vec<String>,
 }
 
 /// Audits the servers of the run's `env.urls` or, if it has none, the environment that `build` makes of it.
@@ -47,43 +51,35 @@ pub async fn audit(
     credentials: &Credentials,
 ) -> anyhow::Result<Report> {
     let mut report = Report::default();
-    if let Some((servers, description)) = reach::connect(run, build, credentials, &mut report).await? {
-        examine(&servers, &description, &run.settings, effort, &mut report).await;
-    }
-    Ok(report)
-}
-
-async fn examine(
-    servers: &[Server],
-    description: &Description,
-    settings: &Settings,
-    effort: &Effort,
-    report: &mut Report,
-) {
-    let scenarios = reach::scenarios(settings, description, report);
+    let Some((servers, description)) = &reach::connect(run, build, credentials, &mut report).await? else {
+        return Ok(report);
+    };
+    let settings = &run.settings;
+    let scenarios = reach::scenarios(settings, description, &mut report);
     let tasks = trials::draw(&scenarios, effort.tasks);
-    let Some(first) = tasks.first() else { return };
+    let Some(first) = tasks.first() else { return Ok(report) };
 
     let (mut playable, mut at_once) = (Vec::new(), AT_ONCE);
     for server in servers {
-        if let Some(open) = capacity::measure(server, first, settings, servers.len(), report).await {
+        if let Some(open) = capacity::measure(server, first, settings, servers.len(), &mut report).await {
             playable.push(server.clone());
             at_once = at_once.min(open);
         }
     }
-    let Some(server) = playable.first() else { return };
+    let Some(server) = playable.first() else { return Ok(report) };
 
-    let deadline = Instant::now() + effort.time;
+    let deadline = Instant::now() + Duration::from_secs(effort.seconds);
     let plan = Plan { servers: &playable, description, settings, samples: &effort.samples, deadline, at_once };
     let trials = plan.play(&tasks).await;
-    episodes::judge(&trials, &playable, settings, report);
+    episodes::judge(&trials, &playable, settings, &mut report);
     if trials.iter().any(|trial| !trial.episodes.is_empty()) {
-        errors::judge(&trials, report);
-        seeds::judge(&trials, report);
-        seeds::judge_held_out(server, &scenarios, &trials, report).await;
-        rewards::judge(&trials, description, settings, report);
-        exploits::judge(&trials, report);
+        errors::judge(&trials, &mut report);
+        seeds::judge(&trials, &mut report);
+        seeds::judge_held_out(server, &scenarios, &trials, &mut report).await;
+        rewards::judge(&trials, description, settings, &mut report);
+        exploits::judge(&trials, &mut report);
     } else {
         report.fault(Topic::Episodes, "no episode was played to its end", "Mend what is named above.");
     }
+    Ok(report)
 }
