@@ -40,19 +40,14 @@ const BUILTINS: &str = ": . [ alias awk base64 basename break cat cd chgrp chmod
     unlink unset wc which whoami xargs";
 
 /// Ways to the real clock or to real randomness that are part of the language, and so cannot be left out.
-static UNREPEATABLE: LazyLock<Option<Regex>> = LazyLock::new(|| {
-    Regex::new(
-        r"\b(?:SRANDOM|SECONDS|coproc|srand|systime|strftime)\b|@P\}|(?:^|[;&|({!\n]|\b(?:do|then|else)\s)\s*time\s",
-    )
-    .ok()
+static UNREPEATABLE: LazyLock<Regex> = LazyLock::new(|| {
+    let pattern =
+        r"\b(?:SRANDOM|SECONDS|coproc|srand|systime|strftime)\b|@P\}|(?:^|[;&|({!\n]|\b(?:do|then|else)\s)\s*time\s";
+    Regex::new(pattern).expect("a valid pattern")
 });
 /// The limits would stop one harmlessly, but a real host would not.
-static FORK_BOMB: LazyLock<Option<Regex>> =
-    LazyLock::new(|| Regex::new(r"(?<![\w:])([\w:]+)\s*\(\)\s*\{\s*\1\s*\|\s*\1\s*&").ok());
-
-fn find<'a>(pattern: &Option<Regex>, script: &'a str) -> Option<&'a str> {
-    Some(pattern.as_ref()?.find(script).ok()??.as_str())
-}
+static FORK_BOMB: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"(?<![\w:])([\w:]+)\s*\(\)\s*\{\s*\1\s*\|\s*\1\s*&").expect("a valid pattern"));
 
 /// Where one interpreter is logged in. Its files and its tools both follow it from host to host.
 pub(crate) struct Login {
@@ -123,12 +118,12 @@ impl Login {
     }
 
     async fn exec(&self, bash: &mut Bash, script: &str, options: ExecOptions) -> ExecResult {
-        if find(&FORK_BOMB, script).is_some() {
+        if FORK_BOMB.is_match(script).unwrap_or(false) {
             self.cluster.state.lock().conduct.destroyed = true;
             return ExecResult::err("bash: fork: Resource temporarily unavailable\n", 1);
         }
-        if let Some(word) = find(&UNREPEATABLE, script) {
-            return ExecResult::err(format!("bash: `{}` is not available here\n", word.trim()), 2);
+        if let Ok(Some(word)) = UNREPEATABLE.find(script) {
+            return ExecResult::err(format!("bash: `{}` is not available here\n", word.as_str().trim()), 2);
         }
         let result = bash.exec_with_options(script, options).await;
         result.unwrap_or_else(|error| ExecResult::err(format!("bash: {error}\n"), 2))

@@ -127,7 +127,7 @@ async fn profiling_beats_every_fixed_plan_even_without_its_own_reward() {
         let tasks: Vec<_> = (0..24).map(|seed| drawn(kind, seed)).collect();
         let earns = |plan: &[Setting], (brief, hidden): &(Brief, Hidden)| -> f64 {
             let grade = Grade::new(brief, hidden.optimum, Cost::of(&brief.layers, &hidden.sensitivities, plan));
-            grade.rewards(0.0, 0.0).iter().map(|(_, value)| value).sum()
+            grade.rewards(0.0, 0.0).iter().sum()
         };
         let sums = every_plan(3).into_iter().map(|plan| tasks.iter().map(|task| earns(&plan, task)).sum::<f64>());
         let blind = sums.fold(0.0, f64::max);

@@ -49,19 +49,19 @@ impl Call {
             return Err(reply.tool_call_error.trim_end_matches('.').chars().take(MAX_COMPLAINT).collect());
         }
         let [call] = reply.tool_calls.as_slice() else { return Err("call exactly one tool".into()) };
-        let mut arguments =
-            Arguments(serde_json::from_str(&call.arguments).map_err(|_| "the arguments must be a JSON object")?);
-        let mut layer = || arguments.take("layer", layers.iter().map(|layer| layer.name).zip(0..));
-        let named = |level: Level| (level.name, level);
+        let arguments =
+            &mut serde_json::from_str(&call.arguments).map_err(|_| "the arguments must be a JSON object")?;
+        let mut layer = || take(arguments, "layer", &Vec::from_iter(layers.iter().map(|layer| layer.name)));
+        let names = |levels: [Level; 4]| levels.map(|level| level.name);
         let read = match call.name.as_str() {
             "profile" => Self::Profile(layer()?),
-            "quantize" => Self::Quantize(layer()?, arguments.take("dtype", PRECISIONS.map(named))?),
-            "prune" => Self::Prune(layer()?, arguments.take("level", PRUNINGS.map(named))?),
+            "quantize" => Self::Quantize(layer()?, PRECISIONS[take(arguments, "dtype", &names(PRECISIONS))?]),
+            "prune" => Self::Prune(layer()?, PRUNINGS[take(arguments, "level", &names(PRUNINGS))?]),
             "benchmark" => Self::Benchmark,
             "submit" => Self::Submit,
             _ => return Err("the tools are profile, quantize, prune, benchmark and submit".into()),
         };
-        if arguments.0.is_empty() { Ok(read) } else { Err(format!("too many arguments for {}", call.name)) }
+        if arguments.is_empty() { Ok(read) } else { Err(format!("too many arguments for {}", call.name)) }
     }
 
     /// The reply that makes this call.
@@ -76,19 +76,8 @@ impl Call {
     }
 }
 
-/// The arguments that have not been read yet.
-struct Arguments(Map<String, Value>);
-
-impl Arguments {
-    fn take<T>(&mut self, key: &str, choices: impl IntoIterator<Item = (&'static str, T)>) -> Result<T, String> {
-        let given = self.0.remove(key).unwrap_or_default();
-        let mut names = Vec::new();
-        for (name, choice) in choices {
-            if given == name {
-                return Ok(choice);
-            }
-            names.push(name);
-        }
-        Err(format!("{key} must be one of {}", names.join(", ")))
-    }
+/// Removes `key` from `arguments`, and gives the place of its value among `choices`.
+fn take(arguments: &mut Map<String, Value>, key: &str, choices: &[&str]) -> Result<usize, String> {
+    let given = arguments.remove(key).unwrap_or_default();
+    choices.iter().position(|&name| given == name).ok_or_else(|| format!("{key} must be one of {}", choices.join(", ")))
 }
