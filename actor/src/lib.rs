@@ -55,7 +55,7 @@ pub struct Options {
 }
 
 /// What an actor shows at each door. The default shows nothing.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub struct Access {
     /// For the learner, and for an environment that it hosts.
     pub learner: Credentials,
@@ -127,5 +127,5 @@ async fn prepare(
     };
     let environments = Environments::new(targets, &run, Dns)?;
     environments.wait_until_ready().await?;
-    Ok(Session::new(learner, run.incarnation, model.clone(), environments))
+    Ok(Session { learner, incarnation: run.incarnation, model: model.clone(), environments })
 }

@@ -11,10 +11,9 @@ use anyhow::{Context, bail};
 use serde::Serialize;
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
+use troupe_episode::Round;
 use troupe_input::InputError;
 use troupe_settings::Settings;
-
-use troupe_episode::Round;
 use troupe_trainee::{StepReport, Trainee};
 
 use crate::{
@@ -250,7 +249,7 @@ impl<N: Notes> RunDirectory<N> {
         report: Option<&StepReport>,
     ) -> anyhow::Result<()> {
         self.torn = true;
-        let episodes = self.path.join(EPISODES).join(transcript::file_name(round.id.label(), round.id.step));
+        let episodes = self.path.join(EPISODES).join(transcript::file_name(round.id.purpose.label(), round.id.step));
         transcript::write(&episodes, round, report, &self.settings)?;
         self.unsynced.push(episodes);
         for (log, lines) in
