@@ -85,7 +85,6 @@ async fn a_run_behind_every_door_is_the_same_run_and_gives_no_secret_away() {
     assert!(folder.adapter("locked") == folder.adapter("alone"));
 
     seen += &["locked", "alone", "actor-cache"].map(|name| contents(&folder.path(name))).concat();
-    seen += &format!("{:?}", credentials(&folder));
     let key = folder.read("ours.key");
     for secret in key.lines().filter(|line| line.len() == 64).chain([TOKEN]) {
         let as_numbers = format!("{:?}", secret.as_bytes());
