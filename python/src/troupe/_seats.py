@@ -7,17 +7,13 @@ from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 
 NOTICE_EVERY_SECONDS = 1.0
-_NOTIFY: ContextVar[Callable[[], Awaitable[None]] | None] = ContextVar("notify", default=None)
-
-
-def send_notices_with(notify: Callable[[], Awaitable[None]]) -> None:
-    """Makes `notice` reach the client of the episode that the current task plays."""
-    _NOTIFY.set(notify)
+NOTIFY: ContextVar[Callable[[], Awaitable[None]] | None] = ContextVar("notify", default=None)
+"""How `notice` reaches the client of the episode that the current task plays."""
 
 
 async def notice() -> None:
     """Says that the episode is waiting its turn, so that its client does not time out."""
-    if notify := _NOTIFY.get():
+    if notify := NOTIFY.get():
         await notify()
 
 

@@ -14,19 +14,11 @@ from ._environment import Environment, Task
 from ._errors import log, status_text
 from ._game import DivergedError, Record
 from ._play import Play
-from ._seats import NOTICE_EVERY_SECONDS, Seats, notice, send_notices_with
+from ._seats import NOTICE_EVERY_SECONDS, NOTIFY, Seats, notice
 from ._security import Context, Token
 from ._wire import ENVIRONMENT_SERVICE, convert
 from ._wire import messages as pb
 from ._worker import MAIN_THREAD, Worker
-
-
-class _Refusal(Exception):
-    """The client broke the protocol."""
-
-    def __init__(self, code: grpc.StatusCode, reason: str) -> None:
-        super().__init__(reason)
-        self.code = code
 
 
 class Service:
@@ -66,31 +58,30 @@ class Service:
         await context.send_initial_metadata(())
         MAIN_THREAD.set(self._main_thread)
         first = await anext(requests, pb.PlayRequest())
+        if not first.HasField("task"):
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a Play stream must open with a task")
         # A client that gives no rank would take a notice for an answer.
         if first.HasField("rank"):
-            send_notices_with(_notifier(context))
+            NOTIFY.set(_notifier(context))
         try:
-            await self._episode(self._task(first), first.rank, requests, context)
-        except _Refusal as refusal:
-            await context.abort(refusal.code, str(refusal)[:500])
+            await self._episode(await self._task(first.task, context), first.rank, requests, context)
         except DivergedError as error:
             # The learner allows an episode more losses than failures.
             log.warning("an episode of `%s`, seed %d, is played anew: %s", first.task.scenario, first.task.seed, error)
             await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
         except (Exception, asyncio.CancelledError) as error:
-            # The user's code can raise CancelledError too, by awaiting something that was cancelled.
+            # A call that was aborted is done. The user's code can raise CancelledError too, by awaiting something
+            # that was cancelled.
             if context.done() or ((task := asyncio.current_task()) and task.cancelling()):
                 raise
             log.exception("an episode of `%s`, seed %d, failed", first.task.scenario, first.task.seed)
             await context.abort(grpc.StatusCode.INTERNAL, status_text(error))
 
-    def _task(self, first: pb.PlayRequest) -> Task:
-        if not first.HasField("task"):
-            raise _Refusal(grpc.StatusCode.INVALID_ARGUMENT, "a Play stream must open with a task")
+    async def _task(self, task: pb.Task, context: Context) -> Task:
         try:
-            return convert.read_task(self._environment, first.task)
+            return convert.read_task(self._environment, task)
         except LookupError as error:
-            raise _Refusal(grpc.StatusCode.NOT_FOUND, str(error)) from error
+            await context.abort(grpc.StatusCode.NOT_FOUND, str(error)[:500])
 
     async def _episode(self, task: Task, rank: int, requests: AsyncIterator[pb.PlayRequest], context: Context) -> None:
         play, ticket = Play(self._environment, self._record), self._seats.request(rank)
@@ -100,7 +91,7 @@ class Service:
                 await asyncio.wait([ticket], timeout=NOTICE_EVERY_SECONDS)
             await context.write(await play.start(task))
             async for request in requests:
-                observation = await self._answer(play, request)
+                observation = await self._answer(play, request, context)
                 await context.write(observation)
                 if observation.done:
                     return
@@ -110,17 +101,17 @@ class Service:
             self._closing.add(closing)
             closing.add_done_callback(self._closing.discard)
 
-    async def _answer(self, play: Play, request: pb.PlayRequest) -> pb.Observation:
+    async def _answer(self, play: Play, request: pb.PlayRequest, context: Context) -> pb.Observation:
         match request.WhichOneof("request"):
             case "reply":
                 return await play.step(convert.read_reply(request.reply))
             case "baseline" if request.baseline.policy in self._description.baselines:
                 return await play.baseline(request.baseline)
             case "baseline":
-                raise _Refusal(grpc.StatusCode.UNIMPLEMENTED, "the environment has no such policy")
+                await context.abort(grpc.StatusCode.UNIMPLEMENTED, "the environment has no such policy")
             case "finish":
                 return await play.finish(pb.Observation())
-        raise _Refusal(grpc.StatusCode.INVALID_ARGUMENT, "expected a reply; a Play stream carries one task")
+        await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "expected a reply; a Play stream carries one task")
 
     async def _close(self, play: Play, ticket: asyncio.Future[None]) -> None:
         try:
