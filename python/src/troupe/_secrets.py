@@ -3,7 +3,6 @@
 import functools
 import os
 import re
-from collections.abc import Iterator
 from urllib.parse import quote
 
 HIDDEN = "[secret]"
@@ -58,12 +57,8 @@ def hide(text: str) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def _held_by(name: str, value: str) -> tuple[str, ...]:
-    return tuple(it for it in _candidates(name, value) if len(it) >= _SHORTEST)
-
-
-def _candidates(name: str, value: str) -> Iterator[str]:
+    found = [user_info.partition(":")[2] for _, user_info in re.findall(_USER_INFO, value)]
     # Some, such as TROUPE_TLS_KEY, name a file.
     if is_secret_name(name) and not (value.startswith("/") and os.path.lexists(value)):
-        yield value.strip()
-    for _, user_info in re.findall(_USER_INFO, value):
-        yield user_info.partition(":")[2]
+        found.append(value.strip())
+    return tuple(it for it in found if len(it) >= _SHORTEST)

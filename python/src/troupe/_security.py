@@ -64,9 +64,6 @@ class Tls:
             files = ", ".join(str(it) for it in (cert, key, ca) if it is not None)
             raise InputError(f"cannot use the TLS files {files}, which must be unencrypted PEM: {error}") from error
 
-    def __bool__(self) -> bool:
-        return self._cert is not None
-
     def server(self) -> grpc.ServerCredentials | None:
         """With an authority, every client needs a certificate from it."""
         if self._cert is None or self._key is None:

@@ -71,7 +71,7 @@ def serve(
     """
     show_log()
     secret, tls = Token(token), Tls(tls_cert, tls_key, tls_ca)
-    check_address(bind, may_be_open=bool(insecure or secret or (tls and tls_ca)))
+    check_address(bind, may_be_open=bool(insecure or secret or tls_ca))
     server = Server(environment, bind, secret, tls, None if learner is None else Learner(learner, secret, tls))
     if threading.current_thread() is not threading.main_thread():
         return server.run()

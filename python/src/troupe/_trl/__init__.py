@@ -104,8 +104,7 @@ def from_trl(
     )
     opaque = version is None
     if version is None:
-        weights = [1.0] * len(functions) if reward_weights is None else [float(it) for it in reward_weights]
-        settings = [weights, max_tool_calling_iterations]
+        settings = [[float(it) for it in scorer.weights], max_tool_calling_iterations]
         version = code_version(
             [*functions, *standalone, *factories.values(), *(it.kind for it in pools.values())], settings
         )

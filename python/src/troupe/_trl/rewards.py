@@ -57,7 +57,7 @@ class Scorer:
         weights = [1.0] * len(functions) if weights is None else weights
         if len(weights) != len(functions) or not all(map(math.isfinite, weights)):
             raise InputError(f"reward_weights must be {len(functions)} finite numbers, one for each reward function")
-        self._functions, self._weights, self._names = functions, weights, names
+        self._functions, self.weights, self._names = functions, weights, names
         self._trainer_state, self._record = trainer_state, Record()
         self._names_tags = [thoughts.names_tags(function) for function in functions]
         self._takes_replies = [_takes(function, "replies") for function in functions]
@@ -73,7 +73,7 @@ class Scorer:
         values = [rewards[0] for rewards in await self._call_all([sample], worker, logged)]
         metrics = {name: statistics.fmean(figures) for name, figures in logged.items() if figures}
         rewards = {}
-        for name, weight, value in zip(self._names, self._weights, values, strict=True):
+        for name, weight, value in zip(self._names, self.weights, values, strict=True):
             if value is not None:
                 rewards[name] = weight * value
                 metrics |= {} if weight == 1 else {f"{name}/unweighted": value}
