@@ -16,8 +16,7 @@ use troupe_settings::{RunFile, schema};
 pub const NAME: &str = "mix";
 
 /// What `learner init` writes for it.
-pub const STARTER: Starter =
-    Starter { purpose: "Play several environments in one run", first: None, run_file: include_str!("../starter.toml") };
+pub const STARTER: Starter = Starter::ready("Play several environments in one run", include_str!("../starter.toml"));
 
 #[derive(Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table that describes one environment of the mix")]
@@ -113,10 +112,6 @@ impl Environment for Mix {
 
     fn options(&self) -> toml::Table {
         self.options.clone()
-    }
-
-    async fn start(&self, task: &Task) -> Result<(Box<dyn Episode>, Observation), EnvError> {
-        self.start_queued(task, &Place::default()).await
     }
 
     async fn start_queued(&self, task: &Task, place: &Place) -> Result<(Box<dyn Episode>, Observation), EnvError> {

@@ -30,11 +30,9 @@ mod totals;
 mod view;
 mod wire;
 
-use std::{
-    collections::BTreeMap,
-    sync::{Arc, Mutex},
-};
+use std::{collections::BTreeMap, sync::Arc};
 
+use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::sync::OnceCell;
 use tracing::info;
@@ -139,10 +137,6 @@ impl Environment for OpenEnv {
 
     fn options(&self) -> toml::Table {
         self.resolved.clone()
-    }
-
-    async fn start(&self, task: &Task) -> Result<(Box<dyn Episode>, Observation), EnvError> {
-        self.start_queued(task, &Place::default()).await
     }
 
     async fn start_queued(&self, task: &Task, place: &Place) -> Result<(Box<dyn Episode>, Observation), EnvError> {
