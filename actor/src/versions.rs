@@ -2,11 +2,12 @@
 //! as the base of the next delta. They go by hash alone, since a restarted learner gives old numbers to new weights.
 
 use std::sync::{
-    Arc, Mutex, PoisonError, Weak,
+    Arc, Weak,
     atomic::{AtomicU64, Ordering},
 };
 
 use anyhow::{Context, ensure};
+use parking_lot::Mutex;
 use tokio::task::spawn_blocking;
 use tonic::{Code, Status};
 use tracing::{debug, warn};
@@ -74,14 +75,14 @@ impl Versions {
             None => None,
         };
         let held = Arc::new(Held { weights, policy });
-        let mut live = self.live.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut live = self.live.lock();
         live.retain(|held| held.strong_count() > 0);
         live.push(Arc::downgrade(&held));
         Ok(Arc::clone(newest.insert(held)))
     }
 
     fn find(&self, hash: &Hash) -> Option<Arc<Held>> {
-        let live = self.live.lock().unwrap_or_else(PoisonError::into_inner);
+        let live = self.live.lock();
         live.iter().filter_map(Weak::upgrade).find(|held| held.weights.hash() == hash)
     }
 

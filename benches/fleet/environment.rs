@@ -6,16 +6,16 @@ use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
 use troupe_environment::{EnvError, Environment, Episode, Place, SERVICE_NAME, service};
 use troupe_proto::{Description, Observation, Reply, Scenario, Task};
-use troupe_service::net;
+use troupe_service::Door;
 
 #[derive(Clone, Copy)]
 struct Slow(Duration);
 
 /// Serves it on loopback, and gives its address.
 pub async fn serve(turn: Duration) -> String {
-    let listener = net::listen("127.0.0.1:0", false).await.unwrap();
-    let url = net::local_url(&listener).unwrap();
-    tokio::spawn(net::serve(
+    let listener = Door::default().listen("127.0.0.1:0", false).await.unwrap();
+    let url = Door::default().url(&listener).unwrap();
+    tokio::spawn(Door::default().serve(
         listener,
         Routes::new(service(Arc::new(Slow(turn)))),
         &[SERVICE_NAME],

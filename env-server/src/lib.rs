@@ -5,5 +5,4 @@
 mod registry;
 mod schema;
 
-pub use registry::{KINDS, build, built_in};
-pub use schema::run_file_schema;
+pub use registry::{KINDS, build, built_in, run_file_schema};

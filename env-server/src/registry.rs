@@ -7,6 +7,8 @@ use troupe_environment::{Environment, Kind, with_system_prompt};
 use troupe_input::{InputError, nearest};
 use troupe_settings::RunFile;
 
+use crate::schema;
+
 /// Every environment, in the order in which `learner init` offers them.
 pub const KINDS: &[Kind] = &[
     troupe_env_dataset::KIND,
@@ -20,8 +22,12 @@ pub const KINDS: &[Kind] = &[
 ];
 
 /// Its parts come from this registry.
-const MIX: Kind =
-    Kind { name: mix::NAME, build: |run| mix::build(run, build), options: crate::schema::mix, starter: mix::STARTER };
+const MIX: Kind = Kind {
+    name: mix::NAME,
+    build: |run| mix::build(run, build),
+    options: || schema::mix(&names()),
+    starter: mix::STARTER,
+};
 
 /// Builds the environment that `run` names, under its `env.system_prompt`. All input is read and checked here.
 pub fn build(run: &RunFile) -> Result<Arc<dyn Environment>, InputError> {
@@ -35,8 +41,15 @@ pub fn built_in() -> impl Iterator<Item = &'static str> {
     KINDS.iter().filter(|kind| kind.starter.first.is_none() && kind.name != mix::NAME).map(|kind| kind.name)
 }
 
+/// The run file's schema. The options of the environment `NAME` are at `definitions.NAME`.
+///
+/// It requires no setting, since a variable or a flag may give any of them.
+pub fn run_file_schema() -> serde_json::Value {
+    schema::run_file(KINDS, &names())
+}
+
 /// In alphabetical order.
-pub(crate) fn names() -> Vec<&'static str> {
+fn names() -> Vec<&'static str> {
     let mut names: Vec<_> = KINDS.iter().map(|kind| kind.name).collect();
     names.sort_unstable();
     names

@@ -3,49 +3,45 @@
 use std::collections::BTreeMap;
 
 use serde_json::{Map, Value, json};
+use troupe_environment::Kind;
 use troupe_settings::schema;
 
-use crate::registry::{KINDS, names};
-
-/// The run file's schema. The options of the environment `NAME` are at `definitions.NAME`.
-///
-/// It requires no setting, since a variable or a flag may give any of them.
-pub fn run_file_schema() -> Value {
+pub(crate) fn run_file(kinds: &[Kind], names: &[&str]) -> Value {
     let mut root = json!({ "$schema": "http://json-schema.org/draft-07/schema#", "title": "A Troupe run file" });
     schema::settings().as_object_mut().into_iter().flatten().for_each(|(name, part)| root[name.as_str()] = part.take());
 
     // Servers may call their environment what they like.
     let hosted = json!({ "properties": { "urls": { "type": "array", "maxItems": 0 } } });
-    let mut rules = options_by_name();
-    rules.push(json!({ "if": hosted, "then": known_name() }));
+    let mut rules = options_by_name(names);
+    rules.push(json!({ "if": hosted, "then": known_name(names) }));
     root["properties"]["env"]["allOf"] = rules.into();
-    root["properties"]["env"]["properties"]["name"]["examples"] = names().into();
+    root["properties"]["env"]["properties"]["name"]["examples"] = names.into();
 
-    let options: BTreeMap<_, _> = KINDS.iter().map(|kind| (kind.name, (kind.options)())).collect();
+    let options: BTreeMap<_, _> = kinds.iter().map(|kind| (kind.name, (kind.options)())).collect();
     root["definitions"] = options.into_iter().collect();
     let mut part = troupe_env_mix::part_schema();
-    part["allOf"] = options_by_name().into_iter().chain([known_name()]).collect();
+    part["allOf"] = options_by_name(names).into_iter().chain([known_name(names)]).collect();
     root["definitions"]["part"] = part;
     root
 }
 
 /// The options of a mix. A part with no `name` is the environment that its table is named after.
-pub(crate) fn mix() -> Value {
+pub(crate) fn mix(names: &[&str]) -> Value {
     let named = json!({ "required": ["name"] });
     let part = |name| json!({ "allOf": [definition("part"), { "if": named, "else": options_of(name) }] });
-    let parts: Map<_, _> = names().into_iter().map(|name| (name.to_owned(), part(name))).collect();
+    let parts: Map<_, _> = names.iter().copied().map(|name| (name.to_owned(), part(name))).collect();
     let description = "Each table is a part, with a `weight`, `options`, a `system_prompt`, and a `name` unless the \
         table is named after its environment; see [mix](reference/environments.md#mix).";
     json!({ "description": description, "type": "object", "properties": parts, "additionalProperties": { "allOf": [definition("part"), named] } })
 }
 
-fn known_name() -> Value {
-    json!({ "properties": { "name": { "enum": names() } } })
+fn known_name(names: &[&str]) -> Value {
+    json!({ "properties": { "name": { "enum": names } } })
 }
 
-fn options_by_name() -> Vec<Value> {
+fn options_by_name(names: &[&str]) -> Vec<Value> {
     let is = |name| json!({ "properties": { "name": { "const": name } }, "required": ["name"] });
-    names().into_iter().map(|name| json!({ "if": is(name), "then": options_of(name) })).collect()
+    names.iter().copied().map(|name| json!({ "if": is(name), "then": options_of(name) })).collect()
 }
 
 fn options_of(name: &str) -> Value {

@@ -1,10 +1,8 @@
 //! The `troupe_learner_*` metrics: the fleet's, and those of the latest step and evaluation.
 
-use std::{
-    collections::BTreeMap,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
-};
+use std::{collections::BTreeMap, sync::Arc};
 
+use parking_lot::Mutex;
 use troupe_fleet::Fleet;
 use troupe_run::{EvalRecord, StepRecord};
 use troupe_service::metrics::{self, Sheet};
@@ -42,14 +40,14 @@ impl Metrics {
         metrics::expose("troupe_learner", move |sheet| {
             if let Some(fleet) = fleet.upgrade() {
                 fleet.write_metrics(sheet);
-                shown.lock().write(sheet);
+                shown.0.lock().write(sheet);
             }
         });
         own
     }
 
     pub fn step(&self, record: &StepRecord) {
-        let mut latest = self.lock();
+        let mut latest = self.0.lock();
         for (reason, &count) in &record.outcomes.stop_reasons {
             *latest.episodes.entry(reason.clone()).or_default() += count as f64;
         }
@@ -62,11 +60,7 @@ impl Metrics {
     }
 
     pub fn evaluation(&self, record: &EvalRecord) {
-        self.lock().eval_reward = record.outcomes.reward_mean;
-    }
-
-    fn lock(&self) -> MutexGuard<'_, Latest> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock().eval_reward = record.outcomes.reward_mean;
     }
 }
 

@@ -140,12 +140,12 @@ impl<'a> Services<'a> {
         let private = if setup.host.serves_remote {
             info!("listening on {}", setup.host.door.url(&listener)?);
             serve(setup.host.door.clone(), listener);
-            setup.host.runtime.block_on(net::listen(net::LOOPBACK, false))?
+            setup.host.runtime.block_on(Door::default().listen(net::LOOPBACK, false))?
         } else {
             listener
         };
         let access = Access { learner: Credentials::private()?, environments: setup.host.credentials.clone() };
-        let local = net::endpoint(&net::local_url(&private)?)?;
+        let local = net::endpoint(&Door::default().url(&private)?)?;
         if setup.host.local_actors > 0 {
             serve(Door::new(&access.learner)?, private);
         }

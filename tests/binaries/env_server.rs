@@ -14,7 +14,7 @@ use troupe_proto::{
     environment_client::EnvironmentClient,
     learner_server::{Learner, LearnerServer},
 };
-use troupe_service::net;
+use troupe_service::{Door, net};
 
 use crate::support::{Folder, Process, assert_says, eventually, reserve_address};
 
@@ -131,7 +131,7 @@ async fn it_waits_for_a_late_learner_and_exits_when_the_run_ends() {
 
     let (outcomes, script) = mpsc::channel(1);
     let routes = Routes::new(LearnerServer::new(Scripted(Mutex::new(script))));
-    tokio::spawn(net::serve(socket.listen(8).unwrap(), routes, &[], CancellationToken::new()));
+    tokio::spawn(Door::default().serve(socket.listen(8).unwrap(), routes, &[], CancellationToken::new()));
     outcomes.send(Err(Status::unavailable("restarting"))).await.unwrap();
     // There is room again only once that error has been taken, and the server must outlive it.
     let end = eventually(outcomes.reserve()).await.unwrap();

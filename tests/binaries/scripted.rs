@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
 use troupe_environment::{EnvError, Environment, Episode, Place, Rng, SERVICE_NAME, service_with_limit};
 use troupe_proto::{Baseline, Description, Message, Observation, Reply, ReplyForm, Scenario, Split, Task};
-use troupe_service::net;
+use troupe_service::Door;
 
 use crate::support::eventually;
 
@@ -111,7 +111,7 @@ impl Scripted {
     }
 
     pub async fn serve_on(stage: Stage, script: impl Fn(Call) -> Answer + Send + Sync + 'static) -> Self {
-        let listener = net::listen("127.0.0.1:0", false).await.unwrap();
+        let listener = Door::default().listen("127.0.0.1:0", false).await.unwrap();
         let shared = Arc::new(Shared {
             script: Box::new(script),
             places: Arc::new(Semaphore::new(stage.capacity)),
@@ -120,8 +120,8 @@ impl Scripted {
             calls: AtomicUsize::new(0),
             hung: watch::Sender::new(false),
         });
-        let scripted = Self { shared, url: net::local_url(&listener).unwrap() };
-        tokio::spawn(net::serve(
+        let scripted = Self { shared, url: Door::default().url(&listener).unwrap() };
+        tokio::spawn(Door::default().serve(
             listener,
             Routes::new(service_with_limit(Arc::new(scripted.clone()), scripted.shared.stage.limit)),
             &[SERVICE_NAME],

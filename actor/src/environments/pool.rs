@@ -6,12 +6,13 @@ use std::{
     io,
     net::SocketAddr,
     sync::{
-        Arc, Mutex, MutexGuard, PoisonError,
+        Arc,
         atomic::{AtomicBool, AtomicUsize, Ordering},
     },
     time::Duration,
 };
 
+use parking_lot::Mutex;
 use tokio::{
     net::lookup_host,
     sync::{Notify, watch},
@@ -138,9 +139,9 @@ impl Pool {
     pub fn choose(&self, tried: &[Arc<Server>]) -> Option<Seat> {
         let groups = self.shared.groups.borrow();
         let mut open: Vec<_> = groups.iter().flat_map(|group| &group.servers).filter(|server| server.is_up()).collect();
-        let (mut next, now) = (self.next.lock().unwrap_or_else(PoisonError::into_inner), Instant::now());
-        if open.iter().any(|server| !server.streak().is_sick()) {
-            open.retain(|server| !server.streak().is_paused(now));
+        let (mut next, now) = (self.next.lock(), Instant::now());
+        if open.iter().any(|server| !server.streak.lock().is_sick()) {
+            open.retain(|server| !server.streak.lock().is_paused(now));
         }
         open.retain(|server| !tried.iter().any(|tried| Arc::ptr_eq(tried, server)));
         let first = next.checked_rem(open.len())?;
@@ -148,7 +149,7 @@ impl Pool {
         open.rotate_left(first);
         let server = open.into_iter().min_by_key(|server| server.episodes.load(Ordering::Relaxed))?;
         server.episodes.fetch_add(1, Ordering::Relaxed);
-        server.streak().start(now);
+        server.streak.lock().start(now);
         Some(Seat(Arc::clone(server)))
     }
 
@@ -302,12 +303,12 @@ impl Server {
 
     /// Notes that an episode was played to its end.
     pub fn succeeded(&self) {
-        *self.streak() = Streak::default();
+        *self.streak.lock() = Streak::default();
     }
 
     /// Notes that an episode was not, and gives it no more until it has shown its fingerprint again.
     pub fn failed(&self) {
-        self.streak().fail(Instant::now());
+        self.streak.lock().fail(Instant::now());
         self.health.send_if_modified(|health| {
             let was_up = *health == Health::Up;
             if was_up {
@@ -323,10 +324,6 @@ impl Server {
 
     fn say(&self, problem: &str) -> String {
         format!("the environment at {}: {problem}", self.name)
-    }
-
-    fn streak(&self) -> MutexGuard<'_, Streak> {
-        self.streak.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn is_up(&self) -> bool {

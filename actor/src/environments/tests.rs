@@ -12,7 +12,7 @@ use troupe_proto::{
     DescribeRequest, Description,
     environment_server::{Environment, EnvironmentServer},
 };
-use troupe_service::{Credentials, net};
+use troupe_service::{Credentials, Door, net};
 
 use super::*;
 
@@ -67,9 +67,9 @@ impl Replica {
     }
 
     async fn serve_until(self, shutdown: CancellationToken) -> (SocketAddr, impl Future) {
-        let listener = net::listen("127.0.0.1:0", false).await.unwrap();
+        let listener = Door::default().listen("127.0.0.1:0", false).await.unwrap();
         let (address, routes) = (listener.local_addr().unwrap(), Routes::new(EnvironmentServer::new(self)));
-        (address, tokio::spawn(net::serve(listener, routes, &[], shutdown)))
+        (address, tokio::spawn(Door::default().serve(listener, routes, &[], shutdown)))
     }
 }
 
@@ -149,7 +149,7 @@ async fn servers_join_die_and_leave_under_one_name() {
 
 #[tokio::test]
 async fn a_server_that_is_frozen_or_has_another_fingerprint_gets_no_episode() {
-    let frozen = net::listen("127.0.0.1:0", false).await.unwrap();
+    let frozen = Door::default().listen("127.0.0.1:0", false).await.unwrap();
     let other = Replica { fingerprint: "other", ..Replica::named("other") }.serve().await;
     let servers = [frozen.local_addr().unwrap(), other, Replica::named("right").serve().await];
     let environments = Zone::default().list(&servers).environments(60.0);

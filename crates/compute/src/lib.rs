@@ -5,22 +5,17 @@
 pub mod machine;
 mod plan;
 
-use std::{
-    panic::resume_unwind,
-    sync::{Mutex, PoisonError},
-    thread,
-    time::Instant,
-};
+use std::{panic::resume_unwind, thread, time::Instant};
 
 use anyhow::{Context, bail};
+use parking_lot::Mutex;
 use tracing::{debug, info, warn};
+use troupe_base::BaseModel;
 use troupe_cuda::{CudaOptions, Program};
 use troupe_engine::{Engine, Vocabulary};
 use troupe_input::InputError;
 use troupe_settings::Settings;
 use troupe_torch::{Hardware, Loading, TorchBackend, Transformer, memory};
-
-use troupe_base::BaseModel;
 use troupe_trainer::Limits;
 
 use self::plan::{Capacity, Plan};
@@ -136,7 +131,7 @@ impl Compute {
 
     /// Another handle on what is loaded, and the plan for the paths that it takes.
     fn load<'a>(&'a self, base: &'a BaseModel) -> anyhow::Result<(Loaded, Plan<'a>)> {
-        let mut slot = self.loaded.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut slot = self.loaded.lock();
         let is_new = slot.is_none();
         let loaded = slot.take().map_or_else(|| self.load_and_check(base), Ok)?;
         let Loaded { model, training, sampling } = slot.insert(loaded);

@@ -1,9 +1,8 @@
 //! How long the engine's passes take. It is read without waiting for one to end.
 
-use std::{
-    sync::{Mutex, MutexGuard, PoisonError},
-    time::Duration,
-};
+use std::time::Duration;
+
+use parking_lot::Mutex;
 
 use crate::Counts;
 
@@ -31,7 +30,7 @@ struct Reading {
 impl Meter {
     /// Books a step of the scheduler, after which it has `counts`.
     pub fn record(&self, counts: Counts, taken: Duration) {
-        let mut reading = self.lock();
+        let mut reading = self.0.lock();
         if counts.passes > reading.counts.passes {
             reading.busy += taken;
             reading.shortest = Some(taken.min(reading.shortest.unwrap_or(taken)));
@@ -40,14 +39,14 @@ impl Meter {
     }
 
     pub fn pace(&self) -> Option<Pace> {
-        let Reading { counts, busy, shortest, .. } = *self.lock();
+        let Reading { counts, busy, shortest, .. } = *self.0.lock();
         let pass = shortest?.as_secs_f64();
         let rest = (busy.as_secs_f64() - pass * counts.passes as f64).max(0.0);
         Some(Pace { pass, token: rest / counts.computed_tokens as f64 })
     }
 
     pub fn take(&self) -> (Counts, Duration) {
-        let mut reading = self.lock();
+        let mut reading = self.0.lock();
         let (now, busy) = (reading.counts, reading.busy);
         let (then, busy_then) = std::mem::replace(&mut reading.taken, (now, busy));
         let counts = Counts {
@@ -57,10 +56,6 @@ impl Meter {
             evictions: now.evictions - then.evictions,
         };
         (counts, busy - busy_then)
-    }
-
-    fn lock(&self) -> MutexGuard<'_, Reading> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -32,7 +32,7 @@ impl Fleet {
     /// The run's status, and how many actors are wanted.
     pub(super) fn census(&self) -> (RunStatus, u64) {
         let is_over = self.has_ended();
-        let state = self.lock();
+        let state = self.state.lock();
         let (status, rules) = (state.ledger.status(), &state.ledger.rules);
         let capacity = stats::mean(status.actors.iter().map(|actor| actor.capacity.into()));
         let wanted = state.demand.actors(rules.open_steps(), capacity.unwrap_or(rules.usual_capacity.into()));

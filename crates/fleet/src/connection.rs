@@ -96,7 +96,7 @@ async fn receive(
                 }
                 fleet.update(|state| state.ledger.record(actor, result));
             }
-            Some(Message::Progress(progress)) => fleet.lock().ledger.renew(actor, &progress),
+            Some(Message::Progress(progress)) => fleet.state.lock().ledger.renew(actor, &progress),
             Some(Message::Hello(_)) | None => {}
         }
     }

@@ -19,13 +19,10 @@ mod trails;
 mod transfer;
 mod version;
 
-use std::{
-    collections::HashMap,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
-    time::Duration,
-};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use anyhow::bail;
+use parking_lot::Mutex;
 use tokio::{
     sync::{
         Notify,
@@ -148,22 +145,22 @@ impl Fleet {
 
     /// How many actors may be lent to.
     pub fn actors(&self) -> usize {
-        self.lock().ledger.ready_actors()
+        self.state.lock().ledger.ready_actors()
     }
 
     /// How many of a round's groups are complete, and how many are open.
     pub fn tally(&self, round: RoundId) -> (usize, usize) {
-        self.lock().ledger.tally(round)
+        self.state.lock().ledger.tally(round)
     }
 
     /// For how long no peer is known to have been dialling.
     pub fn undisturbed_for(&self) -> Duration {
-        self.lock().disturbed.elapsed()
+        self.state.lock().disturbed.elapsed()
     }
 
     /// Makes `weights` the version that new groups are sampled from.
     pub fn publish(&self, number: u64, weights: Weights) {
-        let mut state = self.lock();
+        let mut state = self.state.lock();
         state.ledger.publish(number, weights);
         if let Some((played, taken)) = state.training.take() {
             state.demand.observe(played, taken.elapsed());
@@ -188,7 +185,7 @@ impl Fleet {
     /// Waits until every slot of the round is filled, or the run must stop.
     pub async fn take(&self, id: RoundId) -> anyhow::Result<Round> {
         loop {
-            let taken = self.lock().take(id);
+            let taken = self.state.lock().take(id);
             match taken {
                 Ok(Some(round)) => return Ok(round),
                 Ok(None) => self.news.notified().await,
@@ -228,7 +225,7 @@ impl Fleet {
                 *phase = Phase::Suspended;
             }
         });
-        let mut state = self.lock();
+        let mut state = self.state.lock();
         state.outboxes.clear();
         // The spans of unfinished groups end here, in time to be sent.
         state.trails = Trails::default();
@@ -250,7 +247,7 @@ impl Fleet {
     }
 
     fn version(&self, hash: &[u8]) -> Option<Arc<Version>> {
-        self.lock().ledger.version(hash)
+        self.state.lock().ledger.version(hash)
     }
 
     fn is_running(&self) -> bool {
@@ -258,16 +255,12 @@ impl Fleet {
     }
 
     fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
-        let mut state = self.lock();
+        let mut state = self.state.lock();
         let result = change(&mut state);
         state.deliver();
         if state.ledger.has_news() {
             self.news.notify_one();
         }
         result
-    }
-
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -34,7 +34,7 @@ struct LearnerService {
 impl Fleet {
     /// The two services, for actors that may fetch `files`: each one's hash and path.
     pub fn routes(self: &Arc<Self>, files: HashMap<String, PathBuf>) -> Routes {
-        let (fleet, state) = (Arc::clone(self), self.lock());
+        let (fleet, state) = (Arc::clone(self), self.state.lock());
         let (run, max_actors) = (state.ledger.rules.run.clone(), state.ledger.rules.max_actors);
         // An actor needs one of each, and so does an env-server that follows the run.
         let ample = max_actors.saturating_mul(2).saturating_add(256);
@@ -114,7 +114,7 @@ impl Learner for LearnerService {
 #[tonic::async_trait]
 impl Monitor for LearnerService {
     async fn get_status(&self, _: Request<GetStatusRequest>) -> Result<Response<RunStatus>, Status> {
-        let mut status = RunStatus { release: RELEASE.into(), ..self.fleet.lock().ledger.status() };
+        let mut status = RunStatus { release: RELEASE.into(), ..self.fleet.state.lock().ledger.status() };
         let weights = status.weights.get_or_insert_default();
         [weights.deltas, weights.snapshots] =
             [Form::Delta, Form::Snapshot].map(|form| Some(self.fleet.traffic.of(form)));

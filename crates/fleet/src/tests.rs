@@ -73,7 +73,7 @@ impl Peer {
 }
 
 fn expired(fleet: &Fleet) -> u64 {
-    fleet.lock().ledger.status().ledger.unwrap().leases_expired
+    fleet.state.lock().ledger.status().ledger.unwrap().leases_expired
 }
 
 #[tokio::test(start_paused = true)]
@@ -133,7 +133,7 @@ async fn an_actor_that_never_reads_is_let_go_before_its_messages_pile_up() {
             fleet.update(|state| state.ledger.record(deaf, result(&lease, index, Outcome::Failure("guess".into()))));
         }
     }
-    assert_eq!((fleet.actors(), fleet.lock().ledger.status().ledger.unwrap().leased), (0, 0));
+    assert_eq!((fleet.actors(), fleet.state.lock().ledger.status().ledger.unwrap().leased), (0, 0));
 }
 
 #[tokio::test(start_paused = true)]
@@ -157,7 +157,7 @@ async fn the_actors_wanted_follow_the_steps_and_not_the_fleet() {
     assert_eq!(wanted(&fleet), 5);
     let _crowd: Vec<_> = (0..10_000).map(|index| fleet.join(hello(&index.to_string(), 4))).collect();
     assert_eq!((wanted(&fleet), census::by_state(&fleet.census().0).map(|(_, count)| count)), (5, [10_002, 0, 0, 0]));
-    fleet.lock().demand = Demand::default();
+    fleet.state.lock().demand = Demand::default();
     assert_eq!(wanted(&fleet), 8, "no more episodes are ever open");
     fleet.end(None);
     assert_eq!(wanted(&fleet), 0);

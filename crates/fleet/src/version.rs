@@ -1,10 +1,8 @@
 //! A published version, and its encodings for the wire.
 
-use std::{
-    io,
-    sync::{Mutex, PoisonError},
-};
+use std::io;
 
+use parking_lot::Mutex;
 use tokio::{sync::OnceCell, task::spawn_blocking};
 use tracing::debug;
 use troupe_proto::Encodings;
@@ -31,16 +29,16 @@ impl Traffic {
     }
 
     pub fn take_syncs(&self) -> (u64, u64) {
-        std::mem::take(&mut self.syncs.lock().unwrap_or_else(PoisonError::into_inner))
+        std::mem::take(&mut self.syncs.lock())
     }
 
     fn count_sync(&self, bytes: usize) {
-        let mut syncs = self.syncs.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut syncs = self.syncs.lock();
         *syncs = (syncs.0 + 1, syncs.1 + bytes as u64);
     }
 
     fn with<T>(&self, form: Form, visit: impl FnOnce(&mut Encodings) -> T) -> T {
-        visit(&mut self.forms.lock().unwrap_or_else(PoisonError::into_inner)[form as usize])
+        visit(&mut self.forms.lock()[form as usize])
     }
 }
 

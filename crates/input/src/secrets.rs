@@ -2,13 +2,9 @@
 //!
 //! A process's secrets are its variables whose names say so, and whatever it is told to [`hide`].
 
-use std::{
-    borrow::Cow,
-    collections::BTreeSet,
-    env,
-    net::IpAddr,
-    sync::{LazyLock, PoisonError, RwLock},
-};
+use std::{borrow::Cow, collections::BTreeSet, env, net::IpAddr, sync::LazyLock};
+
+use parking_lot::RwLock;
 
 const HIDDEN: &str = "[secret]";
 /// A shorter value is too likely to be an ordinary word, so it is looked for only in a server's own words.
@@ -41,7 +37,7 @@ pub fn is_secret(name: &str, value: &str) -> bool {
 
 /// Hides `value` from now on: everywhere if it `is_secret`, and otherwise only where a server's words are quoted.
 pub fn hide(value: &str, is_secret: bool) {
-    KNOWN.write().unwrap_or_else(PoisonError::into_inner).extend(entries(value, is_secret));
+    KNOWN.write().extend(entries(value, is_secret));
 }
 
 /// `text` without any secret.
@@ -69,7 +65,7 @@ fn entries(value: &str, everywhere: bool) -> Vec<(usize, String, bool)> {
 }
 
 fn replace(text: &str, all: bool) -> Cow<'_, str> {
-    let known = KNOWN.read().unwrap_or_else(PoisonError::into_inner);
+    let known = KNOWN.read();
     known.iter().rev().filter(|(.., everywhere)| all || *everywhere).fold(text.into(), |text, (_, secret, _)| {
         if text.contains(secret) { text.replace(secret, HIDDEN).into() } else { text }
     })

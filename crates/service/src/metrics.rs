@@ -4,7 +4,7 @@
 
 use std::{
     fmt,
-    sync::{LazyLock, Mutex, MutexGuard, PoisonError},
+    sync::LazyLock,
     time::{Duration, Instant},
 };
 
@@ -14,6 +14,7 @@ use axum::{
     response::{IntoResponse, Response},
     routing::get,
 };
+use parking_lot::Mutex;
 pub use prometheus_client::metrics::{counter::Counter, gauge::Gauge, histogram::Histogram};
 use prometheus_client::{
     collector::Collector,
@@ -109,19 +110,15 @@ fn next_due([before, last]: [Option<Instant>; 2], since: Instant) -> Option<Inst
 
 fn page() -> Response {
     let mut text = String::new();
-    match prometheus_text::encode(&mut text, &registry()) {
+    match prometheus_text::encode(&mut text, &REGISTRY.lock()) {
         Ok(()) => ([(CONTENT_TYPE, prometheus_text::CONTENT_TYPE)], text).into_response(),
         Err(fmt::Error) => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
     }
 }
 
-fn registry() -> MutexGuard<'static, Registry> {
-    REGISTRY.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 /// Has `fill` write the metrics whose names start with `prefix`, at every scrape. Call it once for each set.
 pub fn expose(prefix: &str, fill: impl Fn(&mut Sheet) + Send + Sync + 'static) {
-    registry().sub_registry_with_prefix(prefix).register_collector(Box::new(Source(fill)));
+    REGISTRY.lock().sub_registry_with_prefix(prefix).register_collector(Box::new(Source(fill)));
 }
 
 /// A histogram of seconds, from a millisecond to over an hour.

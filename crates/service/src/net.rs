@@ -1,14 +1,10 @@
-//! Listening and dialling, the same way for every service.
+//! Addresses, time-outs and pauses, the same for every service.
 
-use std::{error::Error, io, iter, time::Duration};
+use std::{error::Error, iter, time::Duration};
 
 use backon::{BackoffBuilder, ExponentialBuilder};
-use tokio::net::TcpListener;
-use tokio_util::sync::CancellationToken;
-use tonic::{Status, service::Routes, transport::Endpoint};
+use tonic::{Status, transport::Endpoint};
 use troupe_input::InputError;
-
-use crate::Door;
 
 /// A free port that only this machine can reach.
 pub const LOOPBACK: &str = "127.0.0.1:0";
@@ -20,26 +16,6 @@ pub(crate) const PING_TIMEOUT: Duration = Duration::from_secs(20);
 pub const LONGEST_BACKOFF: Duration = Duration::from_millis(800);
 /// How long it may take to connect, to agree on TLS, and to show a credential.
 pub(crate) const HANDSHAKE: Duration = Duration::from_secs(10);
-
-/// [`Door::listen`] for a door that asks nothing, so anything but loopback needs `insecure`.
-pub async fn listen(address: &str, insecure: bool) -> anyhow::Result<TcpListener> {
-    Door::default().listen(address, insecure).await
-}
-
-/// [`Door::url`] for a door that asks nothing.
-pub fn local_url(listener: &TcpListener) -> io::Result<String> {
-    Door::default().url(listener)
-}
-
-/// [`Door::serve`] for a door that asks nothing.
-pub async fn serve(
-    listener: TcpListener,
-    routes: Routes,
-    names: &[&'static str],
-    shutdown: CancellationToken,
-) -> anyhow::Result<()> {
-    Door::default().serve(listener, routes, names, shutdown).await
-}
 
 /// Where to dial for `url`, which is `http://HOST:PORT`, `https://HOST:PORT` or just `HOST:PORT`.
 pub fn endpoint(url: &str) -> Result<Endpoint, InputError> {
@@ -109,7 +85,7 @@ mod tests {
 
     #[tokio::test]
     async fn an_open_address_is_refused_before_it_is_bound() {
-        let error = listen("0.0.0.0:0", false).await.unwrap_err();
+        let error = crate::Door::default().listen("0.0.0.0:0", false).await.unwrap_err();
         assert!(error.is::<InputError>() && error.to_string().contains("--insecure"));
     }
 }

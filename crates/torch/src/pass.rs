@@ -3,8 +3,7 @@
 //! tch has no activation checkpointing, so it is done by hand: run forward without a graph and keep each block's
 //! input, then rebuild and differentiate one block at a time. An NF4 block is dense only while it runs.
 
-use std::sync::{Mutex, PoisonError};
-
+use parking_lot::Mutex;
 use tch::{Device, Kind, Tensor, no_grad};
 use troupe_model::{ModelError, Precision, Projection, WeightSource};
 
@@ -207,7 +206,7 @@ impl<'a> Pass<'a> {
         static GENERATOR: Mutex<()> = Mutex::new(());
         let Backward { dropout, seed, .. } = self.backward;
         let _seeded = (dropout > 0.0).then(|| {
-            let guard = GENERATOR.lock().unwrap_or_else(PoisonError::into_inner);
+            let guard = GENERATOR.lock();
             tch::manual_seed(seed.wrapping_add(layer as u32).into());
             guard
         });

@@ -8,7 +8,7 @@ use tonic::{Code, service::Routes};
 use troupe_environment::{Builder, SERVICE_NAME, client::Server, service};
 use troupe_input::{InputError, nearest};
 use troupe_proto::{Description, Scenario};
-use troupe_service::{Credentials, dial, net};
+use troupe_service::{Credentials, Door, dial, net};
 use troupe_settings::{RunFile, Settings};
 
 use crate::report::{Report, Topic};
@@ -67,9 +67,9 @@ async fn host(run: &RunFile, build: Builder) -> anyhow::Result<String> {
     let run = run.clone();
     let built = timeout(LOADING, spawn_blocking(move || build(&run))).await;
     let env = built.map_err(|_| anyhow::anyhow!("the environment did not load in {LOADING:?}"))???;
-    let listener = net::listen("127.0.0.1:0", false).await?;
-    let url = net::local_url(&listener)?;
-    tokio::spawn(net::serve(listener, Routes::new(service(env)), &[SERVICE_NAME], Default::default()));
+    let listener = Door::default().listen("127.0.0.1:0", false).await?;
+    let url = Door::default().url(&listener)?;
+    tokio::spawn(Door::default().serve(listener, Routes::new(service(env)), &[SERVICE_NAME], Default::default()));
     Ok(url)
 }
 

@@ -13,7 +13,7 @@ use troupe_proto::{
     DescribeRequest, Description, Message, Observation, PlayRequest, Reply, Task,
     environment_client::EnvironmentClient, play_request::Request,
 };
-use troupe_service::net;
+use troupe_service::Door;
 
 /// The open episodes that the server takes.
 const LIMIT: usize = 4;
@@ -90,10 +90,10 @@ fn reply(text: &str) -> PlayRequest {
 }
 
 async fn start() -> (EnvironmentClient<Channel>, Arc<Notify>) {
-    let listener = net::listen("127.0.0.1:0", false).await.unwrap();
-    let (url, dropped) = (net::local_url(&listener).unwrap(), Arc::new(Notify::new()));
+    let listener = Door::default().listen("127.0.0.1:0", false).await.unwrap();
+    let (url, dropped) = (Door::default().url(&listener).unwrap(), Arc::new(Notify::new()));
     let routes = Routes::new(service_with_limit(Arc::new(Countdown { dropped: dropped.clone() }), LIMIT));
-    tokio::spawn(net::serve(listener, routes, &[SERVICE_NAME], CancellationToken::new()));
+    tokio::spawn(Door::default().serve(listener, routes, &[SERVICE_NAME], CancellationToken::new()));
     (EnvironmentClient::connect(url).await.unwrap(), dropped)
 }
 

@@ -2,16 +2,10 @@
 
 mod pace;
 
-use std::{
-    path::Path,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
-    time::Instant,
-};
+use std::{path::Path, sync::Arc, time::Instant};
 
+use parking_lot::Mutex;
 use tracing::{info, warn};
-use troupe_service::terminal::{self, Meter, Reading};
-use troupe_settings::Settings;
-
 use troupe_episode::{RoundId, Split};
 use troupe_fleet::Fleet;
 use troupe_insight::{
@@ -19,6 +13,8 @@ use troupe_insight::{
     diagnosis::Diagnosis,
 };
 use troupe_run::{Counts, EvalRecord, Progress, StepRecord, layout::BEST};
+use troupe_service::terminal::{self, Meter, Reading};
+use troupe_settings::Settings;
 
 use self::pace::Pace;
 
@@ -37,10 +33,6 @@ struct Watched {
 }
 
 impl Watched {
-    fn lock(shared: &Mutex<Self>) -> MutexGuard<'_, Self> {
-        shared.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn read(&self, fleet: &Fleet) -> Reading {
         let (pace, spent) = (&self.pace, self.since.elapsed().as_secs_f64());
         let mut notes: Vec<_> = pace.trend().into_iter().chain(pace.notes(fleet.actors(), spent)).collect();
@@ -62,13 +54,13 @@ impl Display {
         let watched = Arc::new(Mutex::new(watched));
         let meter = Meter::new({
             let (watched, fleet) = (Arc::clone(&watched), Arc::clone(fleet));
-            move || Watched::lock(&watched).read(&fleet)
+            move || watched.lock().read(&fleet)
         });
         Self { fleet: Arc::clone(fleet), watched, meter: Some(meter) }
     }
 
     pub fn evaluating(&self) {
-        Watched::lock(&self.watched).is_evaluating = true;
+        self.watched.lock().is_evaluating = true;
     }
 
     pub fn evaluation(&self, record: &EvalRecord) {
@@ -96,7 +88,7 @@ impl Display {
     }
 
     fn advance(&self, count: impl FnOnce(&mut Pace)) {
-        let mut watched = Watched::lock(&self.watched);
+        let mut watched = self.watched.lock();
         count(&mut watched.pace);
         (watched.since, watched.is_evaluating) = (Instant::now(), false);
         self.meter.iter().for_each(Meter::refresh);
@@ -104,7 +96,7 @@ impl Display {
 
     fn log_step(&self, record: &StepRecord) {
         let StepRecord { step, outcomes, loss, grad_norm, sampler_kl, .. } = record;
-        let (watched, actors) = (Watched::lock(&self.watched), self.fleet.actors());
+        let (watched, actors) = (self.watched.lock(), self.fleet.actors());
         let (pace, seconds) = (&watched.pace, record.wait_seconds + record.train_seconds);
         let line = format!(
             "step {step}/{}: reward {}, loss {loss:.4}, gradient {grad_norm:.3}, sampler KL {sampler_kl:.4}, {seconds:.2} s, {}",

@@ -1,11 +1,9 @@
 //! Compiles forms, and keeps the recent ones: the same form comes every turn.
 
-use std::{
-    collections::VecDeque,
-    sync::{Arc, Mutex, PoisonError},
-};
+use std::{collections::VecDeque, sync::Arc};
 
 use llguidance::{Matcher, ParserFactory, api::TopLevelGrammar, toktrie::TokEnv};
+use parking_lot::Mutex;
 
 use super::{Grammar, Stops, failure, trie::Trie};
 use crate::{ChatError, vocabulary::Vocabulary};
@@ -34,7 +32,7 @@ impl Compiler {
     pub fn compile(&self, source: TopLevelGrammar) -> Result<Grammar, ChatError> {
         let key = serde_json::to_string(&source).map_err(failure)?;
         // The lock is held while compiling, so that a group's episodes compile their form once.
-        let mut cache = self.cache.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut cache = self.cache.lock();
         let grammar = match cache.iter().position(|(known, _)| *known == key).and_then(|at| cache.remove(at)) {
             Some((_, grammar)) => grammar,
             None => {

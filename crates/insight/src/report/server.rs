@@ -2,7 +2,7 @@
 
 use std::{
     path::Path,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::Arc,
     thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
@@ -14,6 +14,7 @@ use axum::{
     response::{IntoResponse, Response},
     routing::get,
 };
+use parking_lot::Mutex;
 use serde::Deserialize;
 use tokio::runtime::{Builder, Runtime};
 use tokio_util::sync::CancellationToken;
@@ -83,10 +84,10 @@ pub struct Server {
 
 impl Drop for Server {
     fn drop(&mut self) {
-        lock(&self.live).end();
+        self.live.lock().end();
         // Each open page gets the verdict when it next asks.
         let ended = Instant::now();
-        while ended.elapsed() < SILENCE && lock(&self.live).is_awaited() {
+        while ended.elapsed() < SILENCE && self.live.lock().is_awaited() {
             thread::sleep(Duration::from_millis(20));
         }
         self.shutdown.cancel();
@@ -95,10 +96,6 @@ impl Drop for Server {
 }
 
 type Shared = Arc<Mutex<Live>>;
-
-fn lock(live: &Shared) -> MutexGuard<'_, Live> {
-    live.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 fn router(live: Shared) -> Router {
     Router::new()
@@ -109,7 +106,7 @@ fn router(live: Shared) -> Router {
 }
 
 async fn news(State(live): State<Shared>, Query(known): Query<Known>) -> Response {
-    answer("application/json", lock(&live).news(&known).and_then(|news| Ok(serde_json::to_vec(&news)?)))
+    answer("application/json", live.lock().news(&known).and_then(|news| Ok(serde_json::to_vec(&news)?)))
 }
 
 /// No part of a path comes from the reader.
@@ -123,7 +120,7 @@ struct Place {
 
 async fn episodes(State(live): State<Shared>, Query(place): Query<Place>) -> Response {
     let round = Round { step: place.step, label: place.round.label().into() };
-    let bytes = lock(&live).episodes(&round, place.start..place.end);
+    let bytes = live.lock().episodes(&round, place.start..place.end);
     answer("application/jsonl", bytes.map_err(Into::into))
 }
 

@@ -1,13 +1,9 @@
 //! Checks every call's credentials before any service sees it.
 
-use std::{
-    convert::Infallible,
-    net::IpAddr,
-    sync::{Arc, Mutex, PoisonError},
-    time::Duration,
-};
+use std::{convert::Infallible, net::IpAddr, sync::Arc, time::Duration};
 
 use axum::response::IntoResponse;
+use parking_lot::Mutex;
 use tokio::time::Instant;
 use tonic::{
     Status,
@@ -165,7 +161,7 @@ impl Guard {
     }
 
     fn log(&self, visit: &Visit, reason: &str) {
-        let mut last = self.last_logged.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut last = self.last_logged.lock();
         if last.is_none_or(|last| last.elapsed() >= QUIET) {
             *last = Some(Instant::now());
             warn!("turned away {}, and will log no other for {QUIET:?}: {reason}", visit.peer);

@@ -5,13 +5,14 @@ use std::{
     net::SocketAddr,
     pin::Pin,
     sync::{
-        Arc, Mutex, PoisonError,
+        Arc,
         atomic::{AtomicU32, Ordering},
     },
     task::{Context, Poll},
     time::Duration,
 };
 
+use parking_lot::Mutex;
 use tokio::{
     io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf, copy, sink},
     net::{TcpListener, TcpStream},
@@ -44,7 +45,7 @@ pub(super) struct Visit {
 
 impl Visit {
     pub fn admit(&self) {
-        self.place.lock().unwrap_or_else(PoisonError::into_inner).take();
+        self.place.lock().take();
     }
 
     pub fn count_anonymous_call(&self) {
@@ -52,7 +53,7 @@ impl Visit {
     }
 
     fn is_admitted(&self) -> bool {
-        self.place.lock().unwrap_or_else(PoisonError::into_inner).is_none()
+        self.place.lock().is_none()
     }
 }
 

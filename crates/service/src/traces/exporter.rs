@@ -1,9 +1,6 @@
 //! Sends batches of spans, on the SDK's own thread. Nothing that trains ever waits for it: a full queue drops spans.
 
-use std::{
-    sync::{Mutex, PoisonError},
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use opentelemetry_otlp::{Protocol, WithExportConfig, WithHttpConfig, WithTonicConfig};
 use opentelemetry_sdk::{
@@ -11,6 +8,7 @@ use opentelemetry_sdk::{
     error::{OTelSdkError, OTelSdkResult},
     trace::{SpanData, SpanExporter},
 };
+use parking_lot::Mutex;
 use tokio::runtime::{Builder, Runtime};
 use tonic::transport::{Certificate, ClientTlsConfig, Identity};
 use tracing::warn;
@@ -41,7 +39,7 @@ impl Exporter {
     }
 
     fn log(&self, error: &OTelSdkError) {
-        let mut last = self.last_logged.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut last = self.last_logged.lock();
         if last.is_none_or(|last| last.elapsed() >= QUIET) {
             *last = Some(Instant::now());
             let cause = if let OTelSdkError::InternalFailure(cause) = error { cause } else { &error.to_string() };
