@@ -30,7 +30,7 @@ class Step:
 def read() -> list[Step]:
     """Every block is accounted for: `sh` is run, `text` is the output of the step before, and any other is a file."""
     page = (ROOT / "docs/tutorial.md").read_text()
-    blocks = re.findall(r"^(.*)\n\n```(\w+)\n((?:.*\n)*?)```$", page, re.MULTILINE)
+    blocks = re.findall(r"^(.*)\n\n```(\w+)\n((?:.*\n)*?)(?=```$)", page, re.MULTILINE)
     assert page.count("```") == 2 * len(blocks), "a block has no language, is indented, or follows no blank line"
     steps: list[Step] = []
     for lead, language, text in blocks:
