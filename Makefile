@@ -21,14 +21,14 @@ endif
 
 .PHONY: train test build libtorch lint test-live test-python test-openenv test-storage test-torch-actor bench
 .PHONY: test-terminal reference test-cluster test-kernels test-all test-report test-emulated test-telemetry
-.PHONY: test-collector test-tools test-hf-hub
+.PHONY: test-collector test-tools test-hf-hub test-out-of-memory
 .NOTPARALLEL:
 
 # Trains the example, or CONFIG. ARGS go to the learner.
 train: build
 	$(BIN)/learner --config $(CONFIG) $(ARGS)
 
-# All in Rust but the CUDA kernels, which are `make test-kernels`.
+# All in Rust but the CUDA kernels, which are `make test-kernels`, and the slow suites below.
 test: build
 	$(CARGO) test $(CARGO_FLAGS) -- --skip gpu::
 
@@ -83,6 +83,10 @@ test-emulated:
 # Shows what keeps the hf-hub crate from replacing Troupe's client. It builds that crate, so `make test-all` leaves it out.
 test-hf-hub:
 	cargo test --manifest-path crates/model/tests/hf-hub/Cargo.toml
+
+# Training under a real limit on memory.
+test-out-of-memory: build
+	. scripts/testing.sh; rust_tests --test out_of_memory -- --ignored
 
 # Checkpoints in a real S3 server.
 test-storage: build

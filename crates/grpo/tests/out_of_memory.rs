@@ -24,6 +24,7 @@ fn allow_mebibytes_more(more: usize) {
 }
 
 #[test]
+#[ignore = "takes a minute; see `make test-out-of-memory`"]
 fn a_micro_batch_that_does_not_fit_is_split_and_an_episode_that_does_not_is_named() {
     if device().is_cuda() {
         return eprintln!("skipped: the limit is on the host's memory");
@@ -31,8 +32,9 @@ fn a_micro_batch_that_does_not_fit_is_split_and_an_episode_that_does_not_is_name
     // By default glibc keeps an unknown share of what is freed, which would add to the limit or take from it.
     const RETURN_FREED: &str = "MALLOC_MMAP_THRESHOLD_";
     if env::var_os(RETURN_FREED).is_none() {
-        let again = Command::new(env::current_exe().unwrap()).env(RETURN_FREED, (1 << 20).to_string()).status();
-        return assert!(again.unwrap().success());
+        let mut again = Command::new(env::current_exe().unwrap());
+        again.args(env::args_os().skip(1)).env(RETURN_FREED, (1 << 20).to_string());
+        return assert!(again.status().unwrap().success());
     }
     // libtorch starts its second thread before there is a limit.
     tch::set_num_threads(2);
