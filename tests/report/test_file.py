@@ -51,8 +51,8 @@ def test_the_headline_claims_only_what_the_intervals_allow(
     run = Path(shutil.copytree(OLD_RUN, tmp_path / "run"))
     comparison = json.loads((run / "comparison.json").read_text())
     comparison["overall"]["lift"] = {
-        "base": {"mean": base, "interval": 0.15},
-        "random": {"mean": random, "interval": 0.15},
+        "base": {"mean": base, "interval": 0.15, "tasks": 8},
+        "random": {"mean": random, "interval": 0.15, "tasks": 8},
     }
     (run / "comparison.json").write_text(json.dumps(comparison))
     show(page, tmp_path, run)
