@@ -116,7 +116,7 @@ async fn ask_servers(run: &RunFile, credentials: &Credentials) -> Result<Descrip
                 Err(elapsed) => elapsed.to_string(),
             };
             if backoff.is_fresh() {
-                info!("waiting for the environment at {url}: {problem}");
+                info!("waiting for the environment at {url}: {problem}. Start its server, or correct env.urls");
             }
         }
         backoff.wait().await;

@@ -156,6 +156,7 @@ def test_a_fault_fails_its_own_episode_only(serve, caplog, is_async, answer, cau
     code, details = failure(lambda: client.start().say("bad"))
     assert code == grpc.StatusCode.INTERNAL and cause in details.splitlines()[0]
     assert "Traceback" in details and "Traceback" in caplog.text
+    assert failure(lambda: client.start().say("bad"))[0] == code and caplog.text.count(", failed.") == 1
     assert bystander.say("good").rewards == {"a": 1}
 
 

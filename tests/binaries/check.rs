@@ -345,3 +345,11 @@ async fn with_no_valid_play_rewards_cannot_be_judged() {
     assert_finds(&said, "warning", "cannot tell whether there are any", "--reply");
     assert_finds(&said, "warning", "`hello` was malformed as a first reply: `No JSON`", "--reply");
 }
+
+#[tokio::test]
+async fn a_pattern_that_misses_the_answers_is_a_finding() {
+    let args = "check --config run.toml --set env.options.reply_pattern=x|y";
+    let folder = Folder::with_dataset();
+    let said = folder.start("env-server", args).exits_with(0).await;
+    assert_finds(&said, "warning", "reply_pattern would reject the reply `e`", "env.options");
+}

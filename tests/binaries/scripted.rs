@@ -156,6 +156,7 @@ impl Environment for Scripted {
             opaque,
             baselines: baselines.into_iter().flatten().map(Into::into).collect(),
             choices: choices.iter().map(|&choice| choice.into()).collect(),
+            ..Description::default()
         }
     }
 

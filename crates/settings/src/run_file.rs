@@ -207,7 +207,9 @@ fn reword(message: &str, key: &str) -> String {
     let word = quoted.next().unwrap_or_default();
     if message.starts_with("unknown field") {
         let sibling = || Some(format!("{}{}", key.strip_suffix(word)?, nearest(word, quoted)?));
-        match elsewhere(word).filter(|_| !key.starts_with("env.options.")).or_else(sibling) {
+        // An environment's options are its own, so only what belongs one table up is taken for misplaced.
+        let is_likely = |known: &String| !key.starts_with("env.options.") || *known == key.replace(".options.", ".");
+        match elsewhere(word).filter(is_likely).or_else(sibling) {
             Some(known) => format!("unknown setting; the nearest known one is `{known}`"),
             None => "unknown setting".into(),
         }

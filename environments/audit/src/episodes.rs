@@ -80,7 +80,10 @@ fn remedy(Failure { policy, status, .. }: &Failure) -> (Topic, &'static str) {
     } else if matches!(policy, Policy::Own(_)) {
         (Topic::Episodes, "A run drops every group in which this happens. Mend the environment; its log may say more.")
     } else {
-        (Topic::Episodes, "A model makes such replies too, and their groups would be dropped. Score them as malformed.")
+        (
+            Topic::Episodes,
+            "A model may reply so too, and its group would be dropped. Mend the error, and score any reply.",
+        )
     }
 }
 

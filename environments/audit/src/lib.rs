@@ -54,6 +54,9 @@ pub async fn audit(
     let Some((servers, description)) = &reach::connect(run, build, credentials, &mut report).await? else {
         return Ok(report);
     };
+    for warning in &description.warnings {
+        report.warn(Topic::Rewards, warning, "Correct env.options, or the data.");
+    }
     let settings = &run.settings;
     let scenarios = reach::scenarios(settings, description, &mut report);
     let tasks = trials::draw(&scenarios, effort.tasks);

@@ -15,7 +15,7 @@ use crate::{
 };
 
 const USE_THE_SEED: &str = "Draw everything random from the task's seed, and keep clocks and ids out of observations. \
-                            An OpenEnv server gets the seed in `reset`; see env.options.reset.";
+                            In Python, use `task.rng()`. An OpenEnv server gets the seed in `reset`; see env.options.reset.";
 
 /// All that the model reads of an observation, or is trained on. Metrics may differ, as they may be timings.
 fn content(observation: &Observation) -> String {

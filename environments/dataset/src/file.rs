@@ -19,6 +19,8 @@ pub(crate) struct File {
     /// The names of the prompt's field and the answer's.
     fields: [String; 2],
     unsure_of_marks: bool,
+    /// Says that some answers may be impossible to earn.
+    pub warning: Option<String>,
 }
 
 impl File {
@@ -35,8 +37,8 @@ impl File {
         let rows = troupe_rows::parse(path, text, [&fields[0], &fields[1]]).map_err(|flaw| flaw.in_file(path))?;
         let unsure_of_marks = rows.may_have_decimal_commas()
             && !rows.rows.iter().any(|[_, answer]| scoring.shows_decimal_point(&rows.value(answer)));
-        let file = Self { rows, fields, unsure_of_marks };
-        file.check(path, scoring).map_err(|flaw| flaw.in_file(path))?;
+        let mut file = Self { rows, fields, unsure_of_marks, warning: None };
+        file.warning = file.check(path, scoring).map_err(|flaw| flaw.in_file(path))?;
         Ok(file)
     }
 
@@ -61,26 +63,28 @@ impl File {
         scoring.shown(&self.rows.value(&self.rows.rows[row][1]))
     }
 
-    fn check(&self, path: &Path, scoring: &Scoring) -> Result<(), Flaw> {
+    fn check(&self, path: &Path, scoring: &Scoring) -> Result<Option<String>, Flaw> {
         let (mut out_of_reach, mut finds_any) = (Vec::new(), false);
         for (row, [_, cell]) in self.rows.rows.iter().enumerate() {
             self.prompt(row)?;
             let answer = self.answer(row, scoring)?;
             if !scoring.accepts_itself(&answer, &self.rows.value(cell)) {
-                out_of_reach.push(cell.line());
+                out_of_reach.push((row, cell.line()));
                 finds_any = finds_any || scoring.finds_something_in(&answer);
             }
         }
-        // A pattern that finds no bare answer at all just wants words or tags around it.
-        if let Some(line) = out_of_reach.first().filter(|_| out_of_reach.len() < self.len() || finds_any) {
-            tracing::warn!(
-                "{}:{line}: reply_pattern would reject a reply that repeats this answer, so it may never be earned \
-                 ({} of {} rows are like this); numbers may need match = \"numeric\"",
+        // A pattern that finds no bare answer at all may just want words or tags around it.
+        let wants_more = out_of_reach.len() == self.len() && !finds_any && !scoring.has_bare_pattern();
+        Ok(out_of_reach.first().filter(|_| !wants_more).map(|&(row, line)| {
+            let answer = self.expected(row, scoring);
+            let hint = if answer.contains(char::is_numeric) { "; numbers may need match = \"numeric\"" } else { "" };
+            format!(
+                "{}:{line}: reply_pattern would reject the reply `{answer:.80}`, so that answer may never be earned \
+                 ({} of {} rows are like this){hint}",
                 path.display(),
                 out_of_reach.len(),
                 self.len()
-            );
-        }
-        Ok(())
+            )
+        }))
     }
 }

@@ -94,6 +94,9 @@ fn build(run: &RunFile) -> Result<Arc<dyn Environment>, InputError> {
     let fingerprint = fingerprint(&scoring, [&train, &eval]).map_err(blame)?;
     let mut description = tasks::describe(NAME, [scenario], &[REWARD], &fingerprint);
     description.baselines = vec![Baseline::Random.into()];
+    description.warnings = [&train, &eval].iter().filter_map(|tasks| tasks.file.warning.clone()).collect();
+    description.warnings.dedup();
+    description.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     let dataset = Dataset { scoring: Arc::new(scoring), train: Arc::new(train), eval };
     Ok(tasks::environment(description, env_options::resolved(run, &options)?, vec![dataset], Dataset::start))
 }

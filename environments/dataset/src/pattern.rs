@@ -20,6 +20,8 @@ pub(crate) struct Pattern {
     engine: Engine,
     /// The capture groups, in the order of their closing parentheses.
     groups: Vec<usize>,
+    /// It selects all that it matches, and looks at nothing around that.
+    pub is_bare: bool,
 }
 
 impl Pattern {
@@ -40,6 +42,7 @@ impl Pattern {
         }
         let (mut groups, anchor) = (Vec::new(), anchor(&expr));
         close_groups(&expr, &mut 0, &mut groups);
+        let selects_all = groups.is_empty() || is_one_group(&expr);
         let engine = match linear(&mut expr) {
             Some(regex) => Engine::Linear(regex),
             None => {
@@ -47,7 +50,8 @@ impl Pattern {
                 Engine::Backtracking(builder.backtrack_limit(MAX_BACKTRACKS).build().map_err(explain)?)
             }
         };
-        Ok(Self { translated: translate(source), engine, groups })
+        let is_bare = selects_all && matches!(engine, Engine::Linear(_));
+        Ok(Self { translated: translate(source), engine, groups, is_bare })
     }
 
     pub fn as_str(&self) -> &str {
@@ -66,6 +70,12 @@ impl Pattern {
                 .and_then(|found| groups.find_map(|group| Some(found.get(group)?.as_str()))),
         })
     }
+}
+
+fn is_one_group(expr: &Expr) -> bool {
+    let Expr::Concat(parts) = expr else { return matches!(expr, Expr::Group(_)) };
+    let parts: Vec<_> = parts.iter().filter(|part| !matches!(part, Expr::Assertion(_))).collect();
+    matches!(parts[..], [Expr::Group(_)])
 }
 
 /// `expr` on the engine that runs in linear time, if it needs nothing that this lacks.

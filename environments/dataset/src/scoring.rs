@@ -151,6 +151,11 @@ impl Scoring {
         finds(&text) || finds(&text.to_uppercase())
     }
 
+    /// Whether a reply needs nothing around its answer.
+    pub fn has_bare_pattern(&self) -> bool {
+        self.reply_pattern.as_ref().is_some_and(|pattern| pattern.is_bare)
+    }
+
     /// Whether `answer`, read from `value`, accepts a reply that repeats it.
     pub fn accepts_itself(&self, answer: &Answer, value: &Value) -> bool {
         let accepts = |reply: &str| self.accepts(answer, reply) == Ok(true);

@@ -64,6 +64,25 @@ async fn splits(env: &Env) -> [Vec<String>; 2] {
     prompts
 }
 
+#[test]
+fn a_pattern_that_misses_answers_is_named_unless_it_wants_text_around_them() {
+    let warnings = |pattern: &str| {
+        let options = format!("reply_pattern = '{pattern}'");
+        load("a.csv", "prompt,answer\nOne?,yes\nTwo?,no\n", &options).unwrap().describe().warnings
+    };
+    for (pattern, words) in [
+        ("yes|on", "a.csv:3: reply_pattern would reject the reply `no`, so that answer may never be earned (1 of 2"),
+        ("(?i)cat|dog", "`yes`, so that answer may never be earned (2 of 2"),
+        (r"(?i)\b(cat|dog)\b", "(2 of 2"),
+    ] {
+        let found = warnings(pattern);
+        assert!(!found.is_empty() && found.iter().all(|it| it.contains(words) && !it.contains("numeric")), "{found:?}");
+    }
+    for pattern in ["", "yes|no", r"Answer: (\w+)", r"(?<=Answer: )\w+"] {
+        assert_eq!(warnings(pattern), [""; 0], "{pattern}");
+    }
+}
+
 #[tokio::test]
 async fn replies_are_scored_by_the_rule() {
     let numeric = "match = 'numeric'";

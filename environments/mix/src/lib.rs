@@ -98,6 +98,7 @@ impl Environment for Mix {
             description.reward_names.extend(inner.reward_names.iter().map(|name| format!("{label}/{name}")));
             description.baselines.retain(|baseline| inner.baselines.contains(baseline));
             description.opaque |= inner.opaque;
+            description.warnings.extend(inner.warnings);
             fingerprint.add(label).add(&weight.to_string()).add(&inner.fingerprint);
         }
         Description { fingerprint: fingerprint.finish().to_string(), ..description }

@@ -159,5 +159,5 @@ def _checked_tasks(scenario: Scenario) -> object:
         trained = set(map(normal_digest, train)) if len(held_out) else set()
         shared = (item for item in held_out if normal_digest(item) in trained)
     for item in shared:
-        raise InputError(f"{where} has {item!r:.80} in both `train` and `eval`")
+        raise InputError(f"{where} has the item {item!r:.80} in both `train` and `eval`")
     return [scenario.name, scenario.weight, keys]

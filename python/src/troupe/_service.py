@@ -5,6 +5,7 @@ another episode. Every episode that was made is closed.
 """
 
 import asyncio
+import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
@@ -30,6 +31,7 @@ class Service:
         self._seats = Seats(environment.max_episodes)
         self._record = Record()
         self._closing: set[asyncio.Task[None]] = set()
+        self._logged: set[tuple[object, ...]] = set()
 
     def handler(self) -> grpc.GenericRpcHandler:
         """For a gRPC server to route calls to."""
@@ -74,8 +76,16 @@ class Service:
             # that was cancelled.
             if context.done() or ((task := asyncio.current_task()) and task.cancelling()):
                 raise
-            log.exception("an episode of `%s`, seed %d, failed", first.task.scenario, first.task.seed)
+            self._log_once(error, first.task)
             await context.abort(grpc.StatusCode.INTERNAL, status_text(error))
+
+    def _log_once(self, error: BaseException, task: pb.Task) -> None:
+        """One bug fails hundreds of episodes. The client is still told of each."""
+        path = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__))
+        if (kind := (type(error), *path)) not in self._logged:
+            self._logged.add(kind)
+            message = "an episode of `%s`, seed %d, failed. This is logged once."
+            log.error(message, task.scenario, task.seed, exc_info=error)
 
     async def _task(self, task: pb.Task, context: Context) -> Task:
         try:

@@ -99,6 +99,7 @@ async fn unknown_tasks_are_refused() {
 fn bad_options_are_named() {
     for (options, expected) in [
         ("max_turn = 3", "the nearest known one is `env.options.max_turns`"),
+        ("system_prompt = 'Hi'", "the nearest known one is `env.system_prompt`"),
         ("max_turns = 0", "env.options.max_turns: must be from 1 to 64"),
         ("scenarios = ['easy']", "`hinted`"),
         ("scenarios = []", "name at least one"),
