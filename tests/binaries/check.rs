@@ -186,7 +186,7 @@ async fn rewards_must_be_finite_and_vary_under_their_weights() {
 #[tokio::test]
 async fn a_bad_reply_must_be_scored_and_not_crash_the_episode() {
     let said = check(doors(), |call| if call.reply.text.is_empty() { Answer::Fail } else { right_door(call) }, 1).await;
-    assert_finds(&said, "FAULT", "the script says so", "Score them");
+    assert_finds(&said, "FAULT", "the script says so", "score any reply");
 }
 
 #[tokio::test]
