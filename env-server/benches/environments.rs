@@ -187,7 +187,12 @@ impl Play {
     }
 
     async fn answer(&mut self) -> anyhow::Result<Observation> {
-        self.1.message().await?.context("the episode ended early")
+        loop {
+            let observation = self.1.message().await?.context("the episode ended early")?;
+            if !observation.waiting {
+                return Ok(observation);
+            }
+        }
     }
 }
 
