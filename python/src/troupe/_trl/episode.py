@@ -18,10 +18,10 @@ from . import thoughts
 from .instances import Instance, Pool
 from .rewards import Sample, Scorer
 from .rows import Row
+from .tasks import EMPTY_PROMPT
 
 MainThread = Literal["rewards", "all", "none"]
 
-EMPTY_PROMPT = [{"role": "user", "content": ""}]
 _CALL = re.compile(r"\n?<tool_call>.*?(?:\}|</function>)\s*</tool_call>\s*", re.DOTALL)
 # An instance's own connection may be what is broken, so one is begun again only so often in an episode.
 _RESETS = 4
