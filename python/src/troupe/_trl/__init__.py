@@ -1,20 +1,19 @@
 """Environments from what TRL's `GRPOTrainer` takes: a dataset, reward functions, tools and an environment factory."""
 
 import functools
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, get_args
 
 from .._code import code_version
-from .._environment import Environment, Scenario
-from .._errors import InputError, log
-from .._identity import ANSWER_COLUMNS, expected, normal_digest, task_key
+from .._environment import Environment
+from .._errors import InputError
+from .._identity import task_key
 from .._tools import Tool
 from . import rewards, tasks
 from .episode import MainThread, Setup, TrlEpisode
 from .instances import Pool
 from .rewards import RewardFunction, Scorer
-from .rows import Data, Row
+from .rows import Data
 
 Factory = Callable[[], Any]
 
