@@ -148,6 +148,7 @@ pub(crate) async fn play(
 fn book(episode: &mut Episode, observation: &Observation) {
     episode.metrics.extend(observation.metrics.clone());
     episode.abandoned |= observation.abandoned;
+    episode.memo.clone_from(&observation.memo);
     if let Some(turn) = episode.turns.last_mut() {
         turn.observation.extend_from_slice(&observation.messages);
         observation.rewards.iter().for_each(|(name, reward)| *turn.rewards.entry(name.clone()).or_default() += reward);

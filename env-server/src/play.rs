@@ -7,9 +7,10 @@ use std::{
 
 use anyhow::bail;
 use troupe_env_server::build;
-use troupe_environment::{EnvError, Episode, Remote, Rng, rollout};
+use troupe_environment::{EnvError, Episode, Remote, Rng, Servers, rollout};
 use troupe_input::InputError;
-use troupe_proto::{Baseline, Observation, Reply, Split, Task, reply_form::Form};
+use troupe_proto::{Baseline, Observation, Reply, Score, Split, Task, reply_form::Form};
+use troupe_scorer::{Group, Patience, Scorers};
 use troupe_service::{CredentialArgs, terminal};
 use troupe_settings::RunFileArgs;
 
@@ -36,10 +37,15 @@ pub struct Args {
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let (credentials, run) = (&args.credentials.load()?, args.run.load()?);
-    let is_hosted = run.settings.env.urls.is_empty();
-    let env = if is_hosted { build(&run)? } else { Arc::new(Remote::connect(&run.settings.env, credentials).await?) };
+    let servers = Servers::of_env(&run, credentials).await?.map(Arc::new);
+    let env = match &servers {
+        Some(servers) => Arc::new(Remote::connect(servers).await?),
+        None => build(&run)?,
+    };
     env.settle().await.map_err(EnvError::into_fatal)?;
-    let scenarios = env.describe().scenarios;
+    let mut description = env.describe();
+    let scorers = Scorers::find(&run, servers.as_ref(), &mut description, credentials, Patience::Brief).await?;
+    let scenarios = description.scenarios;
     let Some(scenario) =
         scenarios.iter().find(|scenario| args.scenario.as_ref().is_none_or(|name| *name == scenario.name))
     else {
@@ -57,9 +63,18 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         show(played.latest());
         ask(episode, !played.opening.tools.is_empty(), &mut rng)
     });
-    let played = played.await.map_err(EnvError::into_fatal)?;
+    let mut played = played.await.map_err(EnvError::into_fatal)?;
     if played.latest().done {
         show(played.latest());
+    }
+    if !played.turns.is_empty() {
+        let group = Group { task, seed: args.seed, episodes: vec![played.transcript.clone()] };
+        for Score { rewards, metrics, reasons } in scorers.score(group, Patience::Brief).await.0? {
+            rewards.iter().for_each(|(name, value)| say!("({name} {value:+.3})"));
+            reasons.iter().for_each(|(name, reason)| say!("\n[{name}]\n{reason}"));
+            played.rewards.extend(rewards);
+            played.metrics.extend(metrics);
+        }
     }
     say!("\nReturn: {:.3}", played.total());
     played.rewards.iter().chain(&played.metrics).for_each(|(name, value)| say!("  {name}: {value:.3}"));

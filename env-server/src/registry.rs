@@ -31,6 +31,10 @@ const MIX: Kind = Kind {
 
 /// Builds the environment that `run` names, under its `env.system_prompt`. All input is read and checked here.
 pub fn build(run: &RunFile) -> Result<Arc<dyn Environment>, InputError> {
+    if run.settings.env.python.is_some() {
+        let problem = "only the learner, `check` and `play` start it; to serve it apart, use `python -m troupe serve`";
+        return Err(run.error("env.python", problem));
+    }
     let name = &run.settings.env.name;
     let kind = KINDS.iter().find(|kind| kind.name == name).ok_or_else(|| run.error("env.name", unknown(name)))?;
     Ok(with_system_prompt(run, (kind.build)(run)?))
@@ -61,5 +65,5 @@ fn unknown(name: &str) -> String {
         Some(near) if !name.is_empty() => format!("there is no environment `{name}` (the nearest is `{near}`)"),
         _ => "this setting is required".into(),
     };
-    format!("{problem}; the known environments are `{}`", known.join("`, `"))
+    format!("{problem}; the known environments are `{}`. For one in Python, set env.python", known.join("`, `"))
 }

@@ -1,4 +1,4 @@
-//! What the learner knows of the environment: its description, and the thing itself if it hosts it.
+//! What the learner knows of the environment: its description, where it is, and its scorers.
 
 use std::{sync::Arc, time::Duration};
 
@@ -6,9 +6,10 @@ use tokio::time::timeout;
 use tonic::Code;
 use tracing::{info, warn};
 use troupe_chat::Chat;
-use troupe_environment::{EnvError, Environment, Remote};
+use troupe_environment::{EnvError, Environment, Remote, Servers, python};
 use troupe_input::{InputError, nearest};
 use troupe_proto::{DescribeRequest, Description, Split, Task, environment_client::EnvironmentClient};
+use troupe_scorer::{Patience, Scorers};
 use troupe_service::{
     Credentials, dial,
     net::{self, Backoff},
@@ -21,45 +22,73 @@ const TRIED_TASKS: usize = 32;
 const TRIAL_PATIENCE: Duration = Duration::from_secs(5);
 
 pub(crate) struct Env {
+    /// With the scorers' rewards, and a fingerprint that covers them.
     pub description: Description,
-    pub hosted: Option<Arc<dyn Environment>>,
+    /// The environment's own, which actors hold its servers to.
+    pub fingerprint: String,
+    pub place: Place,
+    pub scorers: Arc<Scorers>,
+}
+
+pub(crate) enum Place {
+    Hosted(Arc<dyn Environment>),
+    Served(Arc<Servers>),
 }
 
 impl Env {
-    /// Builds the run's environment or, if `env.urls` names servers, waits for one and asks it.
+    /// Builds the run's environment, or asks its servers once one is up. Then it finds the scorers likewise.
     pub async fn find(run: &RunFile, credentials: &Credentials) -> anyhow::Result<Self> {
-        let (description, hosted) = if run.settings.env.urls.is_empty() {
+        let servers = Servers::of_env(run, credentials).await?.map(Arc::new);
+        let (mut description, place) = if let Some(servers) = &servers {
+            let description = ask_servers(run, servers).await?;
+            compare_with_own_settings(run, &description);
+            (description, Place::Served(Arc::clone(servers)))
+        } else {
             let hosted = troupe_env_server::build(run)?;
             hosted.settle().await.map_err(EnvError::into_fatal)?;
-            (hosted.describe(), Some(hosted))
-        } else {
-            let description = ask_servers(run, credentials).await?;
-            compare_with_own_settings(run, &description);
-            (description, None)
+            (hosted.describe(), Place::Hosted(hosted))
         };
+        let fingerprint = description.fingerprint.clone();
+        let scorers = Scorers::find(run, servers.as_ref(), &mut description, credentials, Patience::Endless).await?;
         check(run, &description)?;
-        Ok(Self { description, hosted })
+        Ok(Self { description, fingerprint, place, scorers: Arc::new(scorers) })
     }
 
     /// The environment, wherever it is, to play a few episodes without an actor.
-    pub async fn reach(&self, settings: &Settings, credentials: &Credentials) -> anyhow::Result<Arc<dyn Environment>> {
-        match &self.hosted {
-            Some(hosted) => Ok(hosted.clone()),
-            None => Ok(Arc::new(Remote::connect(&settings.env, credentials).await?)),
+    pub async fn reach(&self) -> anyhow::Result<Arc<dyn Environment>> {
+        match &self.place {
+            Place::Hosted(hosted) => Ok(hosted.clone()),
+            Place::Served(servers) => Ok(Arc::new(Remote::connect(servers).await?)),
         }
     }
 
-    /// Makes `options` fit to be stored.
-    pub fn resolve(&self, options: &mut toml::Table) {
-        match &self.hosted {
-            Some(hosted) => *options = hosted.options(),
-            None => troupe_settings::remove_secrets(options),
+    /// The server of `env.python`, which actors reach through the learner.
+    pub fn child(&self) -> Option<&Arc<Servers>> {
+        match &self.place {
+            Place::Served(servers) if servers.is_private() => Some(servers),
+            _ => None,
         }
+    }
+
+    /// Makes its `settings` fit to be stored.
+    pub fn resolve(&self, run: &RunFile, Settings { env, scorer, judge, .. }: &mut Settings) {
+        match &self.place {
+            Place::Hosted(hosted) => env.options = hosted.options(),
+            Place::Served(_) => troupe_settings::remove_secrets(&mut env.options),
+        }
+        env.interpreter = python::interpreter(run).display().to_string();
+        for (key, target) in [("env.python", &mut env.python), ("scorer.python", &mut scorer.python)] {
+            let located = target.as_ref().map(|target| python::locate(run, key, target));
+            *target = located.map(|(file, name)| format!("{}{name}", file.display()));
+        }
+        judge.rubric = self.scorers.judge.as_ref().map(|judge| judge.rubric.clone());
     }
 
     /// Refuses a run whose tasks the model could not even read, such as under too short a context.
     pub async fn check_prompts(&self, run: &RunFile, chat: &Chat, max_context: u32) -> Result<(), InputError> {
-        let Some(env) = &self.hosted else { return Ok(()) };
+        let is_own = matches!(self.place, Place::Hosted(_)) || self.child().is_some();
+        let env = if is_own { self.reach().await.ok() } else { None };
+        let Some(env) = env else { return Ok(()) };
         let mut problem = None;
         for scenario in env.describe().scenarios {
             for seed in (0..scenario.train_tasks).step_by((scenario.train_tasks as usize).div_ceil(TRIED_TASKS).max(1))
@@ -94,13 +123,12 @@ fn compare_with_own_settings(run: &RunFile, description: &Description) {
     warn!("the env-servers' own options and system prompt apply, and {problem}");
 }
 
-async fn ask_servers(run: &RunFile, credentials: &Credentials) -> Result<Description, InputError> {
-    let (env, mut backoff) = (&run.settings.env, Backoff::default());
+async fn ask_servers(run: &RunFile, servers: &Servers) -> Result<Description, InputError> {
+    let mut backoff = Backoff::default();
     loop {
-        for url in &env.urls {
-            let mut client = EnvironmentClient::new(credentials.dial(&net::endpoint(url)?)?);
-            let answer =
-                timeout(Duration::from_secs_f64(env.timeout_seconds), client.describe(DescribeRequest {})).await;
+        for (_, url) in &servers.urls {
+            let mut client = EnvironmentClient::new(servers.credentials.dial(&net::endpoint(url)?)?);
+            let answer = timeout(servers.patience, client.describe(DescribeRequest {})).await;
             let problem = match answer {
                 Ok(Ok(description)) => return Ok(description.into_inner()),
                 Ok(Err(status)) if status.code() == Code::Unimplemented => {

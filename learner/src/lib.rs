@@ -12,6 +12,7 @@ mod metrics;
 mod replay;
 mod resume;
 mod rules;
+mod scoring;
 mod services;
 mod setup;
 pub mod status;

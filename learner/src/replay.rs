@@ -4,6 +4,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    ptr,
     time::Duration,
 };
 
@@ -12,7 +13,8 @@ use tokio::time::timeout;
 use tracing::{info, warn};
 use troupe_chat::Chat;
 use troupe_environment::{Environment, rollout};
-use troupe_proto::{Message, Reply, Split, Task, ToolCall};
+use troupe_proto::{Message, Reply, Split, Task, ToolCall, Transcript};
+use troupe_scorer::{Group, JUDGE, Patience};
 
 use troupe_episode::reward;
 
@@ -25,6 +27,7 @@ const SCRUTINY: usize = 32;
 /// A line of a transcript.
 #[derive(Deserialize)]
 struct Stored {
+    group: String,
     task: troupe_episode::Task,
     prompt: Vec<troupe_episode::Message>,
     rewards: BTreeMap<String, f64>,
@@ -65,22 +68,24 @@ impl Outcome {
 }
 
 impl Stored {
-    fn record(&self) -> Outcome {
+    fn record(&self, has_judge: bool) -> Outcome {
         let prompt = self.prompt.iter().map(|message| Message::new(&message.role, &message.content)).collect();
         let mut rewards = self.rewards.clone();
-        // The learner adds this one.
-        rewards.remove(reward::GIVING_UP);
+        // The learner adds one, and a judge is neither free nor steady enough to be asked again.
+        rewards.retain(|name, _| name != reward::GIVING_UP && !(has_judge && name == JUDGE));
         Outcome { prompt, rewards }
     }
 
-    /// `None` if it cannot be played, which says nothing of its score.
-    async fn replay(&self, env: &dyn Environment, chat: Option<&Chat>, patience: Duration) -> Option<Outcome> {
-        let task = Task { scenario: self.task.scenario.clone(), split: Split::Train.into(), seed: self.task.seed };
+    fn task(&self) -> Task {
+        Task { scenario: self.task.scenario.clone(), split: Split::Train.into(), seed: self.task.seed }
+    }
+
+    async fn replay(&self, env: &dyn Environment, chat: Option<&Chat>, patience: Duration) -> Option<Transcript> {
+        let task = self.task();
         let playing = rollout::play(env, &task, |so_far, _| {
             Some(self.turns.get(so_far.turns.len())?.sent(chat, &so_far.opening))
         });
-        let played = timeout(patience.saturating_mul(self.turns.len() as u32 + 2), playing).await.ok()?.ok()?;
-        Some(Outcome { prompt: played.opening.messages, rewards: played.rewards })
+        Some(timeout(patience.saturating_mul(self.turns.len() as u32 + 2), playing).await.ok()?.ok()?.transcript)
     }
 }
 
@@ -108,14 +113,12 @@ impl StoredTurn {
 }
 
 /// Episodes whose rewards differ come first, since a changed reward may leave the commonest score as it was.
-fn sample(transcripts: &[String]) -> Vec<Stored> {
-    let lines = transcripts.iter().flat_map(|transcript| transcript.lines());
-    let episodes = lines.filter_map(|line| serde_json::from_str::<Stored>(line).ok());
+fn sample(episodes: &[Stored]) -> Vec<&Stored> {
     // An error that was scored may have passed.
     let has_errors =
         |(name, count): (&String, &f64)| *count > 0.0 && (name.ends_with("errors") || name.ends_with("failures"));
     let mut seen = BTreeMap::<_, usize>::new();
-    let mut ranked: Vec<_> = (episodes.filter(|episode| !episode.metrics.iter().any(has_errors)))
+    let mut ranked: Vec<_> = (episodes.iter().filter(|episode| !episode.metrics.iter().any(has_errors)))
         .map(|episode| {
             let kinds = [format!("{:?}", episode.rewards), format!("{} {}", episode.task.seed, episode.task.scenario)];
             (kinds.map(|kind| *seen.entry(kind).and_modify(|count| *count += 1).or_default()), episode)
@@ -128,15 +131,30 @@ fn sample(transcripts: &[String]) -> Vec<Stored> {
 /// Says how the environment scores the episodes of `transcripts` differently now, if it does. `with_prompts` says that
 /// nothing else vouches for its tasks either.
 pub(crate) fn change(setup: &Setup, transcripts: &[String], with_prompts: bool) -> anyhow::Result<Option<String>> {
-    let (episodes, _entered) = (sample(transcripts), setup.host.runtime.enter());
-    let env = setup.host.runtime.block_on(setup.env.reach(&setup.settings, &setup.host.credentials))?;
+    let lines = transcripts.iter().flat_map(|transcript| transcript.lines());
+    let stored: Vec<Stored> = lines.filter_map(|line| serde_json::from_str(line).ok()).collect();
+    let (episodes, scorers, _entered) = (sample(&stored), &setup.env.scorers, setup.host.runtime.enter());
+    let env = setup.host.runtime.block_on(setup.env.reach())?;
     let (chat, patience) =
         (setup.subject.base().map(|base| &base.chat), Duration::from_secs_f64(setup.settings.env.timeout_seconds));
-    let replay = |episode: &Stored| setup.host.runtime.block_on(episode.replay(&*env, chat, patience));
+    // `None` if it cannot be played, which says nothing of its score. A scorer needs the rest of its group too.
+    let replay = async |episode: &Stored| {
+        let is_needed =
+            |other: &&Stored| ptr::eq(*other, episode) || scorers.has_served() && other.group == episode.group;
+        let mut group = Group { task: episode.task(), seed: 0, episodes: Vec::new() };
+        for other in stored.iter().filter(is_needed) {
+            group.episodes.push(other.replay(&*env, chat, patience).await?);
+        }
+        scorers.score_served(&mut group, Patience::Brief).await.ok()?;
+        let place = stored.iter().filter(is_needed).position(|other| ptr::eq(other, episode))?;
+        let Transcript { prompt, rewards, .. } = group.episodes.swap_remove(place);
+        Some(Outcome { prompt, rewards })
+    };
+    let (replay, has_judge) = (|episode| setup.host.runtime.block_on(replay(episode)), scorers.judge.is_some());
     info!("replaying stored episodes, to see that their rewards are as they were");
 
     let glanced: Vec<_> =
-        episodes.iter().take(GLANCE).map_while(|episode| Some((episode.record(), replay(episode)?))).collect();
+        episodes.iter().take(GLANCE).map_while(|episode| Some((episode.record(has_judge), replay(episode)?))).collect();
     if glanced.is_empty() {
         warn!("no stored episode could be replayed, so a change of the rewards would not be seen");
     }
@@ -154,7 +172,7 @@ pub(crate) fn change(setup: &Setup, transcripts: &[String], with_prompts: bool) 
     }
     let noisy: BTreeSet<_> = twice.iter().flat_map(|(_, first, second)| first.differing(second)).collect();
     Ok(twice.iter().find_map(|(episode, now, _)| {
-        let (then, troupe_episode::Task { scenario, seed }) = (episode.record(), &episode.task);
+        let (then, troupe_episode::Task { scenario, seed }) = (episode.record(has_judge), &episode.task);
         if with_prompts && then.prompt_differs(now) {
             return Some(format!("the environment's tasks changed: task {seed} of `{scenario}` has another prompt"));
         }

@@ -4,28 +4,23 @@ use std::time::Duration;
 
 use troupe_episode::{Episode, reward};
 use troupe_fleet::{Player, Rules, Tasks};
-use troupe_proto::{ChatFormat, Description, File, Lora, Run, Sampling, Scenario};
+use troupe_proto::{ChatFormat, File, Lora, Run, Sampling, Scenario};
 use troupe_service::process;
 use troupe_settings::{CPU_EPISODES, History, Settings, UniformGroups};
 
-use crate::subject::Subject;
+use crate::{environment::Env, subject::Subject};
 
-pub(crate) fn new(
-    settings: &Settings,
-    subject: &Subject,
-    description: &Description,
-    scenarios: Vec<Scenario>,
-) -> Rules {
+pub(crate) fn new(settings: &Settings, subject: &Subject, env: &Env, scenarios: Vec<Scenario>) -> Rules {
     let (Settings { train, fleet, .. }, weights) = (settings, settings.env.reward_weights.clone());
     let review = move |group: &mut [&mut Episode]| {
         reward::charge_giving_up(group, &weights);
         !reward::is_uniform(group.iter().map(|episode| reward::total(episode, &weights)))
     };
     Rules {
-        run: describe(settings, subject, description),
+        run: describe(settings, subject, env),
         player: match subject.base() {
             Some(base) => Player::Language { vocab: base.vocab() },
-            None => Player::Tabular { choices: description.choices.len() },
+            None => Player::Tabular { choices: env.description.choices.len() },
         },
         tasks: Tasks { seed: settings.seed, groups_per_step: train.groups_per_step, scenarios },
         steps: train.steps,
@@ -33,6 +28,7 @@ pub(crate) fn new(
         eval_tasks: settings.eval.tasks,
         max_staleness: train.max_staleness.unwrap_or(0),
         sampling: sampling(settings),
+        has_scorers: !env.scorers.is_empty(),
         review: Box::new(review),
         max_refills: if train.uniform_groups == UniformGroups::Refill { train.max_refills } else { 0 },
         lease: Duration::from_secs_f64(fleet.lease_seconds),
@@ -42,17 +38,17 @@ pub(crate) fn new(
     }
 }
 
-fn describe(settings: &Settings, subject: &Subject, description: &Description) -> Run {
+fn describe(settings: &Settings, subject: &Subject, env: &Env) -> Run {
     let run = Run {
         incarnation: process::random(),
         env_urls: settings.env.urls.clone(),
-        env_fingerprint: description.fingerprint.clone(),
+        env_fingerprint: env.fingerprint.clone(),
         env_timeout_seconds: settings.env.timeout_seconds,
         ..Run::default()
     };
     match subject {
         Subject::Nobody => run,
-        Subject::Tabular => Run { choices: description.choices.clone(), ..run },
+        Subject::Tabular => Run { choices: env.description.choices.clone(), ..run },
         Subject::Language(base, _) => {
             let layout = &base.start.layout;
             let [model, tokenizer] = [base.int8.as_ref(), Some(&base.tokenizer)]

@@ -21,7 +21,7 @@ use troupe_episode::{Fate, Played, Round, RoundId, reward};
 use troupe_fleet::Fleet;
 use troupe_run::Setback;
 
-use crate::{display::watch_evaluation, metrics::Metrics, rules, setup::Setup};
+use crate::{display::watch_evaluation, environment::Place, metrics::Metrics, rules, scoring, setup::Setup};
 
 /// How often a learner with no actor says so.
 const REMIND_EVERY: Duration = Duration::from_secs(30);
@@ -122,12 +122,15 @@ impl<'a> Services<'a> {
     ) -> anyhow::Result<Self> {
         let _entered = setup.host.runtime.enter();
         let Setup { settings, subject, env, curriculum, .. } = setup;
-        let fleet = Fleet::new(rules::new(settings, subject, &env.description, curriculum.scenarios()));
+        let fleet = Fleet::new(rules::new(settings, subject, env, curriculum.scenarios()));
         let files = subject.base().into_iter().flat_map(|base| base.int8.iter().chain([&base.tokenizer]));
         let mut routes = fleet.routes(files.map(|file| (file.hash.clone(), file.path.clone())).collect());
         let mut names = troupe_fleet::SERVICE_NAMES.to_vec();
-        if let Some(hosted) = &env.hosted {
+        if let Place::Hosted(hosted) = &env.place {
             routes = routes.add_service(troupe_environment::service(Arc::clone(hosted)));
+            names.push(troupe_environment::SERVICE_NAME);
+        } else if let Some(server) = env.child().map(|child| child.dial()).transpose()?.and_then(|mut it| it.pop()) {
+            routes = routes.add_service(troupe_environment::relay(server));
             names.push(troupe_environment::SERVICE_NAME);
         }
         process::cancel_on_signal(interrupted.clone())?;
@@ -150,11 +153,15 @@ impl<'a> Services<'a> {
             serve(Door::new(&access.learner)?, private);
         }
 
-        let (timed, shutdown) = (Arc::clone(&fleet), closing.clone());
-        tasks.spawn(async move {
-            shutdown.run_until_cancelled(timed.keep_time()).await;
+        let timed = Arc::clone(&fleet);
+        tasks.spawn(until(closing.clone(), async move {
+            timed.keep_time().await;
             Ok(())
-        });
+        }));
+        tasks.spawn(until(closing.clone(), scoring::run(Arc::clone(&fleet), Arc::clone(&env.scorers))));
+        if let Some(child) = env.child().cloned() {
+            tasks.spawn(until(closing.clone(), async move { Err(child.failure().await.into()) }));
+        }
         let (limits, sampler) = (&settings.actor, subject.sampler(settings.threads.unwrap_or(1))?);
         for index in 0..setup.host.local_actors {
             let actor = troupe_actor::Options {
@@ -175,4 +182,8 @@ impl<'a> Services<'a> {
         }
         Ok(Self { setup, metrics: Metrics::expose(&fleet), fleet, tasks, interrupted })
     }
+}
+
+async fn until(closing: CancellationToken, work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    closing.run_until_cancelled(work).await.unwrap_or(Ok(()))
 }

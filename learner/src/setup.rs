@@ -69,7 +69,7 @@ impl Setup {
         // A greedy tabular policy would repeat one reply for ever.
         let tabular = settings.model.kind == ModelKind::Tabular;
         settings.eval.temperature.get_or_insert(if tabular { settings.sampling.temperature } else { 0.0 });
-        env.resolve(&mut settings.env.options);
+        env.resolve(run, &mut settings);
         tch::set_num_threads(machine::split_threads(&settings, host.local_actors).0 as i32);
         Ok((Self { settings, env, curriculum, subject, host }, listener))
     }

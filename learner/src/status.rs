@@ -73,7 +73,7 @@ fn to_json(status: &RunStatus) -> Value {
     json!({
         "release": status.release, "step": status.step, "steps": status.steps,
         "ledger": {
-            "opened": ledger.opened, "waiting": ledger.waiting, "leased": ledger.leased, "queued": ledger.queued,
+            "opened": ledger.opened, "waiting": ledger.waiting, "leased": ledger.leased, "scoring": ledger.scoring, "queued": ledger.queued,
             "trained": ledger.trained, "evaluated": ledger.evaluated, "dropped": ledger.dropped,
             "leases": ledger.leases, "leases_expired": ledger.leases_expired, "leases_doubled": ledger.leases_doubled,
             "episodes_failed": ledger.episodes_failed, "episodes_lost": ledger.episodes_lost,
@@ -108,6 +108,12 @@ fn to_text(status: &RunStatus) -> String {
             ledger.episodes_failed, ledger.episodes_lost, ledger.results_ignored
         ),
     ];
+    if ledger.scoring > 0 {
+        lines.insert(
+            2,
+            format!("Scoring   {} of the groups that wait have been played, and wait for a scorer", ledger.scoring),
+        );
+    }
     if let Some(deltas) = weights.deltas.filter(|deltas| deltas.encoded > 0) {
         let share = 100.0 * deltas.last_bytes as f64 / weights.bf16_bytes as f64;
         lines.push(format!(

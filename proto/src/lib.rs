@@ -8,6 +8,7 @@ mod generated {
 }
 
 mod thought;
+mod transcript;
 
 pub use generated::*;
 

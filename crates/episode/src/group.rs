@@ -1,8 +1,8 @@
 //! Groups, and the rounds that they are played in.
 
-use std::fmt;
+use std::{fmt, ops::Add};
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::{Episode, Task};
 
@@ -70,7 +70,7 @@ pub enum Fate {
     Complete,
     /// It had nothing to teach, and its slot was drawn again.
     Refilled,
-    /// One of its episodes could not be played, for this reason.
+    /// One of its episodes could not be played, or it could not be scored, for this reason.
     Failed(String),
 }
 
@@ -89,6 +89,34 @@ pub struct Played {
     pub failures: u32,
     /// How it left.
     pub fate: Fate,
+    /// What its scorers took, if the run has any.
+    pub scoring: Option<Scoring>,
+}
+
+/// What scoring one group, or several at once, took. Attempts that failed count too.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Scoring {
+    /// For the slowest group, with its waits.
+    pub seconds: f64,
+    /// Requests to the judge.
+    pub judge_calls: u64,
+    /// What the judge read, by its own count.
+    pub judge_prompt_tokens: u64,
+    /// What it wrote.
+    pub judge_completion_tokens: u64,
+}
+
+impl Add for Scoring {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            seconds: self.seconds.max(other.seconds),
+            judge_calls: self.judge_calls + other.judge_calls,
+            judge_prompt_tokens: self.judge_prompt_tokens.saturating_add(other.judge_prompt_tokens),
+            judge_completion_tokens: self.judge_completion_tokens.saturating_add(other.judge_completion_tokens),
+        }
+    }
 }
 
 /// Every group that a round drew, in an order that does not depend on who played them.

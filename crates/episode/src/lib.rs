@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::{
     fingerprint::Fingerprint,
-    group::{Fate, GroupId, Played, Round, RoundId, Split},
+    group::{Fate, GroupId, Played, Round, RoundId, Scoring, Split},
     sequence::{Draw, Sequence, Support},
 };
 
@@ -56,6 +56,8 @@ pub struct Episode {
     pub has_tools: bool,
     /// The player gave up.
     pub abandoned: bool,
+    /// Why a scorer gave a reward, by its name.
+    pub reasons: BTreeMap<String, String>,
 }
 
 impl Episode {

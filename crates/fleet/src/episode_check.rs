@@ -69,6 +69,7 @@ pub(crate) fn accept(
         expected: episode.expected,
         has_tools: episode.has_tools,
         abandoned: episode.abandoned,
+        reasons: Default::default(),
     })
 }
 

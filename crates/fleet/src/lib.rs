@@ -32,7 +32,7 @@ use tokio::{
     time::{self, Instant},
 };
 use tracing::warn;
-use troupe_episode::{Round, RoundId, Split};
+use troupe_episode::{GroupId, Round, RoundId, Scoring, Split};
 use troupe_input::InputError;
 use troupe_proto::{Baseline, Hello, RunEnd, learner_message::Message};
 use troupe_service::traces::Span;
@@ -46,6 +46,7 @@ use self::{
     version::{Traffic, Version},
 };
 pub use self::{
+    ledger::{Scored, Unscored},
     rules::{Player, Review, Rules},
     service::SERVICE_NAMES,
     tasks::Tasks,
@@ -116,6 +117,7 @@ impl State {
 pub struct Fleet {
     state: Mutex<State>,
     news: Notify,
+    unscored: Notify,
     phase: watch::Sender<Phase>,
     traffic: Arc<Traffic>,
 }
@@ -138,6 +140,7 @@ impl Fleet {
         Arc::new(Self {
             state,
             news: Notify::new(),
+            unscored: Notify::new(),
             phase: watch::Sender::new(Phase::Running),
             traffic: Arc::default(),
         })
@@ -193,6 +196,22 @@ impl Fleet {
                 Err(Fatal::Refused(reason)) => bail!(InputError(reason)),
             }
         }
+    }
+
+    /// Waits for the most urgent group that has been played. It stays open until it is [`Self::scored`].
+    pub async fn take_unscored(&self) -> Unscored {
+        loop {
+            let taken = self.state.lock().ledger.take_unscored();
+            match taken {
+                Some(group) => return group,
+                None => self.unscored.notified().await,
+            }
+        }
+    }
+
+    /// Books what the scorers made of a group, and what that took.
+    pub fn scored(&self, id: GroupId, scored: Scored, taken: Scoring) {
+        self.update(|state| state.ledger.record_scores(id, scored, taken));
     }
 
     /// Takes note that a step has been trained. `divergences` says how far each episode of its complete groups was
@@ -260,6 +279,9 @@ impl Fleet {
         state.deliver();
         if state.ledger.has_news() {
             self.news.notify_one();
+        }
+        if state.ledger.has_unscored() {
+            self.unscored.notify_one();
         }
         result
     }

@@ -7,7 +7,7 @@ use troupe_proto::{Room, Run, Sampling};
 
 use crate::{TICK, Tasks};
 
-/// Reads a group once all its episodes are in. It may add rewards, and says whether the group has anything to teach.
+/// Reads a group once all its episodes are in, and scored. It may add rewards, and says whether the group has anything to teach.
 pub type Review = Box<dyn Fn(&mut [&mut Episode]) -> bool + Send>;
 
 /// What a version's episodes are made of.
@@ -43,6 +43,8 @@ pub struct Rules {
     pub max_staleness: u64,
     /// For steps, and for evaluations.
     pub sampling: [Sampling; 2],
+    /// Whether a group that has been played waits for [`Fleet::scored`](crate::Fleet::scored).
+    pub has_scorers: bool,
     /// What is done with a group before it counts as complete.
     pub review: Review,
     /// How often a step's slot is drawn again for a group with nothing to teach.

@@ -24,6 +24,8 @@ pub(super) enum Event {
     Returned(u64, Ending),
     /// An attempt at an episode came to nothing, through a `failure` or a `loss`.
     SetBack(GroupId, &'static str),
+    /// All its episodes are in, and it waits for its scorers.
+    Played(GroupId),
     Closed(GroupId, Fate),
 }
 
@@ -40,9 +42,16 @@ pub(super) enum Ending {
 }
 
 struct Trail {
-    /// Once the group is complete: its wait for its step, and then that step. It is dropped first, and so ends first.
+    /// Once the group is played: its scoring, its wait for its step, and then that step. It is dropped first.
     stage: Span,
     group: Span,
+}
+
+impl Trail {
+    fn end(self, outcome: &'static str) {
+        self.stage.end("ok");
+        self.group.end(outcome);
+    }
 }
 
 #[derive(Default)]
@@ -82,13 +91,22 @@ impl Trails {
                 }
             }
             Event::SetBack(id, cause) => self.groups.get_mut(&id)?.group.event("setback", "troupe.cause", cause),
-            Event::Closed(id, Fate::Failed(_)) => self.groups.remove(&id)?.group.fail("dropped"),
-            Event::Closed(id, Fate::Refilled) => self.groups.remove(&id)?.group.end("refilled"),
+            Event::Played(id) => {
+                let trail = self.groups.get_mut(&id)?;
+                trail.stage = trail.group.child("score");
+            }
+            Event::Closed(id, Fate::Failed(_)) => {
+                let Trail { stage, group } = self.groups.remove(&id)?;
+                stage.fail("dropped");
+                group.fail("dropped");
+            }
+            Event::Closed(id, Fate::Refilled) => self.groups.remove(&id)?.end("refilled"),
             Event::Closed(id, Fate::Complete) if id.round.purpose == Split::Eval => {
-                self.groups.remove(&id)?.group.end("evaluated");
+                self.groups.remove(&id)?.end("evaluated");
             }
             Event::Closed(id, Fate::Complete) => {
                 let trail = self.groups.get_mut(&id)?;
+                std::mem::take(&mut trail.stage).end("ok");
                 trail.stage = trail.group.child("queued");
             }
         }

@@ -33,6 +33,14 @@ const FREE: &[&str] = &[
     "env.urls",
     "env.timeout_seconds",
     "env.options",
+    "env.python",
+    "env.interpreter",
+    "scorer",
+    "judge.url",
+    "judge.key_variable",
+    "judge.insecure",
+    "judge.concurrency",
+    "judge.timeout_seconds",
 ];
 
 pub(crate) const INITIAL_ADAPTER: &str = "the adapter of lora.init";

@@ -9,7 +9,7 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
-use troupe_episode::{Episode, Fate, Round, reward, stats};
+use troupe_episode::{Episode, Fate, Round, Scoring, reward, stats};
 use troupe_settings::Settings;
 use troupe_trainee::StepReport;
 
@@ -36,6 +36,8 @@ pub struct Outcomes {
     pub turns_mean: Option<f64>,
     pub turns_max: Option<usize>,
     pub stop_reasons: BTreeMap<String, usize>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub scoring: Option<Scoring>,
 }
 
 impl Outcomes {
@@ -71,6 +73,7 @@ impl Outcomes {
             turns_max: round.episodes().map(|episode| episode.turns.len()).max(),
             turns_mean: stats::mean(round.episodes().map(|episode| episode.turns.len() as f64)),
             stop_reasons,
+            scoring: round.groups.iter().filter_map(|group| group.scoring).reduce(|a, b| a + b),
         }
     }
 }

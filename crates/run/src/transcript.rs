@@ -47,6 +47,7 @@ pub fn readable(round: &Round, settings: &Settings) -> String {
                 reward::named(episode),
                 episode.stop_reason.label()
             ));
+            parts.extend(episode.reasons.iter().map(|(name, reason)| format!("[{name}]\n{reason}")));
         }
     }
     parts.join("\n\n")
@@ -81,7 +82,7 @@ pub(super) fn write(
                 .iter()
                 .enumerate()
                 .map(|(at, it)| turn(it, episode.has_tools, own.map(|own| own[at]).or(advantage)));
-            json!({
+            let mut line = json!({
                 "step": round.id.step, "group": group.id.to_string(), "episode": place, "task": group.task,
                 "version": group.version,
                 "reward": reward::total(episode, &settings.env.reward_weights), "rewards": reward::named(episode),
@@ -89,7 +90,11 @@ pub(super) fn write(
                 "stop_reason": episode.stop_reason.label(), "metrics": episode.metrics,
                 "prompt": episode.prompt, "expected": (!episode.expected.is_empty()).then_some(&episode.expected),
                 "turns": turns.collect::<Value>(),
-            })
+            });
+            if !episode.reasons.is_empty() {
+                line["reasons"] = json!(episode.reasons);
+            }
+            line
         })
     });
     fs::write(path, json_lines(lines)?).with_context(|| format!("cannot write {}", path.display()))

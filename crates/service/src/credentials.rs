@@ -102,6 +102,11 @@ impl Credentials {
     pub fn private() -> anyhow::Result<Self> {
         Ok(Self { token: Some(Token::random()?), ..Self::default() })
     }
+
+    /// Gives a child process the token, in place of whatever credentials it would inherit.
+    pub fn share_with(&self, child: &mut std::process::Command) {
+        child.env(TOKEN, self.token.as_ref().map(Token::secret).unwrap_or_default());
+    }
 }
 
 impl Given {

@@ -35,7 +35,7 @@ pub fn explain(status: &Status) -> String {
 }
 
 /// The last of `error`'s chain of causes.
-pub(crate) fn root_cause<'a>(error: &'a (dyn Error + 'static)) -> &'a (dyn Error + 'static) {
+pub fn root_cause<'a>(error: &'a (dyn Error + 'static)) -> &'a (dyn Error + 'static) {
     iter::successors(error.source(), |&error| error.source()).last().unwrap_or(error)
 }
 

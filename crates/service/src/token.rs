@@ -43,6 +43,10 @@ impl Token {
         Self::new(blake3::Hash::from(bytes).to_hex().as_bytes()).map_err(anyhow::Error::msg)
     }
 
+    pub fn secret(&self) -> &str {
+        self.header.to_str().unwrap_or_default().trim_start_matches(SCHEME)
+    }
+
     pub fn header(&self) -> AsciiMetadataValue {
         self.header.clone()
     }

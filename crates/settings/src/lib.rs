@@ -101,6 +101,10 @@ table! {
         actor: Actor = Actor::default(),
         /// What supplies the tasks and scores the replies.
         env: Env = Env::default(),
+        /// [Python rewards](guides/scorers.md#python-rewards-on-any-environment) on top of the environment's.
+        scorer: Scorer = Scorer::default(),
+        /// [A model that scores each group](guides/scorers.md#a-judge) by a rubric.
+        judge: Judge = Judge::default(),
     }
 }
 
@@ -374,16 +378,20 @@ table! {
 
 table! {
     Env {
-        /// One of the [environments](reference/environments.md). With `env.urls` it may be left out.
+        /// One of the [environments](reference/environments.md). With `env.urls` or `env.python` it is left out.
         /// Required.
         name: String = String::new(),
         /// Goes before the environment's own system message.
         system_prompt: Option<String> = None,
+        /// `FILE.py` or `FILE.py:NAME`: a [Python environment](guides/python.md), whose server Troupe starts and ends.
+        python: Option<String> = None,
+        /// The Python that runs `env.python` and `scorer.python`: a command, or a path such as `.venv/bin/python`.
+        interpreter: String = "python3".into(),
         /// Env-servers to use, in place of hosting the environment in the learner. Their own options apply.
         #[serde(deserialize_with = "values::one_or_many")]
         #[schemars(schema_with = "values::one_or_many_schema")]
         urls: Vec<String> = Vec::new(),
-        /// For each call to the environment.
+        /// For each call to the environment, and for each episode of a group that Python scores.
         timeout_seconds: f64 = 60.0,
         /// Each reward's weight by name, such as `{ correct = 2.0 }`.
         /// Default: 1 each.
@@ -391,6 +399,48 @@ table! {
         /// The environment's own settings.
         #[schemars(with = "AnyTable")]
         options: toml::Table = toml::Table::new(),
+    }
+}
+
+table! {
+    Scorer {
+        /// `FILE.py` or `FILE.py:NAME`: a `troupe.Scorer`, whose server Troupe starts and ends.
+        python: Option<String> = None,
+        /// Servers of a scorer to use, in place of starting one.
+        #[serde(deserialize_with = "values::one_or_many")]
+        #[schemars(schema_with = "values::one_or_many_schema")]
+        urls: Vec<String> = Vec::new(),
+    }
+}
+
+table! {
+    Judge {
+        /// An OpenAI-compatible server, such as `https://api.openai.com/v1`.
+        url: Option<String> = None,
+        /// The model's name on that server.
+        model: Option<String> = None,
+        /// What a good episode is: text, or a `.md` or `.txt` file.
+        rubric: Option<String> = None,
+        /// The variable that holds the API key, if the server needs one.
+        key_variable: String = "JUDGE_API_KEY".into(),
+        /// Allow the key to go over `http://` to another machine.
+        insecure: bool = false,
+        /// The most text of a group that the judge is shown. A server that refuses this much is shown less.
+        max_characters: usize = 100_000,
+        /// Calls that are made at once.
+        concurrency: usize = 8,
+        /// For a call. It doubles each time that the same group's runs out, up to eight times this.
+        timeout_seconds: f64 = 120.0,
+        /// Further fields of each request, such as `{ reasoning_effort = "low" }`.
+        #[schemars(with = "AnyTable")]
+        options: toml::Table = toml::Table::new(),
+    }
+}
+
+impl Env {
+    /// Whether it is one of Troupe's own, which `options` and `system_prompt` reach.
+    pub fn is_built_in(&self) -> bool {
+        self.urls.is_empty() && self.python.is_none()
     }
 }
 

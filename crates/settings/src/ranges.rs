@@ -5,7 +5,7 @@ use std::ops::{
     RangeBounds,
 };
 
-use super::{MAX_KEPT, MAX_ROUND, ModelKind, Settings};
+use super::{Judge, MAX_KEPT, MAX_ROUND, ModelKind, Settings};
 
 /// The finite numbers that a setting may take.
 #[derive(Clone, Copy)]
@@ -101,6 +101,9 @@ pub(crate) const RANGES: &[(&str, Range)] = &[
     ("actor.episodes", SOME),
     ("actor.kv_cache_mib", SOME),
     ("env.timeout_seconds", WITHIN_A_DAY),
+    ("judge.max_characters", from(1000, 100_000_000)),
+    ("judge.concurrency", from(1, 4096)),
+    ("judge.timeout_seconds", WITHIN_A_DAY),
 ];
 
 /// A setting and what is wrong with it.
@@ -109,7 +112,7 @@ pub(crate) type Violation = (String, String);
 impl Settings {
     /// Checks what types alone do not.
     pub(crate) fn validate(&self) -> Result<(), Violation> {
-        let Self { train, curriculum, env, .. } = self;
+        let Self { train, curriculum, env, scorer, judge, .. } = self;
         // GRPO compares a group's episodes with each other; REINFORCE can do without.
         if self.model.kind != ModelKind::Tabular {
             from(2, MAX_GROUP).check("train.group_size", train.group_size.into())?;
@@ -137,8 +140,19 @@ impl Settings {
         for (name, weight) in &env.reward_weights {
             FINITE.check(&format!("env.reward_weights.{name}"), *weight)?;
         }
-        for url in &env.urls {
-            troupe_input::address(url).map_err(|error| ("env.urls".to_owned(), error.0))?;
+        for (key, urls) in [("env.urls", &env.urls), ("scorer.urls", &scorer.urls)] {
+            urls.iter()
+                .try_for_each(|url| troupe_input::address(url).map(drop).map_err(|error| (key.into(), error.0)))?;
+        }
+        if env.python.is_some() && !(env.name.is_empty() && env.options.is_empty() && env.system_prompt.is_none()) {
+            let problem = "its file is the whole environment, so leave out env.name, env.options and \
+                           env.system_prompt. To add Python rewards to another environment, use scorer.python";
+            return Err(("env.python".into(), problem.into()));
+        }
+        let needed = [("judge.url", &judge.url), ("judge.model", &judge.model), ("judge.rubric", &judge.rubric)];
+        let missing = needed.iter().find(|(_, value)| value.as_ref().is_none_or(|text| text.trim().is_empty()));
+        if let Some((key, _)) = missing.filter(|_| *judge != Judge::default()) {
+            return Err(((*key).into(), "a judge needs `url`, `model` and `rubric`".into()));
         }
         Ok(())
     }

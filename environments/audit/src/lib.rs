@@ -12,13 +12,15 @@ mod policy;
 mod reach;
 mod report;
 mod rewards;
+mod scoring;
 mod seeds;
 mod trials;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use tokio::time::Instant;
-use troupe_environment::Builder;
+use troupe_environment::{Builder, Servers};
+use troupe_scorer::{Patience, Scorers};
 use troupe_service::Credentials;
 use troupe_settings::RunFile;
 
@@ -43,7 +45,7 @@ pub struct Effort {
     samples: Vec<String>,
 }
 
-/// Audits the servers of the run's `env.urls` or, if it has none, the environment that `build` makes of it.
+/// Audits the servers of the run's `env.urls` or `env.python` or, if it has none, the environment that `build` makes of it.
 pub async fn audit(
     run: &RunFile,
     build: Builder,
@@ -51,9 +53,11 @@ pub async fn audit(
     credentials: &Credentials,
 ) -> anyhow::Result<Report> {
     let mut report = Report::default();
-    let Some((servers, description)) = &reach::connect(run, build, credentials, &mut report).await? else {
-        return Ok(report);
-    };
+    let named = Servers::of_env(run, credentials).await?.map(Arc::new);
+    let reached = reach::connect(run, named.as_deref(), build, credentials, &mut report).await?;
+    let Some((servers, mut description)) = reached else { return Ok(report) };
+    let scorers = &Scorers::find(run, named.as_ref(), &mut description, credentials, Patience::Brief).await?;
+    let (servers, description) = (&servers, &description);
     for warning in &description.warnings {
         report.warn(Topic::Rewards, warning, "Correct env.options, or the data.");
     }
@@ -71,16 +75,22 @@ pub async fn audit(
     }
     let Some(server) = playable.first() else { return Ok(report) };
 
-    let deadline = Instant::now() + Duration::from_secs(effort.seconds);
-    let plan = Plan { servers: &playable, description, settings, samples: &effort.samples, deadline, at_once };
-    let trials = plan.play(&tasks).await;
+    let time = Duration::from_secs(effort.seconds);
+    let deadline = Instant::now() + time;
+    let plan = Plan { servers: &playable, description, scorers, settings, samples: &effort.samples, deadline, at_once };
+    let mut trials = plan.play(&tasks).await;
     episodes::judge(&trials, &playable, settings, &mut report);
     if trials.iter().any(|trial| !trial.episodes.is_empty()) {
         errors::judge(&trials, &mut report);
         seeds::judge(&trials, &mut report);
         seeds::judge_held_out(server, &scenarios, &trials, &mut report).await;
-        rewards::judge(&trials, description, settings, &mut report);
-        exploits::judge(&trials, &mut report);
+        if let Some(judge) = &scorers.judge {
+            scoring::judge(judge, &mut trials, (description, settings), Instant::now() + time, &mut report).await;
+        }
+        if !trials.is_empty() {
+            rewards::judge(&trials, description, settings, &mut report);
+            exploits::judge(&trials, &mut report);
+        }
     } else {
         report.fault(Topic::Episodes, "no episode was played to its end", "Mend what is named above.");
     }

@@ -9,7 +9,9 @@ use std::{
 use tonic::Status;
 use troupe_environment::{Rng, client::Server};
 use troupe_episode::seed;
-use troupe_proto::{Baseline, BaselineTurn, Finish, Observation, Reply, Task, play_request::Request};
+use troupe_proto::{
+    Baseline, BaselineTurn, Finish, Observation, Reply, Score, Task, Transcript, play_request::Request,
+};
 use troupe_settings::Settings;
 
 use crate::{actions::Offer, report::quote};
@@ -113,7 +115,11 @@ pub struct Played {
     pub answers: Vec<Observation>,
     /// The environment ended it, and no limit did.
     pub ended: bool,
-    /// Each named reward, summed.
+    /// As its scorers read it.
+    pub transcript: Transcript,
+    /// What they gave it.
+    pub scored: Score,
+    /// Each named reward, summed, with theirs.
     pub rewards: BTreeMap<String, f64>,
     /// Under `env.reward_weights`. `None` if it has no reward.
     pub total: Option<f64>,
@@ -122,6 +128,19 @@ pub struct Played {
 }
 
 impl Played {
+    /// Replaces what its scorers gave it, and adds its rewards up.
+    pub fn rescore(&mut self, scored: Score, settings: &Settings) -> Result<(), Status> {
+        let mut whole = self.transcript.clone();
+        whole.credit(&scored);
+        (self.rewards, self.scored) = (whole.rewards, scored);
+        let weight = |name| settings.env.reward_weights.get(name).unwrap_or(&1.0);
+        self.total = self.rewards.iter().map(|(name, reward)| reward * weight(name)).reduce(|a, b| a + b);
+        match self.total {
+            Some(total) if !total.is_finite() => Err(Status::internal("the weighted sum of its rewards is not finite")),
+            _ => Ok(()),
+        }
+    }
+
     /// Whether the environment could parse every reply, and none made it raise an exception.
     pub fn is_valid(&self) -> bool {
         self.answers.iter().all(|answer| !answer.malformed) && !self.has_raised()
@@ -193,17 +212,13 @@ pub async fn play(
     }
     stream.close().await;
 
-    let mut rewards = BTreeMap::<String, f64>::new();
-    for (name, reward) in answers.iter().flat_map(|answer| &answer.rewards) {
-        *rewards.entry(name.clone()).or_default() += reward;
-    }
-    let weighted = rewards.iter().map(|(name, reward)| reward * settings.env.reward_weights.get(name).unwrap_or(&1.0));
-    let total = weighted.reduce(|a, b| a + b);
-    if total.is_some_and(|total| !total.is_finite()) {
-        return Err(Status::internal("the weighted sum of its rewards is not finite"));
+    let mut transcript = Transcript::new(&opening);
+    for (turn, answer) in answers.iter().enumerate() {
+        transcript.push(replies.get(turn).cloned().map(Option::unwrap_or_default), answer);
     }
     let (policy, scenario, replies) = (policy.clone(), task.scenario.clone(), replies.into_iter().collect());
-    Ok(Played {
+    let (scored, rewards, total) = Default::default();
+    let mut played = Played {
         policy,
         server: place,
         scenario,
@@ -211,11 +226,14 @@ pub async fn play(
         replies,
         answers,
         ended,
+        transcript,
+        scored,
         rewards,
         total,
         start_time,
         step_times,
-    })
+    };
+    played.rescore(Score::default(), settings).map(|()| played)
 }
 
 /// The turns that an episode gets.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tokio::{task::spawn_blocking, time::timeout};
 use tonic::{Code, service::Routes};
-use troupe_environment::{Builder, SERVICE_NAME, client::Server, service};
+use troupe_environment::{Builder, SERVICE_NAME, Servers, client::Server, service};
 use troupe_input::{InputError, nearest};
 use troupe_proto::{Description, Scenario};
 use troupe_service::{Credentials, Door, dial, net};
@@ -16,19 +16,18 @@ use crate::report::{Report, Topic};
 /// Reading a large dataset may take longer than `env.timeout_seconds`, which is meant for one call.
 const LOADING: Duration = Duration::from_secs(300);
 
-/// The servers that answer and agree, and what they serve. With no `env.urls`, this process is the server.
+/// The servers that answer and agree, and what they serve. If the run has `named` none, this process is the server.
 pub async fn connect(
     run: &RunFile,
+    named: Option<&Servers>,
     build: Builder,
     credentials: &Credentials,
     report: &mut Report,
 ) -> anyhow::Result<Option<(Vec<Server>, Description)>> {
-    let env = &run.settings.env;
-    let patience = Duration::try_from_secs_f64(env.timeout_seconds)?;
-    let servers = if env.urls.is_empty() {
-        vec![Server::dial("the environment", &host(run, build).await?, patience, credentials)?]
-    } else {
-        env.urls.iter().map(|url| Server::dial(url, url, patience, credentials)).collect::<Result<_, _>>()?
+    let patience = Duration::try_from_secs_f64(run.settings.env.timeout_seconds)?;
+    let servers = match named {
+        Some(named) => named.dial()?,
+        None => vec![Server::dial("the environment", &host(run, build).await?, patience, credentials)?],
     };
 
     let answers = join_all(servers.iter().map(Server::describe)).await;

@@ -16,6 +16,7 @@ pub enum Topic {
     Episodes,
     Errors,
     Seeds,
+    Judge,
     Rewards,
     Policies,
 }

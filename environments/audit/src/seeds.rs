@@ -29,7 +29,8 @@ fn content(observation: &Observation) -> String {
 }
 
 fn course(played: &Played) -> impl Iterator<Item = String> {
-    played.answers.iter().map(content)
+    let scored = Observation { rewards: played.scored.rewards.clone(), ..Observation::default() };
+    played.answers.iter().map(content).chain([content(&scored)].into_iter().filter(|it| !it.is_empty()))
 }
 
 fn opening(trial: &Trial) -> Option<String> {

@@ -8,11 +8,13 @@ use tonic::{Code, Status};
 use troupe_environment::{Rng, client::Server};
 use troupe_episode::seed;
 use troupe_proto::{Baseline, Description, Scenario, Split, Task};
+use troupe_scorer::Scorers;
 use troupe_settings::Settings;
 
 use crate::{
     actions::Offer,
     policy::{self, Played, Policy},
+    scoring,
 };
 
 /// The fewest tasks on which one policy can be told from another.
@@ -98,6 +100,7 @@ pub struct Plan<'a> {
     /// Not empty.
     pub servers: &'a [Server],
     pub description: &'a Description,
+    pub scorers: &'a Scorers,
     pub settings: &'a Settings,
     /// The replies that the user gave.
     pub samples: &'a [String],
@@ -115,7 +118,11 @@ impl Plan<'_> {
             let repeat = tasks[..index].iter().filter(|earlier| *earlier == task).count() as u64;
             let mut trial = Trial { task: task.clone(), repeat, episodes, replays, failures, is_complete: false };
             if Instant::now() < self.deadline {
-                let in_time = timeout_at(self.deadline, self.fill(&mut trial, index, stopped)).await.is_ok();
+                let filling = async {
+                    self.fill(&mut trial, index, stopped).await;
+                    self.score_together(&mut trial).await;
+                };
+                let in_time = timeout_at(self.deadline, filling).await.is_ok();
                 trial.is_complete = in_time && !stopped.get();
             }
             trial
@@ -175,12 +182,26 @@ impl Plan<'_> {
         }
     }
 
+    /// A reward that compares episodes varies only in a group.
+    async fn score_together(&self, trial: &mut Trial) {
+        let group = trial.episodes.iter_mut().chain(trial.replays.iter_mut().map(|(_, again)| again)).collect();
+        if let Err(status) = scoring::serve(self.scorers, &trial.task, group, self.settings).await {
+            let policy = trial.episodes.first().map_or(Policy::Empty, |played| played.policy.clone());
+            let status = Status::internal(format!("scoring it with the task's other episodes: {}", status.message()));
+            trial.failures.push(Failure { policy, status, recovered: false });
+        }
+    }
+
     /// Plays one episode, with a second attempt if the first fails.
     async fn attempt(&self, trial: &mut Trial, server: usize, policy: Policy, stopped: &Cell<bool>) -> Option<Played> {
         let place = server % self.servers.len();
         let server = (place, self.servers.get(place).filter(|_| !stopped.get())?);
-        let play =
-            || policy::play(server, (&trial.task, trial.repeat), &policy, &self.description.choices, self.settings);
+        // It is scored alone first, as in an evaluation, so that a scorer's failure is laid to its policy.
+        let play = async || {
+            let (task, choices) = (&trial.task, &self.description.choices);
+            let mut played = policy::play(server, (task, trial.repeat), &policy, choices, self.settings).await?;
+            scoring::serve(self.scorers, task, vec![&mut played], self.settings).await.map(|()| played)
+        };
         let is_late = |status: &Status| status.code() == Code::DeadlineExceeded;
         let (status, played) = match play().await {
             Ok(played) => return Some(played),

@@ -26,7 +26,7 @@ pub struct Server {
     pub name: String,
     /// How long a call may take.
     pub patience: Duration,
-    client: EnvironmentClient<Channel>,
+    pub(crate) client: EnvironmentClient<Channel>,
 }
 
 /// One episode's stream.

@@ -1,14 +1,12 @@
-//! The environment of `env.urls`, as an [`Environment`].
-
-use std::time::Duration;
+//! The environment of `env.urls` or `env.python`, as an [`Environment`].
 
 use tonic::{Code, Status};
 use troupe_input::InputError;
 use troupe_proto::{Baseline, BaselineTurn, Description, Finish, Observation, Reply, Task, play_request::Request};
-use troupe_service::{Credentials, dial, net};
+use troupe_service::{dial, net};
 
 use crate::{
-    EnvError, Environment, Episode, Place, Rng,
+    EnvError, Environment, Episode, Place, Rng, Servers,
     client::{Server, Stream},
 };
 
@@ -19,11 +17,11 @@ pub struct Remote {
 }
 
 impl Remote {
-    /// The first of `env.urls` that answers.
-    pub async fn connect(env: &troupe_settings::Env, credentials: &Credentials) -> anyhow::Result<Self> {
-        let (patience, mut problems) = (Duration::try_from_secs_f64(env.timeout_seconds)?, Vec::new());
-        for url in &env.urls {
-            let server = Server::dial(url, url, patience, credentials)?;
+    /// The first of `servers` that answers.
+    pub async fn connect(servers: &Servers) -> anyhow::Result<Self> {
+        let mut problems = Vec::new();
+        for server in servers.dial()? {
+            let url = server.name.clone();
             match server.describe().await {
                 Ok(description) => return Ok(Self { server, description }),
                 Err(status) if let Some(cause) = dial::refusal(&status) => {
@@ -32,7 +30,7 @@ impl Remote {
                 Err(status) => problems.push(format!("{url}: {}", dial::explain_first_call(&status))),
             }
         }
-        anyhow::bail!("no server of env.urls answers; {}", problems.join("; "))
+        anyhow::bail!("no server of {} answers; {}", servers.key, problems.join("; "))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use troupe_proto::{Baseline, Observation, Reply, Split, Task};
+use troupe_proto::{Baseline, Observation, Reply, Split, Task, Transcript};
 
 use crate::{EnvError, Environment, Episode, Rng};
 
@@ -17,6 +17,8 @@ pub struct Rollout {
     pub rewards: BTreeMap<String, f64>,
     /// The last value of each metric.
     pub metrics: BTreeMap<String, f64>,
+    /// The same, for a scorer.
+    pub transcript: Transcript,
 }
 
 impl Rollout {
@@ -30,7 +32,8 @@ impl Rollout {
         self.turns.last().map_or(&self.opening, |(_, observation)| observation)
     }
 
-    fn book(&mut self, observation: &Observation) {
+    fn book(&mut self, reply: Option<&Reply>, observation: &Observation) {
+        self.transcript.push(observation.baseline_reply.as_ref().or(reply).cloned(), observation);
         for (name, reward) in &observation.rewards {
             *self.rewards.entry(name.clone()).or_default() += reward;
         }
@@ -50,14 +53,15 @@ pub async fn play(
     mut policy: impl FnMut(&Rollout, &mut dyn Episode) -> Option<Reply>,
 ) -> Result<Rollout, EnvError> {
     let (mut episode, opening) = env.start(task).await?;
-    let mut rollout = Rollout { opening, turns: Vec::new(), rewards: BTreeMap::new(), metrics: BTreeMap::new() };
+    let (transcript, (turns, rewards, metrics)) = (Transcript::new(&opening), Default::default());
+    let mut rollout = Rollout { opening, turns, rewards, metrics, transcript };
     while !rollout.latest().done {
         let Some(reply) = policy(&rollout, &mut *episode) else {
-            rollout.book(&episode.finish().await?);
+            rollout.book(None, &episode.finish().await?);
             break;
         };
         let observation = episode.step(reply.clone()).await?;
-        rollout.book(&observation);
+        rollout.book(Some(&reply), &observation);
         rollout.turns.push((reply, observation));
     }
     Ok(rollout)

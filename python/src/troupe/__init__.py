@@ -1,6 +1,7 @@
 """Serves environments and rewards written in Python to Troupe.
 
-Describe one with `Environment`, or with `from_trl` if it was written for TRL, and pass it to `serve`.
+Describe one with `Environment`, or with `from_trl` if it was written for TRL, and pass it to `serve`. A `Scorer`
+adds rewards to any environment.
 """
 
 from ._environment import Environment, Episode, Scenario, Task
@@ -8,6 +9,7 @@ from ._errors import InputError
 from ._server import serve
 from ._tools import Tool
 from ._trl import from_trl
+from ._trl.scorer import Scorer
 from ._turns import AnyToolCall, Choices, JsonSchema, Message, Observation, Regex, Reply, Rewards, ToolCall, Transcript
 
 __all__ = [
@@ -23,6 +25,7 @@ __all__ = [
     "Reply",
     "Rewards",
     "Scenario",
+    "Scorer",
     "Task",
     "Tool",
     "ToolCall",

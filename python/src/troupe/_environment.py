@@ -11,6 +11,7 @@ from typing import Any, Literal
 from ._code import LABEL, code_version
 from ._errors import InputError
 from ._fingerprint import digest, unwrap
+from ._group import Finished
 from ._identity import normal_digest
 from ._turns import Observation, Reply, Rewards, Transcript
 
@@ -119,6 +120,8 @@ class Environment:
         self.version = code_version([episode]) if version is None else version
         # Data files and services are beyond a hash's sight. Whoever gives a version answers for them.
         self.opaque = version is None
+        self.scorer: Callable[[Task, Sequence[Finished]], Awaitable[list[Observation]]] | None = None
+        """Gives the rewards that wait for a whole group."""
         tasks = [_checked_tasks(scenario) for scenario in scenarios]
         label = LABEL if str(self.version).startswith(LABEL) else ""
         self.fingerprint = label + digest([self.name, self.version, self.rewards, self.choices, tasks])

@@ -10,6 +10,7 @@ from . import _identity, _random_policy
 from ._environment import Environment, Episode, Task
 from ._errors import log
 from ._game import Game, Move, Record
+from ._group import Ending
 from ._secrets import hide_known
 from ._tools import Tool
 from ._turns import Choices, Form, Message, Observation, Reply, Transcript, encodable, read_messages
@@ -43,7 +44,7 @@ class Play:
             opening = dataclasses.replace(opening, task_key=_identity.task_key(task.item))
         if opening.expected is None:
             opening = dataclasses.replace(opening, expected=_identity.expected(task.item))
-        return convert.observation(opening, self._environment)
+        return convert.observation(opening, self._environment.rewards)
 
     async def step(self, reply: Reply) -> pb.Observation:
         """Answers a reply, with the transcript's score if that ends the episode."""
@@ -52,7 +53,7 @@ class Play:
         observation = await self._observe("step", reply)
         if observation.tools:
             raise ValueError("only `start` can give tools")
-        answer = convert.observation(observation, self._environment)
+        answer = convert.observation(observation, self._environment.rewards)
         self._transcript.done = answer.done
         return await self.finish(answer) if answer.done else answer
 
@@ -78,12 +79,13 @@ class Play:
         if not isinstance(score, Mapping | Observation):
             raise TypeError(f"`score` must return rewards by name, such as {{'correct': 1}}, but gave {score!r:.80}")
         due = convert.observation(
-            Observation(rewards=score) if isinstance(score, Mapping) else score, self._environment
+            Observation(rewards=score) if isinstance(score, Mapping) else score, self._environment.rewards
         )
         for name, reward in due.rewards.items():
             last.rewards[name] += reward
         last.metrics.update(due.metrics)
         last.malformed |= due.malformed
+        last.memo = score.memo if isinstance(score, Ending) else b""
         last.done = True
         return last
 

@@ -18,9 +18,11 @@ from . import _process
 from ._environment import Environment
 from ._errors import InputError, log
 from ._follow import Learner
+from ._score_service import ScoreService
 from ._security import StrPath, Tls, Token, check_address
 from ._service import Service
-from ._wire import ENVIRONMENT_SERVICE
+from ._trl.scorer import Scorer
+from ._wire import ENVIRONMENT_SERVICE, SCORER_SERVICE
 from ._worker import INTERRUPT, Worker
 
 DEFAULT_BIND = "127.0.0.1:50052"
@@ -43,7 +45,7 @@ _OPTIONS = (
 
 
 def serve(
-    environment: Environment,
+    environment: Environment | Scorer,
     bind: str = DEFAULT_BIND,
     *,
     learner: str | None = None,
@@ -56,7 +58,7 @@ def serve(
     """Serves `environment` until SIGTERM or SIGINT, or until the learner's run ends.
 
     Args:
-        environment: From `Environment` or `from_trl`.
+        environment: From `Environment` or `from_trl`, or a `Scorer`.
         bind: Where to listen. Port 0 picks a free one, which the log names.
         learner: The URL of a learner, which may start later. Returns when its run ends.
         token: What clients must send as a bearer token. By default, the variable `TROUPE_TOKEN`.
@@ -73,12 +75,7 @@ def serve(
     secret, tls = Token(token), Tls(tls_cert, tls_key, tls_ca)
     check_address(bind, may_be_open=bool(insecure or secret or tls_ca))
     server = Server(environment, bind, secret, tls, None if learner is None else Learner(learner, secret, tls))
-    if threading.current_thread() is not threading.main_thread():
-        return server.run()
-    with _process.handling(
-        dict.fromkeys(_process.STOPS, server.on_signal) | {INTERRUPT: server.main_thread.on_interrupt}
-    ):
-        server.run(interrupt=True)
+    server.run_with_signals()
 
 
 def show_log() -> None:
@@ -98,9 +95,11 @@ class _Interrupted(BaseException):
 class Server:
     """One run of a server."""
 
-    def __init__(self, environment: Environment, bind: str, token: Token, tls: Tls, learner: Learner | None) -> None:
-        if not isinstance(environment, Environment):
-            raise InputError(f"expected a troupe.Environment, but got {environment!r:.80}")
+    def __init__(
+        self, environment: Environment | Scorer, bind: str, token: Token, tls: Tls, learner: Learner | None
+    ) -> None:
+        if not isinstance(environment, Environment | Scorer):
+            raise InputError(f"expected a troupe.Environment or a troupe.Scorer, but got {environment!r:.80}")
         self._environment, self._bind, self._token, self._tls, self._learner = environment, bind, token, tls, learner
         self.main_thread = Worker(own_thread=False)
         self._loop = asyncio.new_event_loop()
@@ -108,6 +107,15 @@ class Server:
         self._ended: Future[None] = Future()
         self.url: Future[str] = Future()
         """Set once the server listens."""
+
+    def run_with_signals(self) -> None:
+        """Serves until stopped, which on the main thread a signal does."""
+        if threading.current_thread() is not threading.main_thread():
+            return self.run()
+        with _process.handling(
+            dict.fromkeys(_process.STOPS, self.on_signal) | {INTERRUPT: self.main_thread.on_interrupt}
+        ):
+            self.run(interrupt=True)
 
     def run(self, *, interrupt: bool = False) -> None:
         """Serves until stopped. `interrupt` says that this is the main thread, and `on_signal` handles SIGTERM."""
@@ -141,12 +149,17 @@ class Server:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
     async def _serve(self) -> None:
-        service = Service(self._environment, self._token, self.main_thread)
-        server = grpc.aio.server(handlers=[service.handler()], options=_OPTIONS)
+        it, access = self._environment, (self._token, self.main_thread)
+        episodes = Service(it, *access) if isinstance(it, Environment) else None
+        scoring = ScoreService(it, *access) if isinstance(it, Scorer) or it.scorer else None
+        services = {ENVIRONMENT_SERVICE: episodes, SCORER_SERVICE: scoring}
+        handlers = {name: service.handler() for name, service in services.items() if service}
+        server = grpc.aio.server(handlers=list(handlers.values()), options=_OPTIONS)
         # It needs no token, as probes send none.
         checks = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-        await checks.set(ENVIRONMENT_SERVICE, health_pb2.HealthCheckResponse.SERVING)
+        for name in handlers:
+            await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
         url = self._listen(server)
         await server.start()
         self._announce(url)
@@ -155,7 +168,8 @@ class Server:
         finally:
             await checks.enter_graceful_shutdown()
             await server.stop(_DRAIN_SECONDS)
-            await service.wait_for_episodes(_DRAIN_SECONDS)
+            if episodes:
+                await episodes.wait_for_episodes(_DRAIN_SECONDS)
 
     def _listen(self, server: grpc.aio.Server) -> str:
         bind, credentials = self._bind, self._tls.server()
@@ -167,8 +181,11 @@ class Server:
 
     def _announce(self, url: str) -> None:
         it = self._environment
-        train, held_out = sum(len(s.train) for s in it.scenarios), sum(len(s.eval) for s in it.scenarios)
-        log.info("%s: %d training tasks and %d held out, version %s", it.name, train, held_out, it.version)
+        if isinstance(it, Environment):
+            train, held_out = sum(len(s.train) for s in it.scenarios), sum(len(s.eval) for s in it.scenarios)
+            log.info("%s: %d training tasks and %d held out, version %s", it.name, train, held_out, it.version)
+        else:
+            log.info("%s: %s, version %s", it.name, ", ".join(it.rewards), it.version)
         log.info("listening on %s", url)
         self.url.set_result(url)
 

@@ -5,8 +5,9 @@ another episode. Every episode that was made is closed.
 """
 
 import asyncio
+import contextlib
 import traceback
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from typing import Any
 
 import grpc
@@ -31,7 +32,7 @@ class Service:
         self._seats = Seats(environment.max_episodes)
         self._record = Record()
         self._closing: set[asyncio.Task[None]] = set()
-        self._logged: set[tuple[object, ...]] = set()
+        self._failures = Failures()
 
     def handler(self) -> grpc.GenericRpcHandler:
         """For a gRPC server to route calls to."""
@@ -64,28 +65,10 @@ class Service:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a Play stream must open with a task")
         # A client that gives no rank would take a notice for an answer.
         if first.HasField("rank"):
-            NOTIFY.set(_notifier(context))
-        try:
-            await self._episode(await self._task(first.task, context), first.rank, requests, context)
-        except DivergedError as error:
-            # The learner allows an episode more losses than failures.
-            log.warning("an episode of `%s`, seed %d, is played anew: %s", first.task.scenario, first.task.seed, error)
-            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
-        except (Exception, asyncio.CancelledError) as error:
-            # A call that was aborted is done. The user's code can raise CancelledError too, by awaiting something
-            # that was cancelled.
-            if context.done() or ((task := asyncio.current_task()) and task.cancelling()):
-                raise
-            self._log_once(error, first.task)
-            await context.abort(grpc.StatusCode.INTERNAL, status_text(error))
-
-    def _log_once(self, error: BaseException, task: pb.Task) -> None:
-        """One bug fails hundreds of episodes. The client is still told of each."""
-        path = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__))
-        if (kind := (type(error), *path)) not in self._logged:
-            self._logged.add(kind)
-            message = "an episode of `%s`, seed %d, failed. This is logged once."
-            log.error(message, task.scenario, task.seed, exc_info=error)
+            notify_through(context, pb.Observation(waiting=True))
+        task = await self._task(first.task, context)
+        async with self._failures.ending(context, "an episode", first.task):
+            await self._episode(task, first.rank, requests, context)
 
     async def _task(self, task: pb.Task, context: Context) -> Task:
         try:
@@ -130,12 +113,41 @@ class Service:
             self._seats.release(ticket)
 
 
-def _notifier(context: Context) -> Callable[[], Awaitable[None]]:
+class Failures:
+    """Turns exceptions into statuses. One bug fails hundreds of calls, so each is logged once."""
+
+    def __init__(self) -> None:
+        self._logged: set[tuple[object, ...]] = set()
+
+    @contextlib.asynccontextmanager
+    async def ending(self, context: Context, what: str, task: pb.Task) -> AsyncIterator[None]:
+        """Ends the call with the status of any exception."""
+        try:
+            yield
+        except DivergedError as error:
+            # The learner allows an episode more losses than failures.
+            log.warning("%s of `%s`, seed %d, is played anew: %s", what, task.scenario, task.seed, error)
+            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
+        except (Exception, asyncio.CancelledError) as error:
+            # A call that was aborted is done. The user's code can raise CancelledError too, by awaiting something
+            # that was cancelled.
+            if context.done() or ((current := asyncio.current_task()) and current.cancelling()):
+                raise
+            path = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__))
+            if (kind := (type(error), *path)) not in self._logged:
+                self._logged.add(kind)
+                message = "%s of `%s`, seed %d, failed. This is logged once."
+                log.error(message, what, task.scenario, task.seed, exc_info=error)
+            await context.abort(grpc.StatusCode.INTERNAL, status_text(error))
+
+
+def notify_through(context: Context, waiting: object) -> None:
+    """Has `notice` send `waiting` to this call's client."""
     # Several of an episode's calls may wait at once, and a stream takes one write at a time.
     writing = asyncio.Lock()
 
     async def notify() -> None:
         async with writing:
-            await context.write(pb.Observation(waiting=True))
+            await context.write(waiting)
 
-    return notify
+    NOTIFY.set(notify)

@@ -62,16 +62,25 @@ impl Ledger {
                 Some(Fatal::Refused(format!("task {} of `{}`: {reason}", group.task.seed, group.task.scenario)));
         }
         let name = Arc::clone(&player.name);
-        match self.judge(player, id, group, result) {
+        let transcript = match &result.outcome {
+            Some(Outcome::Episode(episode)) if self.rules.has_scorers => Some(episode.into()),
+            _ => None,
+        };
+        match self.examine(player, id, group, result) {
             Ok(episode) => {
                 self.note_turnaround(turnaround);
                 self.roster.change(actor, |actor| {
                     actor.credit(&episode, self.now);
                     actor.lapses = actor.lapses.saturating_sub(u32::from(is_last));
                 });
-                self.groups.get_mut(&id)?.seats[index].result = Some((episode, name));
+                let seat = &mut self.groups.get_mut(&id)?.seats[index];
+                (seat.result, seat.transcript) = (Some((episode, name)), transcript);
                 self.revoke_needless(id, index, lease);
-                self.close_if_complete(id);
+                match self.groups.get(&id)?.is_played() {
+                    false => self.requeue(id),
+                    true if self.rules.has_scorers => self.offer_to_scorers(id),
+                    true => self.complete(id),
+                }
             }
             Err(setback) => {
                 self.groups.get_mut(&id)?.failed_by.insert(actor);
@@ -87,7 +96,13 @@ impl Ledger {
         Some(())
     }
 
-    fn judge(&self, actor: &Actor, id: GroupId, group: &OpenGroup, result: EpisodeResult) -> Result<Episode, Setback> {
+    fn examine(
+        &self,
+        actor: &Actor,
+        id: GroupId,
+        group: &OpenGroup,
+        result: EpisodeResult,
+    ) -> Result<Episode, Setback> {
         let episode = match result.outcome {
             Some(Outcome::Episode(episode)) => episode,
             Some(Outcome::Failure(reason)) if result.lost => return Err(Setback::Loss(reason)),
@@ -121,10 +136,9 @@ impl Ledger {
         }
     }
 
-    fn close_if_complete(&mut self, id: GroupId) {
-        let Some(group) = self.groups.get_mut(&id).filter(|group| group.seats.iter().all(|seat| seat.is_done())) else {
-            return self.requeue(id);
-        };
+    /// Closes a group that has all its episodes and scores.
+    pub(super) fn complete(&mut self, id: GroupId) {
+        let Some(group) = self.groups.get_mut(&id) else { return };
         let mut episodes: Vec<_> =
             group.seats.iter_mut().filter_map(|seat| Some(&mut seat.result.as_mut()?.0)).collect();
         let is_wanted = (self.rules.review)(&mut episodes) || id.round.purpose == Split::Eval;
@@ -165,9 +179,14 @@ impl Ledger {
             self.roster.end_rest(actor);
             return self.requeue(id);
         }
+        self.drop_group(id, &format!("after {attempts} attempts"), reason);
+    }
+
+    /// Gives a group up, and the run too if that keeps happening to its slot.
+    pub(super) fn drop_group(&mut self, id: GroupId, when: &str, reason: &str) {
         let Some(group) = self.groups.get_mut(&id) else { return };
         let task = &group.task;
-        warn!("dropped group {id} (task {} of `{}`) after {attempts} attempts: {reason}", task.seed, task.scenario);
+        warn!("dropped group {id} (task {} of `{}`) {when}: {reason}", task.seed, task.scenario);
         group.slot.drops_in_a_row += 1;
         if group.slot.drops_in_a_row == MAX_DROPS_IN_A_ROW {
             self.fatal = Some(Fatal::Broken(format!(

@@ -15,6 +15,7 @@ mod delays;
 mod lending;
 mod open_group;
 mod oversight;
+mod scoring;
 #[cfg(test)]
 pub(super) mod tests;
 
@@ -29,6 +30,7 @@ use troupe_proto::{Baseline, LedgerStatus, Task, learner_message::Message};
 use troupe_service::traces;
 use troupe_weights::Weights;
 
+pub use self::scoring::{Scored, Unscored};
 use self::{
     lending::{Loan, Queue},
     open_group::{OpenGroup, Slot},
@@ -54,6 +56,8 @@ pub(crate) struct Ledger {
     /// The groups that have an open seat, but for the suspects, which wait apart so as not to hold up the others.
     lendable: Queue,
     suspects: Queue,
+    /// Those that have been played, and not yet given to the scorers.
+    unscored: BTreeSet<GroupId>,
     played: BTreeMap<RoundId, Vec<Played>>,
     loans: BTreeMap<u64, Loan>,
     /// How long the latest episodes took, from their lease to their result.
@@ -68,7 +72,7 @@ pub(crate) struct Ledger {
     auditor: Auditor,
     /// Names, with their reasons.
     quarantined: BTreeMap<Arc<str>, String>,
-    /// All but `waiting` and `leased`, which are counted when asked for.
+    /// All but `waiting`, `leased` and `scoring`, which are counted when asked for.
     counts: LedgerStatus,
     outbox: Vec<(ActorId, Message)>,
     /// What has happened since it was last read, if groups are traced.
@@ -96,6 +100,7 @@ impl Ledger {
             groups: BTreeMap::new(),
             lendable: Queue::default(),
             suspects: Queue::default(),
+            unscored: BTreeSet::new(),
             played: BTreeMap::new(),
             loans: BTreeMap::new(),
             turnarounds: VecDeque::new(),
@@ -213,7 +218,7 @@ impl Ledger {
     fn close(&mut self, id: GroupId, fate: Fate) {
         let leases: BTreeSet<u64> = self.groups.get(&id).into_iter().flat_map(OpenGroup::leases).collect();
         leases.into_iter().for_each(|lease| _ = self.revoke(lease, Ending::Revoked));
-        let Some(OpenGroup { task, version, seats, slot, .. }) = self.groups.remove(&id) else { return };
+        let Some(OpenGroup { task, version, seats, slot, scoring, .. }) = self.groups.remove(&id) else { return };
         self.requeue(id);
         self.note(|| Event::Closed(id, fate.clone()));
         let failures = seats.iter().map(|seat| seat.failures + seat.losses).sum();
@@ -231,6 +236,6 @@ impl Ledger {
         }
         let version = version.map_or(0, |version| version.number);
         let task = troupe_episode::Task { scenario: task.scenario, seed: task.seed };
-        self.played.entry(id.round).or_default().push(Played { id, task, version, episodes, failures, fate });
+        self.played.entry(id.round).or_default().push(Played { id, task, version, episodes, failures, fate, scoring });
     }
 }

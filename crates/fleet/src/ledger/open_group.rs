@@ -2,8 +2,8 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use troupe_episode::Episode;
-use troupe_proto::{Baseline, Task};
+use troupe_episode::{Episode, Scoring};
+use troupe_proto::{Baseline, Task, Transcript};
 
 use crate::{roster::ActorId, version::Version};
 
@@ -18,6 +18,8 @@ pub(super) struct Seat {
     pub leases: Vec<u64>,
     /// With the name of the actor that played it.
     pub result: Option<(Episode, Arc<str>)>,
+    /// The same episode as the scorers read it, until they have taken it.
+    pub transcript: Option<Transcript>,
     pub failures: u32,
     pub losses: u32,
 }
@@ -53,11 +55,19 @@ pub(super) struct OpenGroup {
     pub slot: Slot,
     /// The fault may be theirs, so a replay goes to another actor if there is one.
     pub failed_by: BTreeSet<ActorId>,
+    pub scoring: Option<Scoring>,
 }
 
 impl OpenGroup {
     pub fn new(task: Task, size: usize, slot: Slot) -> Self {
-        Self { task, version: None, seats: vec![Seat::default(); size], slot, failed_by: BTreeSet::new() }
+        Self {
+            task,
+            version: None,
+            seats: vec![Seat::default(); size],
+            slot,
+            failed_by: BTreeSet::new(),
+            scoring: None,
+        }
     }
 
     pub fn open_seats(&self) -> impl Iterator<Item = usize> {
@@ -67,6 +77,10 @@ impl OpenGroup {
     /// Each once for every seat that it owes.
     pub fn leases(&self) -> impl Iterator<Item = u64> {
         self.seats.iter().flat_map(|seat| seat.leases.iter().copied())
+    }
+
+    pub fn is_played(&self) -> bool {
+        self.seats.iter().all(Seat::is_done)
     }
 
     pub fn is_suspect(&self) -> bool {

@@ -51,11 +51,12 @@ impl Ledger {
     pub(crate) fn status(&self) -> RunStatus {
         let bf16_bytes = self.newest.as_ref().map_or(0, |version| size_of_val(version.weights.values()) as u64);
         let leased = self.groups.values().filter(|group| group.leases().next().is_some()).count() as u64;
+        let scoring = self.groups.values().filter(|group| group.is_played()).count() as u64;
         RunStatus {
             step: self.newest_number(),
             steps: self.rules.steps,
             actors: self.roster.iter().map(|(_, actor)| actor.status(self.now)).collect(),
-            ledger: Some(LedgerStatus { waiting: self.groups.len() as u64 - leased, leased, ..self.counts }),
+            ledger: Some(LedgerStatus { waiting: self.groups.len() as u64 - leased, leased, scoring, ..self.counts }),
             room: Some(self.rules.room()),
             weights: Some(WeightsStatus { bf16_bytes, ..WeightsStatus::default() }),
             ..RunStatus::default()

@@ -41,6 +41,7 @@ pub enum Cause {
     LeftOutTasks,
     TrainedOnTasks,
     NoToolCalls,
+    StarvedByScorers,
 }
 
 /// A cause that has shown.

@@ -45,7 +45,7 @@ pub struct Context<'a> {
 impl Context<'_> {
     /// Where the user tells the model things. The run file's setting does not reach a server.
     fn prompt(&self) -> &'static str {
-        if self.settings.env.urls.is_empty() { "env.system_prompt" } else { "the environment's prompt" }
+        if self.settings.env.is_built_in() { "env.system_prompt" } else { "the environment's prompt" }
     }
 
     /// `advice` that only the bridge can follow.
@@ -59,7 +59,7 @@ type Finding = Option<(String, String)>;
 type Rule = fn(&History, &Context) -> Finding;
 
 /// Causes come before the effects that they may have.
-const PATTERNS: [(Cause, Rule); 11] = [
+const PATTERNS: [(Cause, Rule); 12] = [
     (Cause::FailingActions, failing_actions),
     (Cause::MissingRewards, missing_rewards),
     (Cause::EndlessEpisodes, endless_episodes),
@@ -70,6 +70,7 @@ const PATTERNS: [(Cause, Rule); 11] = [
     (Cause::UniformGroups, uniform_groups),
     (Cause::SamplerDrift, sampler_drift),
     (Cause::StarvedByEnvironment, starved_by_environment),
+    (Cause::StarvedByScorers, starved_by_scorers),
     (Cause::StarvedByActors, starved_by_actors),
 ];
 
@@ -350,12 +351,31 @@ fn starved_by_environment(history: &History, _: &Context) -> Finding {
     Some((format!("the learner is starved by the environment: {waits}, and {spend}"), advice.into()))
 }
 
+/// How long a usual step's slowest group takes to score, if that explains the learner's wait.
+fn scoring_seconds(history: &History) -> Option<f64> {
+    let explained = history.median(|step| Some(step.scoring_seconds? / step.wait_seconds))?;
+    history.median(|step| step.scoring_seconds).filter(|_| explained > 0.5)
+}
+
+fn starved_by_scorers(history: &History, context: &Context) -> Finding {
+    let (waits, seconds) = (starved(history)?, scoring_seconds(history)?);
+    let advice = match context.settings.judge.url {
+        Some(_) => "Raise judge.concurrency, or use a faster judge.",
+        None => "Make the reward functions `async`, pass main_thread=\"none\", or add servers.",
+    };
+    Some((
+        format!("the learner is starved by its scorers: {waits}, and a group takes up to {seconds:.1} s to score"),
+        format!("{advice} Raising train.max_staleness plays and trains while groups are scored."),
+    ))
+}
+
 fn starved_by_actors(history: &History, context: &Context) -> Finding {
     let Context { settings, has_remote_actors, .. } = context;
     let on_policy = settings.train.max_staleness == Some(0);
     // One process that samples and trains in turn leaves no core idle.
     let takes_turns = on_policy && !has_remote_actors && settings.device == Device::Cpu;
-    let waits = starved(history).filter(|_| !takes_turns && environment_share(history).is_none())?;
+    let is_explained = takes_turns || environment_share(history).or(scoring_seconds(history)).is_some();
+    let waits = starved(history).filter(|_| !is_explained)?;
     let mut advice = String::from(if *has_remote_actors {
         "Start more actors, or raise their --threads and --episodes."
     } else {

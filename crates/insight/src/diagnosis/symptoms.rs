@@ -66,6 +66,8 @@ pub struct Symptoms {
     pub(super) sampler_kl: Option<f64>,
     pub(super) wait_seconds: f64,
     pub(super) train_seconds: f64,
+    /// For its slowest group.
+    pub(super) scoring_seconds: Option<f64>,
     pub(super) spent: Option<Spent>,
     pub(super) cut_example: Option<String>,
     pub(super) malformed_example: Option<String>,
@@ -125,6 +127,7 @@ impl Symptoms {
             sampler_kl: finite(record.sampler_kl.clamp(0.0, 1e6)),
             wait_seconds: record.wait_seconds,
             train_seconds: record.train_seconds,
+            scoring_seconds: record.outcomes.scoring.map(|scoring| scoring.seconds),
             spent: spent(round.episodes().filter_map(|episode| episode.timing), record.wait_seconds),
             cut_example: round.episodes().find_map(cut_turn).map(|turn| excerpt(&turn.reply.written)),
             malformed_example: malformed().next().map(exchange),

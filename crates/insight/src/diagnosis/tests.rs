@@ -88,6 +88,9 @@ fn a_wait_is_blamed_on_whoever_took_the_time() {
     assert_eq!(waiting(true, &[sampling]), [(StarvedByActors, 3)]);
     assert_eq!(waiting(false, &[queueing]), [(StarvedByEnvironment, 3)]);
     assert_eq!(waiting(true, &[]), [(StarvedByActors, 3)]);
+    let scoring =
+        |seconds| run(3, true, |_| Symptoms { wait_seconds: 20.0, scoring_seconds: Some(seconds), ..healthy() });
+    assert_eq!((scoring(15.0), scoring(1.0)), (vec![(StarvedByScorers, 3)], vec![(StarvedByActors, 3)]));
     let nonsense = [[f64::NAN, 1.0, 1.0], [-5.0, 9.0, 9.0], [0.0; 3], [0.0, f64::MAX, f64::MAX], [0.0, 1e300, 0.0]];
     assert_eq!(waiting(true, &[&nonsense[..], &[sampling; 2]].concat()), [(StarvedByActors, 3)]);
 }

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, get_args
+from typing import Any
 
 from .._code import code_version
 from .._environment import Environment
@@ -10,9 +10,9 @@ from .._errors import InputError
 from .._identity import task_key
 from .._tools import Tool
 from . import rewards, tasks
-from .episode import MainThread, Setup, TrlEpisode
+from .episode import Setup, TrlEpisode, score_group
 from .instances import Pool
-from .rewards import RewardFunction, Scorer
+from .rewards import Functions, MainThread, RewardFunction
 from .rows import Data
 
 Factory = Callable[[], Any]
@@ -33,7 +33,6 @@ def from_trl(
     trainer_state: object | None = None,
     fatal_errors: Sequence[type[Exception]] = (),
     main_thread: MainThread = "rewards",
-    check_batches: bool = True,
     name: str = "trl",
     max_episodes: int | None = None,
     version: str | None = None,
@@ -43,7 +42,7 @@ def from_trl(
     Args:
         train_dataset: A `datasets.Dataset`, a list of dicts or the path of a JSONL file, with a `prompt` column.
         eval_dataset: Held-out rows, or several sets of them by name. Training rows that are among them are left out.
-        reward_funcs: Each is called on a batch of one episode.
+        reward_funcs: Each is called on a batch of one group.
         reward_weights: One for each function.
         tools: Functions that the model may call.
         environment_factory: A class whose public methods are tools, or several by the `environment` column.
@@ -55,7 +54,6 @@ def from_trl(
         fatal_errors: Exceptions of tools that are never the model's fault, and so are never shown to it or scored.
         main_thread: The synchronous code that runs one call at a time on the main thread, as all of it does in TRL:
             "rewards" for the reward functions, "all" for tools and environments too, or "none".
-        check_batches: Scores the first three pairs of episodes again, to find functions that compare completions.
         name: For logs.
         max_episodes: How many episodes may be open at once. The others wait.
         version: Stands for the code in the fingerprint. By default, a hash of the modules that all the above use.
@@ -63,14 +61,12 @@ def from_trl(
     Raises:
         InputError: A row or an argument is wrong.
     """
-    if main_thread not in get_args(MainThread):
-        raise InputError(f"main_thread is {main_thread!r}, and must be one of {get_args(MainThread)}")
-    if tokenizer is not None and not (hasattr(tokenizer, "encode") and hasattr(tokenizer, "eos_token_id")):
-        raise InputError("tokenizer must be one of transformers, such as AutoTokenizer.from_pretrained(NAME)")
     if max_tool_calling_iterations is not None and max_tool_calling_iterations < 0:
         raise InputError("max_tool_calling_iterations cannot be negative")
-    given: Any = [] if reward_funcs is None else reward_funcs
-    functions = list(given) if isinstance(given, list | tuple) else [given]
+    functions = rewards.listed(reward_funcs)
+    scoring = Functions(
+        functions, reward_weights, tokenizer=tokenizer, main_thread=main_thread, trainer_state=trainer_state
+    )
     factories: dict[str | None, Factory] = {}
     if isinstance(environment_factory, Mapping):
         factories.update(environment_factory.items())
@@ -82,14 +78,11 @@ def from_trl(
     schemas = [Tool.from_function(function) for function in standalone]
     pools = {key: Pool(it, schemas, on_main_thread=main_thread == "all") for key, it in factories.items()}
     kinds = list(dict.fromkeys(pool.kind for pool in pools.values() if pool.has_reward))
-    names = rewards.distinct([*map(rewards.name_of, functions), *(kind.__name__ for kind in kinds)])
+    names = rewards.distinct([*scoring.names, *(kind.__name__ for kind in kinds)])
     if not names:
         raise InputError("nothing gives a reward; pass reward_funcs, or an environment_factory that has `get_reward`")
-    scorer = Scorer(
-        functions, reward_weights, names[: len(functions)], trainer_state=trainer_state, check_batches=check_batches
-    )
     setup = Setup(
-        scorer=scorer,
+        rewards=scoring,
         functions={schema.name: function for schema, function in zip(schemas, standalone, strict=True)},
         tools=schemas,
         pools=pools,
@@ -97,13 +90,12 @@ def from_trl(
         max_rounds=max_tool_calling_iterations,
         fatal_errors=tuple(fatal_errors),
         main_thread=main_thread,
-        tokenizer=tokenizer,
         guesses=tasks.guesses([row for scenario in scenarios for row in scenario.train]),
         task_key=task_key if factories else tasks.asked,
     )
     opaque = version is None
     if version is None:
-        settings = [[float(it) for it in scorer.weights], max_tool_calling_iterations]
+        settings = [[float(it) for it in scoring.weights], max_tool_calling_iterations]
         version = code_version(
             [*functions, *standalone, *factories.values(), *(it.kind for it in pools.values())], settings
         )
@@ -112,4 +104,5 @@ def from_trl(
         episode, scenarios=scenarios, rewards=names, name=name, max_episodes=max_episodes, version=version
     )
     environment.opaque = opaque
+    environment.scorer = functools.partial(score_group, setup) if functions else None
     return environment

@@ -2,27 +2,25 @@
 
 import contextlib
 import copy
-import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from random import Random
-from typing import Any, Literal
+from typing import Any
 
 from .._environment import Episode, Task
 from .._errors import describe, log
 from .._game import Game, Move, Outcome, Record
+from .._group import Ending, Finished
 from .._tools import Tool
 from .._turns import Message, Observation, Reply, Transcript, read_content, read_messages
 from .._worker import MAIN_THREAD, Worker, is_async
-from . import thoughts
+from . import memo
 from .instances import Instance, Pool
-from .rewards import Sample, Scorer
+from .rewards import Functions, MainThread
 from .rows import Row
+from .samples import Sample, text_of
 from .tasks import EMPTY_PROMPT
 
-MainThread = Literal["rewards", "all", "none"]
-
-_CALL = re.compile(r"\n?<tool_call>.*?(?:\}|</function>)\s*</tool_call>\s*", re.DOTALL)
 # An instance's own connection may be what is broken, so one is begun again only so often in an episode.
 _RESETS = 4
 
@@ -31,7 +29,7 @@ _RESETS = 4
 class Setup:
     """What every episode shares."""
 
-    scorer: Scorer
+    rewards: Functions
     functions: Mapping[str, Callable[..., Any]]
     """The tools that belong to no environment."""
     tools: Sequence[Tool]
@@ -42,12 +40,15 @@ class Setup:
     max_rounds: int | None
     fatal_errors: tuple[type[Exception], ...]
     main_thread: MainThread
-    tokenizer: Any
     guesses: Sequence[str]
     task_key: Callable[[Row], str]
     record: Record = field(default_factory=Record)
     """For episodes that have no environment."""
     reported: set[tuple[str, type]] = field(default_factory=set)
+
+    def pool(self, row: Row) -> Pool | None:
+        """Where the row's instance comes from."""
+        return self.pools[None if None in self.pools else row["environment"]] if self.pools else None
 
 
 class TrlEpisode(Episode):
@@ -64,20 +65,20 @@ class TrlEpisode(Episode):
         # False while the user's code runs, and so after it has raised or been interrupted.
         self._sound = False
         self._row: Row = {}
-        self._prompt: Any = None
-        self._completion: list[dict[str, Any]] = []
+        self._addition: str | None = None
+        self._turns: list[tuple[Reply, list[dict[str, Any]]]] = []
         self._rounds = self._calls = self._failures = self._resets = 0
 
     async def start(self, task: Task) -> Observation:
         self._row = task.item
-        self._prompt = EMPTY_PROMPT if self._row.get("prompt") is None else self._row["prompt"]
-        if pools := self._setup.pools:
-            await self._open(pools[None if None in pools else self._row["environment"]])
+        if pool := self._setup.pool(self._row):
+            await self._open(pool)
         self._sound = True
-        return Observation(read_messages(self._prompt), tools=self._tools, task_key=self._setup.task_key(task.item))
+        messages = read_messages(_prompt(self._row, self._addition))
+        return Observation(messages, tools=self._tools, task_key=self._setup.task_key(task.item))
 
     async def step(self, reply: Reply) -> Observation:
-        self._completion.append(_parsed(reply, has_tools=bool(self._tools)))
+        self._turns.append((reply, []))
         if not reply.tool_calls or not self._tools or self._rounds == self._setup.max_rounds:
             return Observation(done=True, malformed=bool(reply.tool_call_error))
         self._rounds += 1
@@ -90,25 +91,33 @@ class TrlEpisode(Episode):
         self._sound = True
         if reply.cut_off:
             return Observation(done=True)
-        self._completion += results
-        return Observation([Message(role="tool", content=_tool_text(it["content"])) for it in results])
+        self._turns[-1] = (reply, results)
+        return Observation([Message(role="tool", content=text_of(it["content"])) for it in results])
 
     async def score(self, transcript: Transcript) -> Observation:
-        setup, self._sound = self._setup, False
-        worker = self._worker if setup.main_thread == "none" else MAIN_THREAD.get()
-        environment = self._environment()
-        ids = None if setup.tokenizer is None else await worker.call(self._tokenize, transcript)
-        sample = Sample(
-            self._row, self._prompt, *self._completions(transcript.replies), transcript.replies, ids, environment
-        )
-        score = await setup.scorer.score(sample, worker)
-        rewards, metrics = dict(score.rewards), dict(score.metrics)
-        if environment is not None and (name := setup.own_rewards.get(type(environment))):
-            rewards[name] = (await self._game.act(Move("get_reward"))).value
+        """Only what needs the instance is scored here. The reward functions wait for the group."""
+        setup, environment, self._sound = self._setup, self._environment(), False
+        rewards: dict[str, float | None] = {}
+        live, metrics, attributes = {}, {}, {}
+        if environment is not None:
+            sample = Sample(self._row, _prompt(self._row, self._addition), self._turns, bool(self._tools), environment)
+            # Before any function has run, as each will run again on the copy.
+            own = getattr(environment, "__dict__", {}) if setup.rewards.read_environments else {}
+            attributes = {name: copy.deepcopy(it) for name, it in own.items() if memo.can_carry(it)}
+            live, metrics = await setup.rewards.score_live(sample, self._worker)
+            if name := setup.own_rewards.get(type(environment)):
+                rewards[name] = (await self._game.act(Move("get_reward"))).value
         if self._tools:
             metrics |= {"tools/calls": self._calls, "tools/failures": self._failures}
+        # The transcript has the text of each result, but neither its tool nor that it was a list.
+        results = [
+            {key: it for key, it in result.items() if key == "name" or (type(it) is list and memo.can_carry(it))}
+            for _, answers in self._turns
+            for result in answers
+        ]
+        note = {"addition": self._addition, "results": results, "attributes": attributes, "live": live}
         self._sound = True
-        return replace(score, rewards=rewards, metrics=metrics)
+        return Ending(rewards=rewards, metrics=metrics, memo=memo.write(note))
 
     async def random(self, transcript: Transcript, rng: Random) -> Any:
         """Guesses a training row's answer, if rows have one and there are no tools."""
@@ -130,13 +139,7 @@ class TrlEpisode(Episode):
         self._tools = pool.tools
         self._game = Game(pool.record, self._perform, self._environment, fatal=self._setup.fatal_errors)
         addition = (await self._game.act(Move("reset", pool))).value
-        if addition is None:
-            return
-        if isinstance(self._prompt, str):
-            self._prompt += read_content(addition)
-        else:
-            *earlier, last = self._prompt
-            self._prompt = [*earlier, {**last, "content": read_content(last["content"]) + read_content(addition)}]
+        self._addition = None if addition is None else read_content(addition)
 
     async def _reset(self, pool: Pool) -> Any:
         self._resets += 1
@@ -178,14 +181,6 @@ class TrlEpisode(Episode):
             content = outcome.value
         return {"role": "tool", "name": move.name, "content": content}
 
-    def _completions(self, replies: Sequence[Reply]) -> tuple[Any, Any]:
-        """For a function that does not name the tags of a thought, and for one that does."""
-        if isinstance(self._prompt, str):
-            return "".join(reply.text for reply in replies), "".join(map(thoughts.tagged, replies))
-        # With tools, TRL itself moves thoughts out of the content.
-        tagged = [{"role": "assistant", "content": thoughts.tagged(reply)} for reply in replies]
-        return self._completion, self._completion if self._tools else tagged
-
     def _report(self, tool: str, error: Exception) -> None:
         if (tool, type(error)) not in self._setup.reported:
             self._setup.reported.add((tool, type(error)))
@@ -196,33 +191,26 @@ class TrlEpisode(Episode):
                 exc_info=error,
             )
 
-    def _tokenize(self, transcript: Transcript) -> list[int]:
-        tokenizer, replies = self._setup.tokenizer, iter(transcript.replies)
-        ids: list[int] = []
-        for message in transcript.messages[len(read_messages(self._prompt)) :]:
-            reply = next(replies) if message["role"] == "assistant" else None
-            ids += tokenizer.encode(reply.whole if reply else message["content"], add_special_tokens=False)
-            if reply and not reply.cut_off and tokenizer.eos_token_id is not None:
-                ids.append(tokenizer.eos_token_id)
-        return ids
+
+async def score_group(setup: Setup, task: Task, group: Sequence[Finished]) -> list[Observation]:
+    """Calls the reward functions on episodes of `task`, wherever they were played."""
+    pool = setup.pool(task.item)
+
+    def sample(episode: Finished) -> Sample:
+        note = memo.read(episode.memo)
+        results = iter(note["results"])
+        turns = [(reply, [{**it, **next(results)} for it in answers]) for reply, answers in episode.turns]
+        environment = pool and pool.copy_of(note["attributes"])
+        prompt = _prompt(task.item, note["addition"])
+        return Sample(task.item, prompt, turns, bool(pool.tools if pool else setup.tools), environment, note["live"])
+
+    return await setup.rewards.score(list(map(sample, group)))
 
 
-def _parsed(reply: Reply, *, has_tools: bool) -> dict[str, Any]:
-    """A reply as transformers parses one for a trainer with tools: thoughts and calls apart from the content."""
-    message: dict[str, Any] = {"role": "assistant", "content": reply.text}
-    if reply.whole != reply.text:
-        message["reasoning_content"] = reply.thought
-    if has_tools and reply.tool_calls and not reply.tool_call_error:
-        prose, tagged = _CALL.subn("", message["content"])
-        # In Llama's form, the calls are the whole reply.
-        message["content"] = prose if tagged else ""
-        message["tool_calls"] = [
-            {"type": "function", "function": {"name": it.name, "arguments": copy.deepcopy(it.arguments)}}
-            for it in reply.tool_calls
-        ]
-    return message
-
-
-def _tool_text(content: str | list[Any]) -> str:
-    is_blocks = content and all(isinstance(it, Mapping) and it.get("type") in ("text", "image") for it in content)
-    return read_content(content) if is_blocks else str(content)
+def _prompt(row: Row, addition: str | None) -> Any:
+    """With what `reset` gave."""
+    prompt = EMPTY_PROMPT if row.get("prompt") is None else row["prompt"]
+    if addition is None or isinstance(prompt, str):
+        return prompt if addition is None else prompt + addition
+    *earlier, last = prompt
+    return [*earlier, {**last, "content": read_content(last["content"]) + addition}]

@@ -1,156 +1,172 @@
-"""Calls reward functions as TRL does, on a batch of one episode."""
+"""Calls reward functions as TRL does, on a batch of one group."""
 
 import asyncio
 import contextlib
 import copy
 import inspect
 import math
+import re
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, get_args
 
 from .._errors import InputError, log
-from .._fingerprint import digest, unwrap
+from .._fingerprint import unwrap
 from .._game import Game, Move, Record
-from .._turns import Observation, Reply
+from .._turns import Observation
 from .._wire.convert import number
-from .._worker import Worker, is_async
+from .._worker import MAIN_THREAD, Worker, is_async
 from . import thoughts
-from .rows import Row
+from .mentions import mentions
+from .samples import Sample
 from .unavailable import Unavailable, UnavailableError
 
 RewardFunction = Callable[..., Any]
+MainThread = Literal["rewards", "all", "none"]
 
-# How many pairs of episodes each function is tried on, and how many tasks wait for the second of a pair.
-_PAIRS = 3
-_REMEMBERED_TASKS = 256
-
-
-@dataclass(frozen=True)
-class Sample:
-    """One finished episode, in TRL's terms."""
-
-    row: Row
-    prompt: Any
-    completion: Any
-    tagged: Any
-    """The completion for a function that names the tags of a thought."""
-    replies: Sequence[Reply]
-    ids: list[int] | None
-    environment: object | None
+_Logged = defaultdict[str, list[float]]
+_ENVIRONMENTS = re.compile(r"\Aenvironments\Z")
 
 
-class Scorer:
+class Functions:
     """The reward functions of a run."""
 
     def __init__(
         self,
         functions: Sequence[RewardFunction],
         weights: Sequence[float] | None,
-        names: Sequence[str],
         *,
-        trainer_state: object | None,
-        check_batches: bool,
+        tokenizer: Any,
+        main_thread: MainThread,
+        trainer_state: object | None = None,
     ) -> None:
-        weights = [1.0] * len(functions) if weights is None else weights
-        if len(weights) != len(functions) or not all(map(math.isfinite, weights)):
+        self.weights = [1.0] * len(functions) if weights is None else weights
+        if len(self.weights) != len(functions) or not all(map(math.isfinite, self.weights)):
             raise InputError(f"reward_weights must be {len(functions)} finite numbers, one for each reward function")
-        self._functions, self.weights, self._names = functions, weights, names
-        self._trainer_state, self._record = trainer_state, Record()
-        self._names_tags = [thoughts.names_tags(function) for function in functions]
-        self._takes_replies = [_takes(function, "replies") for function in functions]
-        for name in (name for name, names_tags in zip(names, self._names_tags, strict=True) if names_tags):
+        if main_thread not in get_args(MainThread):
+            raise InputError(f"main_thread is {main_thread!r}, and must be one of {get_args(MainThread)}")
+        if tokenizer is not None and not (hasattr(tokenizer, "encode") and hasattr(tokenizer, "eos_token_id")):
+            raise InputError("tokenizer must be one of transformers, such as AutoTokenizer.from_pretrained(NAME)")
+        self.names = distinct(map(name_of, functions))
+        self._functions = dict(zip(self.names, functions, strict=True))
+        self._tokenizer, self._trainer_state, self._main_thread = tokenizer, trainer_state, main_thread
+        self._record = Record()
+        self._tagged = [name for name, it in self._functions.items() if thoughts.names_tags(it)]
+        self._live = [name for name, it in self._functions.items() if mentions(it, _ENVIRONMENTS, "environments")]
+        self.read_environments = bool(self._live)
+        self._alone: set[str] = set()
+        for name in self._tagged:
             log.info("`%s` names the tags of a thought, so its completions keep their thoughts", name)
-        self._pairs_left = _PAIRS if check_batches else 0
-        self._scored: dict[str, tuple[Sample, list[float | None]]] = {}
-        self._suspects: set[str] = set()
 
-    async def score(self, sample: Sample, worker: Worker) -> Observation:
+    async def score_live(self, sample: Sample, own: Worker) -> tuple[dict[str, float | None], dict[str, float]]:
+        """The values and metrics of the functions that read `environments`, while the instance is the episode's."""
+        logged, worker = _Logged(list), self._worker(own)
+        values = {name: (await self._call(name, [sample], worker, logged))[0] for name in self._live}
+        return values, _means(logged)
+
+    async def score(self, group: Sequence[Sample]) -> list[Observation]:
         """The weighted rewards, with whatever the functions logged as metrics."""
-        logged: defaultdict[str, list[float]] = defaultdict(list)
-        values = [rewards[0] for rewards in await self._call_all([sample], worker, logged)]
-        metrics = {name: statistics.fmean(figures) for name, figures in logged.items() if figures}
+        logged, own = _Logged(list), Worker()
+
+        async def call(name: str) -> list[float | None]:
+            method = self._call_on_copies if name in group[0].live else self._call
+            return await method(name, group, self._worker(own), logged)
+
+        # As in TRL: the synchronous ones in order, and then the others together.
+        later = [name for name, function in self._functions.items() if is_async(function)]
+        try:
+            outputs = {name: await call(name) for name in self.names if name not in later}
+            outputs |= zip(later, await asyncio.gather(*map(call, later)), strict=True)
+        finally:
+            own.stop()
+        return [self._weigh([outputs[name][at] for name in self.names], _means(logged)) for at in range(len(group))]
+
+    def _worker(self, own: Worker) -> Worker:
+        return own if self._main_thread == "none" else MAIN_THREAD.get()
+
+    def _weigh(self, values: Sequence[float | None], metrics: dict[str, float]) -> Observation:
         rewards = {}
-        for name, weight, value in zip(self._names, self.weights, values, strict=True):
+        for name, weight, value in zip(self.names, self.weights, values, strict=True):
             if value is not None:
                 rewards[name] = weight * value
                 metrics |= {} if weight == 1 else {f"{name}/unweighted": value}
-        # An environment's instance has moved on by the time that a second episode ends.
-        if self._pairs_left and sample.environment is None:
-            await self._check_pair(sample, values, worker)
         return Observation(rewards=rewards, metrics=metrics)
 
-    async def _call_all(
-        self, batch: Sequence[Sample], worker: Worker, logged: defaultdict[str, list[float]]
-    ) -> list[list[float | None]]:
+    async def _call_on_copies(
+        self, name: str, group: Sequence[Sample], worker: Worker, logged: _Logged
+    ) -> list[float | None]:
+        """The instances have moved on. Copies of their data stand in, if each alone earns what its instance did."""
+
+        async def attempt(batch: Sequence[Sample]) -> list[float | None] | Exception:
+            try:
+                return await self._call(name, batch, worker, _Logged(list))
+            except Exception as error:
+                return error
+
+        live = [it.live[name] for it in group]
+        if len(group) == 1 or (together := await attempt(group)) == live:
+            return live
+        for sample, value in zip(group, live, strict=True):
+            if await attempt([sample]) != [value]:
+                if name not in self._alone:
+                    self._alone.add(name)
+                    log.warning(
+                        "`%s` is noisy, or needs more of an environment than its plain attributes, so it scores each "
+                        "episode alone. If it compares completions, keep what it reads in numbers, text, lists and "
+                        "dicts. This is logged once.",
+                        name,
+                    )
+                return live
+        if isinstance(together, Exception):
+            raise together
+        return together
+
+    async def _call(self, name: str, batch: Sequence[Sample], worker: Worker, logged: _Logged) -> list[float | None]:
         uses: list[UnavailableError] = []
+        # On a worker, since tokenizing a group would hold up the server.
+        ids = None if self._tokenizer is None else await worker.call(lambda: [it.ids(self._tokenizer) for it in batch])
 
-        async def call(at: int) -> Any:
-            async def perform(_: Move) -> tuple[Any, list[tuple[str, Any]]]:
-                figures: list[tuple[str, Any]] = []
-                arguments = self._arguments(batch, at, uses)
-                arguments |= {"log_extra": _log_extra, "log_metric": lambda name, value: figures.append((name, value))}
-                output = await worker.call(self._functions[at], **arguments)
-                return output, figures
+        async def perform(_: Move) -> tuple[Any, list[tuple[str, Any]]]:
+            figures: list[tuple[str, Any]] = []
+            arguments = self._arguments(name, batch, ids, uses)
+            arguments |= {"log_extra": _log_extra, "log_metric": lambda name, value: figures.append((name, value))}
+            return await worker.call(self._functions[name], **arguments), figures
 
-            output, figures = (await Game(self._record, perform).act(Move(self._names[at]))).value
-            for name, value in figures:
-                with contextlib.suppress(TypeError, ValueError, OverflowError):
-                    logged[name] += filter(math.isfinite, [float(value)])
-            return output
-
-        # As in TRL: the synchronous ones in order, and then the others together.
-        later = [at for at, function in enumerate(self._functions) if is_async(function)]
-        outputs = {at: await call(at) for at in range(len(self._functions)) if at not in later}
-        outputs |= zip(later, await asyncio.gather(*map(call, later)), strict=True)
+        output, figures = (await Game(self._record, perform).act(Move(name))).value
         if uses:
             raise uses[0]
-        return [_rewards(outputs[at], name, len(batch)) for at, name in enumerate(self._names)]
+        for metric, value in figures:
+            with contextlib.suppress(TypeError, ValueError, OverflowError):
+                logged[metric] += filter(math.isfinite, [float(value)])
+        return _rewards(output, name, len(batch))
 
-    def _arguments(self, batch: Sequence[Sample], at: int, uses: list[UnavailableError]) -> dict[str, Any]:
-        columns = [name for name in batch[0].row if name not in ("prompt", "completion", "completion_ids")]
-        arguments: dict[str, Any] = {name: [sample.row[name] for sample in batch] for name in columns}
+    def _arguments(
+        self, name: str, batch: Sequence[Sample], ids: list[list[int]] | None, uses: list[UnavailableError]
+    ) -> dict[str, Any]:
+        columns = [it for it in batch[0].columns if it not in ("prompt", "completion", "completion_ids")]
+        arguments: dict[str, Any] = {column: [it.columns[column] for it in batch] for column in columns}
         arguments["prompts"] = [it.prompt for it in batch]
-        arguments["completions"] = [it.tagged if self._names_tags[at] else it.completion for it in batch]
-        if self._takes_replies[at]:
-            arguments.setdefault("replies", [it.replies for it in batch])
-        # A function may change what it is given, and a sample may be scored again.
-        arguments = copy.deepcopy(arguments)
-        arguments["completion_ids"] = [
-            Unavailable("completion_ids", uses) if it.ids is None else list(it.ids) for it in batch
-        ]
+        arguments["completions"] = [it.completion(tagged=name in self._tagged) for it in batch]
+        if _takes(self._functions[name], "replies"):
+            arguments.setdefault("replies", [[reply for reply, _ in it.turns] for it in batch])
+        if ids is not None:
+            arguments["completion_ids"] = ids
+        # A function may change what it is given. Each item is copied apart, since a group's are often one object.
+        arguments = {key: list(map(copy.deepcopy, values)) for key, values in arguments.items()}
+        arguments.setdefault("completion_ids", [Unavailable("completion_ids", uses)] * len(batch))
         state = self._trainer_state
         arguments["trainer_state"] = Unavailable("trainer_state", uses) if state is None else state
         if batch[0].environment is not None:
-            arguments["environments"] = [sample.environment for sample in batch]
+            absent = Unavailable("environments", uses)
+            arguments["environments"] = [it.environment if name in self._live else absent for it in batch]
         return arguments
 
-    async def _check_pair(self, sample: Sample, values: list[float | None], worker: Worker) -> None:
-        """Warns of a function that ranks or normalizes within its batch, which a batch of one makes meaningless."""
-        task = digest(sample.row)
-        if task not in self._scored and len(self._scored) >= _REMEMBERED_TASKS:
-            self._scored.clear()
-        other, others = self._scored.setdefault(task, (sample, values))
-        if other.completion == sample.completion:
-            return
-        del self._scored[task]
-        self._pairs_left -= 1
-        try:
-            together = await self._call_all([other, sample], worker, defaultdict(list))
-        except Exception as error:
-            log.warning("could not check the reward functions on a batch of two: %r", error)
-            return
-        for name, paired, *alone in zip(self._names, together, others, values, strict=True):
-            if name not in self._suspects and not all(map(_close, paired, alone)):
-                self._suspects.add(name)
-                log.warning(
-                    "`%s` gave two completions %s one at a time, and %s together. Troupe scores one at a time, so a "
-                    "function that compares completions does not mean what it does in TRL: return each one's own "
-                    "score. If the function is only noisy, pass check_batches=False.",
-                    *(name, alone, paired),
-                )
+
+def listed(given: RewardFunction | Sequence[RewardFunction] | None) -> list[RewardFunction]:
+    """TRL takes one function, or several."""
+    functions: Any = [] if given is None else given
+    return list(functions) if isinstance(functions, list | tuple) else [functions]
 
 
 def name_of(function: RewardFunction) -> str:
@@ -195,5 +211,5 @@ def _rewards(output: Any, name: str, count: int) -> list[float | None]:
     return [number(reward, f"the reward from `{name}`") for reward in rewards]
 
 
-def _close(one: float | None, other: float | None) -> bool:
-    return one is other if one is None or other is None else math.isclose(one, other, rel_tol=1e-3, abs_tol=1e-6)
+def _means(logged: _Logged) -> dict[str, float]:
+    return {name: statistics.fmean(figures) for name, figures in logged.items() if figures}

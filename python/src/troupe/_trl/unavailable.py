@@ -4,6 +4,7 @@ from typing import Any, NoReturn
 
 _REMEDIES = {
     "completion_ids": "environments see text, not tokens; pass tokenizer= to from_trl to have the text tokenized again",
+    "environments": "only a function that names this argument gets it; declare a parameter `environments`",
     "trainer_state": "a task is scored alike at every step; use a curriculum, or give from_trl a trainer_state=",
 }
 

@@ -5,6 +5,7 @@ from importlib.resources import files
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
 
 ENVIRONMENT_SERVICE = "troupe.v1.Environment"
+SCORER_SERVICE = "troupe.v1.Scorer"
 
 # A pool of its own leaves the names free for any code that the user generates from the same files.
 POOL = descriptor_pool.DescriptorPool()

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._environment import Environment, Task
@@ -38,6 +38,7 @@ def description(environment: Environment) -> pb.Description:
         baselines=[pb.BASELINE_RANDOM, *([pb.BASELINE_HEURISTIC] if environment.defines("heuristic") else [])],
         choices=environment.choices,
         opaque=environment.opaque,
+        has_scorer=environment.scorer is not None,
     )
 
 
@@ -73,10 +74,10 @@ def reply(chosen: Reply) -> pb.Reply:
     )
 
 
-def observation(given: Observation, environment: Environment) -> pb.Observation:
+def observation(given: Observation, declared: Sequence[str]) -> pb.Observation:
     """Leaves out the rewards and metrics that are missing."""
-    if unknown := [name for name in given.rewards if name not in environment.rewards]:
-        raise ValueError(f"the reward `{unknown[0]}` is not among the environment's: {', '.join(environment.rewards)}")
+    if unknown := [name for name in given.rewards if name not in declared]:
+        raise ValueError(f"the reward `{unknown[0]}` is not among the environment's: {', '.join(declared)}")
     return pb.Observation(
         messages=[
             pb.Message(role=it["role"], content=encodable(it["content"])) for it in read_messages(given.messages)

@@ -1,5 +1,6 @@
 mod faults;
 mod properties;
+mod scoring;
 mod sickness;
 
 use half::bf16;
@@ -25,6 +26,7 @@ pub(crate) fn ledger(change: impl FnOnce(&mut Rules)) -> Ledger {
         eval_tasks: 100,
         max_staleness: 0,
         sampling: [Sampling { temperature: 1.0, ..sampling }, sampling],
+        has_scorers: false,
         review: Box::new(|group| !reward::is_uniform(group.iter().map(|it| reward::total(it, &[].into())))),
         max_refills: 0,
         lease: std::time::Duration::from_secs(60),

@@ -95,6 +95,7 @@ function episodeTable(entries, stop) {
       html('tbody', {},
         !shared && row('Start', (episode) => html('td', {}, prompt(episode))),
         Array.from({ length: turns }, (_, at) => row(at + 1, (episode) => turnCell(episode.turns?.[at], episode))),
+        episodes.some((episode) => episode.reasons) && row('Why', (episode) => html('td', { class: 'reasons' }, named(episode.reasons, (role, content) => message({ role, content })))),
         row('Sum', totals)))),
   ];
 }

@@ -1,0 +1,145 @@
+//! The judge: a model behind an OpenAI-compatible server, which scores a group's transcripts by a rubric.
+
+mod case;
+mod client;
+mod shorten;
+mod verdict;
+
+use std::{
+    sync::atomic::{AtomicBool, Ordering},
+    time::Duration,
+};
+
+use serde_json::json;
+use tokio::sync::Semaphore;
+use troupe_episode::{Scoring, seed};
+use troupe_input::{InputError, text};
+use troupe_proto::{Description, Score};
+use troupe_settings::RunFile;
+
+pub use self::verdict::read_verdict;
+use self::{
+    case::Case,
+    client::{Client, Trouble},
+};
+use crate::{
+    Group, Miss,
+    pause::{Patience, Pauses, Reminder},
+};
+
+/// The name of the judge's reward.
+pub const REWARD: &str = "judge";
+/// The metric that is 1 if the judge saw only a part of an episode.
+const SHORTENED: &str = "judge/shortened";
+
+/// After this many useless answers, a trivial case shows whether the group is to blame.
+const CONTROL_EVERY: u64 = 4;
+/// How many such cases settle that.
+const CONTROLS: u32 = 3;
+
+/// The judge of `[judge]`.
+pub struct Judge {
+    client: Client,
+    /// As text, wherever it was written.
+    pub rubric: String,
+    settings: troupe_settings::Judge,
+    room: Semaphore,
+    /// Until it has given a verdict, a refusal is taken for a mistake in its settings, and not for an outage.
+    has_worked: AtomicBool,
+    reminder: Reminder,
+}
+
+impl Judge {
+    pub(crate) fn new(run: &RunFile) -> Result<Option<Self>, InputError> {
+        let settings = run.settings.judge.clone();
+        let Some(written) = settings.rubric.as_deref().map(str::trim) else { return Ok(None) };
+        let is_file =
+            !written.contains('\n') && [".md", ".txt"].iter().any(|end| written.to_lowercase().ends_with(end));
+        let rubric = if is_file { text::read(&run.resolve("judge.rubric", written)) } else { Ok(written.into()) };
+        // TOML keeps the line ends of a run file that was saved on Windows.
+        let rubric = rubric.map_err(|error| run.error("judge.rubric", error))?.trim().replace("\r\n", "\n");
+        if rubric.is_empty() {
+            return Err(run.error("judge.rubric", "its file is empty"));
+        }
+        let (client, room, (has_worked, reminder)) =
+            (Client::new(run)?, Semaphore::new(settings.concurrency), Default::default());
+        Ok(Some(Self { client, rubric, settings, room, has_worked, reminder }))
+    }
+
+    pub(crate) fn describe(&self) -> Description {
+        let troupe_settings::Judge { model, max_characters, options, .. } = &self.settings;
+        let fingerprint = json!([model, self.rubric, max_characters, options]).to_string();
+        Description { reward_names: vec![REWARD.into()], fingerprint, ..Description::default() }
+    }
+
+    /// Each episode's reward from 0 to 1, with its reason. Every call is added to `taken`.
+    pub async fn score(&self, group: &Group, patience: Patience, taken: &mut Scoring) -> Result<Vec<Score>, Miss> {
+        // It is held through the pauses, so that a server which is busy gets fewer calls.
+        let _place = self.room.acquire().await;
+        let (mut pauses, mut budget) = (Pauses::new(patience, &self.reminder), self.settings.max_characters);
+        let (mut late, mut useless, mut passed, mut failed) = (0, 0, 0, 0);
+        loop {
+            // The order outlasts a passing fault, and changes when the same question may keep getting the same answer.
+            let case = Case::new(&group.episodes, seed::derive("judge", &[group.seed, useless / 2]), budget);
+            let limit = Duration::from_secs_f64(self.settings.timeout_seconds) * (1 << late.min(3));
+            let trouble = match self.ask(&case, limit, taken).await {
+                Ok(scores) => return Ok(scores),
+                Err(trouble) => trouble,
+            };
+            let (problem, has_worked) = (format!("the judge {trouble}"), self.has_worked.load(Ordering::Relaxed));
+            let shorter = case.shorter();
+            match trouble {
+                Trouble::Reworded => {}
+                Trouble::TooLong(_) => {
+                    let advice = "Shorten judge.rubric, lower train.group_size, or give the judge a longer context";
+                    budget = shorter.ok_or(Miss::Refused(format!("{problem}, however short the group. {advice}")))?;
+                }
+                Trouble::Denied(_) => return Err(Miss::Refused(problem)),
+                Trouble::Rejected(_) if !has_worked => {
+                    return Err(Miss::Refused(format!("{problem}. Check judge.url, judge.model and judge.options")));
+                }
+                Trouble::Busy(_, asked) => pauses.after(problem, asked).await?,
+                Trouble::Late(_) => {
+                    late += 1;
+                    pauses.after(problem, Duration::ZERO).await?;
+                }
+                Trouble::Rejected(_) | Trouble::Broken(_) | Trouble::Unreadable(_) | Trouble::CutOff => {
+                    useless += 1;
+                    budget = shorter.filter(|_| trouble == Trouble::CutOff).unwrap_or(budget);
+                    if useless % CONTROL_EVERY == 0 {
+                        match self.ask(&Case::trivial(), limit, taken).await {
+                            Ok(_) => (passed, pauses) = (passed + 1, Pauses::new(patience, &self.reminder)),
+                            Err(Trouble::Unreadable(_) | Trouble::CutOff) => failed += 1,
+                            Err(_) => {}
+                        }
+                    }
+                    if passed == CONTROLS {
+                        return Err(Miss::Failed(format!("{problem}, {useless} times for this group alone")));
+                    } else if failed >= CONTROLS && !self.has_worked.load(Ordering::Relaxed) {
+                        return Err(Miss::Refused(format!(
+                            "{problem}, even on a trivial case. Choose another judge.model"
+                        )));
+                    }
+                    pauses.after(problem, Duration::ZERO).await?;
+                }
+            }
+        }
+    }
+
+    async fn ask(&self, case: &Case, limit: Duration, taken: &mut Scoring) -> Result<Vec<Score>, Trouble> {
+        let question = json!([
+            { "role": "system", "content": verdict::instructions(&self.rubric) },
+            { "role": "user", "content": format!("{}\n\n{}", case.quoted, verdict::request(case.count)) },
+        ]);
+        let (answer, is_cut_off) = self.client.complete(question, verdict::schema(case.count), limit, taken).await?;
+        let verdict = read_verdict(&answer, case.count)
+            .map_err(|problem| if is_cut_off { Trouble::CutOff } else { Trouble::Unreadable(problem) })?;
+        self.has_worked.store(true, Ordering::Relaxed);
+        let score = |&(place, is_shortened): &(usize, bool)| Score {
+            rewards: [(REWARD.into(), verdict[place].0)].into(),
+            metrics: [(SHORTENED.into(), is_shortened.into())].into(),
+            reasons: [(REWARD.into(), verdict[place].1.clone())].into(),
+        };
+        Ok(case.places.iter().map(score).collect())
+    }
+}
