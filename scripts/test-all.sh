@@ -35,7 +35,7 @@ start installing make test-tools
 finish installing
 
 # These spend much of their time waiting, so they run in two lanes.
-start servers make --assume-old=build test-openenv test-storage test-telemetry
+start servers make --assume-old=build test-openenv test-storage test-telemetry test-judge
 make --assume-old=build test-live test-python test-terminal test-report test-emulated test-out-of-memory
 finish servers
 

@@ -33,12 +33,34 @@ class Client:
         )
         return call(pb.DescribeRequest(), metadata=self.metadata, timeout=PATIENCE)
 
+    def score(self, task, transcripts, fingerprint=None):
+        """The answers to a Score call, as they come."""
+        call = self.channel.stream_stream(
+            "/troupe.v1.Scorer/Score", pb.ScoreRequest.SerializeToString, pb.Scores.FromString
+        )
+        fingerprint = fingerprint or self.describe().fingerprint
+        requests = [pb.ScoreRequest(fingerprint=fingerprint, task=task, episode=it) for it in transcripts]
+        return call(iter(requests), metadata=self.metadata, timeout=PATIENCE)
+
+    def scores(self, streams):
+        """Those of a group of episodes that were played `for_group`."""
+        *_, last = self.score(streams[0].task, [it.transcript for it in streams])
+        return last.episodes
+
+    def play_group(self, replies, *args, **kwargs):
+        """A stream for each of `replies` to one task. A reply is text, or a function that plays the stream."""
+        streams = []
+        for reply in replies:
+            streams.append(self.start(*args, **kwargs))
+            streams[-1].for_group = True
+            assert (reply(streams[-1]) if callable(reply) else streams[-1].say(reply)).done
+        return streams
+
     def open(self, seed=0, split=pb.SPLIT_TRAIN, scenario=None, **fields):
         """A stream that has sent its task, and read nothing."""
         stream = Stream(self)
-        stream.send(
-            task=pb.Task(scenario=scenario or self.describe().scenarios[0].name, split=split, seed=seed), **fields
-        )
+        stream.task = pb.Task(scenario=scenario or self.describe().scenarios[0].name, split=split, seed=seed)
+        stream.send(task=stream.task, **fields)
         return stream
 
     def start(self, *args, **kwargs):
@@ -49,6 +71,7 @@ class Client:
 
 class Stream:
     def __init__(self, client):
+        self.client, self.transcript, self.for_group, self.reply = client, pb.Transcript(), False, None
         self.requests = queue.SimpleQueue()
         play = client.channel.stream_stream(
             "/troupe.v1.Environment/Play", pb.PlayRequest.SerializeToString, pb.Observation.FromString
@@ -57,10 +80,26 @@ class Stream:
         self.call.add_done_callback(lambda _: self.requests.put(None))
 
     def send(self, **request):
+        self.reply = request.get("reply")
         self.requests.put(pb.PlayRequest(**request))
 
     def receive(self):
-        return next(self.call)
+        """Unless the episode is played for a group, its last observation has its scores as a group of one."""
+        answer = next(self.call)
+        if answer.waiting:
+            return answer
+        reply = answer.baseline_reply if answer.HasField("baseline_reply") else self.reply
+        if reply is not None:
+            self.transcript.turns.add(reply=reply)
+        turns = self.transcript.turns
+        (turns[-1].observation if turns else self.transcript.prompt).extend(answer.messages)
+        if answer.memo:
+            self.transcript.memo = answer.memo
+        if answer.done and not self.for_group and self.client.describe().has_scorer:
+            (score,) = self.client.scores([self])
+            answer.rewards.update(score.rewards)
+            answer.metrics.update(score.metrics)
+        return answer
 
     def ask(self, **request):
         self.send(**request)

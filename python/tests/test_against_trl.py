@@ -70,6 +70,24 @@ def through_trl(tmp_path, tokenizer, row, texts, reward_weights=None, max_tool_c
     return names, trainer._metrics["train"]["reward"][0]
 
 
+def group_through_trl(tmp_path, row, scripts, **options):
+    """Each function's reward for each of `scripts`, which have equally many turns, as one group."""
+    count, tokenizer, turns = len(scripts), load_tokenizer(), zip(*scripts, strict=True)
+    config = trl.GRPOConfig(
+        tmp_path, use_cpu=True, bf16=False, num_generations=count, per_device_train_batch_size=count
+    )
+    data = datasets.Dataset.from_list([row])
+    trainer = trl.GRPOTrainer(str(TINY_LLAMA), args=config, train_dataset=data, processing_class=tokenizer, **options)
+
+    def generate(*_, **__):
+        return [tokenizer.encode(text + "<|im_end|>", add_special_tokens=False) for text in next(turns)], None, None
+
+    trainer._generate_single_turn = generate
+    trainer.model.train()
+    trainer._generate_and_score_completions([data[0] for _ in scripts])
+    return [{name: values[at] for name, values in trainer._logs["rewards"].items()} for at in range(count)]
+
+
 def length(completions, scale, **_):
     import torch
 
@@ -175,6 +193,31 @@ def test_an_environment_is_played_the_same(serve, tmp_path, rounds, ending):
     del ours.first["completion_ids"], theirs.first["completion_ids"]
     assert (ours.names, ours.totals, ours.first) == (theirs.names, theirs.totals, theirs.first)
     assert (list(last.rewards), sum(last.rewards.values())) == (names, total)
+
+
+def test_a_function_that_compares_completions_gives_what_it_does_in_trl(serve, tmp_path):
+    def briefest(completions, **_):
+        return [min(len(it[0]["content"]) for it in completions) / len(it[0]["content"]) for it in completions]
+
+    row, texts = {"prompt": CHAT}, ["Yes.", "Yes, quite.", "No", "Yes."]
+    theirs = group_through_trl(tmp_path, row, [[it] for it in texts], reward_funcs=briefest)
+    client = serve(from_trl(train_dataset=[row], reward_funcs=briefest, eval_fraction=0))
+    assert [dict(it.rewards) for it in client.scores(client.play_group(texts))] == list(map(pytest.approx, theirs))
+    assert len({it["briefest"] for it in theirs}) == 3
+
+
+def test_so_does_one_that_compares_environments(serve, tmp_path):
+    def share(environments, **_):
+        return [it.total / sum(other.total for other in environments) for it in environments]
+
+    row, options = {"prompt": CHAT, "start": 5}, {"environment_factory": Abacus, "reward_funcs": share}
+    calls = [("add", {"amount": amount}) for amount in (1, 2, 12)]
+    theirs = group_through_trl(tmp_path, row, [[call_text(it), "Done."] for it in calls], **options)
+    # One instance plays them all, one after another.
+    client = serve(from_trl(train_dataset=[row], eval_fraction=0, max_episodes=1, **options))
+    group = client.play_group([lambda stream, call=it: stream.use(call) and stream.say("Done.") for it in calls])
+    ours = [it.rewards["share"] for it in client.scores(group)]
+    assert ours == pytest.approx([it["share"] for it in theirs]) == [17 / 34, 11 / 34, 6 / 34]
 
 
 class Colour(enum.Enum):

@@ -63,14 +63,14 @@ env = troupe.from_trl(train_dataset=[{"prompt": "p"}], reward_funcs=reward, tool
 """)
     )
     client = Client(server.url())
-    scored, calling = client.start(), client.start()
-    scored.send(reply=pb.Reply())
+    (played,), calling = client.play_group([""]), client.start()
+    scored = client.score(played.task, [played.transcript])
     server.says("reward hangs")
     calling.send(reply=pb.Reply(tool_calls=[pb.ToolCall(name="tool", arguments="{}")]))
     server.says("tool hangs")
     server.child.terminate()
     server.exits_with(0)
-    assert {code_of(scored.receive), code_of(calling.receive)} <= {
+    assert {code_of(lambda: list(scored)), code_of(calling.receive)} <= {
         grpc.StatusCode.UNAVAILABLE,
         grpc.StatusCode.CANCELLED,
     }
@@ -146,7 +146,7 @@ def test_an_open_address_needs_a_credential_or_consent():
         check_address(address, may_be_open=True)
 
 
-def test_a_reward_that_one_reply_hangs_is_interrupted_and_costs_no_other_episode(spawn, script):
+def test_a_reward_that_one_reply_hangs_is_interrupted_and_costs_no_other_group(spawn, script):
     server = spawn(
         script("""
 troupe._worker._GRACE_SECONDS = 0
@@ -160,12 +160,12 @@ env = troupe.from_trl(train_dataset=[{"prompt": "p"}], reward_funcs=reward, eval
 """)
     )
     client = Client(server.url())
-    hung, behind = client.start(), client.start()
-    hung.send(reply=pb.Reply(text="loop"))
+    loop, fine = client.play_group(["loop", "fine"])
+    hung = client.score(loop.task, [loop.transcript])
     server.says("it hangs")
-    behind.send(reply=pb.Reply(text="fine"))
-    hung.call.cancel()
-    assert behind.receive().rewards == {"reward": 1}
+    behind = client.score(fine.task, [fine.transcript])
+    hung.cancel()
+    assert list(behind)[-1].episodes[0].rewards == {"reward": 1}
     server.says("(?s)is interrupted.*in spin")
 
 

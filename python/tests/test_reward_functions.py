@@ -2,13 +2,11 @@
 
 import functools
 import json
-import threading
 from types import SimpleNamespace
 
 import grpc
 import pytest
 
-from harness import PATIENCE
 from support import said
 from troupe import InputError, from_trl
 from troupe._wire import messages as pb
@@ -95,38 +93,6 @@ def test_a_tokenizer_and_a_state_can_be_given(serve):
     client = serve(trl(total, tokenizer=tokenizer, trainer_state=SimpleNamespace(global_step=1000)))
     assert client.start().say("ab").rewards == {"total": 1000 + 97 + 98 + 2}
     assert client.start().say("ab", cut_off=True).rewards == {"total": 1000 + 97 + 98}
-
-
-def test_a_function_that_compares_completions_is_named_once(serve, caplog):
-    def relative(completions, **_):
-        return [len(it) / max(map(len, completions)) for it in completions]
-
-    client = serve(trl([correct, relative]))
-    for length in range(1, 9):
-        assert client.start().say("x" * length).rewards == {"correct": 0, "relative": 1}
-    assert caplog.text.count("`relative` gave two completions") == 1 and "`correct`" not in caplog.text
-
-
-def test_functions_can_run_side_by_side(serve):
-    barrier = threading.Barrier(4)
-    client = serve(trl(lambda **_: [barrier.wait(PATIENCE)], main_thread="none"))
-    streams = [client.start(seed) for seed in range(4)]
-    for stream in streams:
-        stream.send(reply=pb.Reply())
-    assert {stream.receive().rewards["<lambda>"] for stream in streams} == {0, 1, 2, 3}
-
-
-def test_an_episode_hears_that_it_waits_for_the_main_thread(serve, monkeypatch):
-    monkeypatch.setattr("troupe._worker.NOTICE_EVERY_SECONDS", 0.01)
-    entered, leave = threading.Semaphore(0), threading.Semaphore(0)
-    client = serve(trl(lambda **_: [entered.release() or leave.acquire(timeout=PATIENCE)]))
-    first, second = (client.start(seed, rank=0) for seed in range(2))
-    first.send(reply=pb.Reply())
-    assert entered.acquire(timeout=PATIENCE)
-    second.send(reply=pb.Reply())
-    assert second.receive().waiting
-    leave.release(2)
-    assert next(it for it in second.call if not it.waiting).rewards == {"<lambda>": 1}
 
 
 def test_a_column_of_text_and_numbers_is_named(caplog):

@@ -82,3 +82,23 @@ def test_the_example_trains_on_a_server_that_starts_after_the_learner(folder):
     learner.exits_with(0)
     [step] = folder.lines("out/metrics.jsonl")
     assert step["attempts_failed"] == 0 and list(step["rewards"]) == ["reward"] and "correct" in step["metrics"]
+
+
+def test_python_rewards_on_top_see_constrained_replies_and_the_servers_fields(folder, url):
+    (folder.path / "shaping.py").write_text("""
+import json, troupe
+def cuts(completions, **_):
+    moves = [[json.loads(it["content"]) for it in turns if it["role"] == "assistant"] for turns in completions]
+    return [sum(move["op"] == "cut" for move in own) for own in moves]
+def lowest(metrics, **_):
+    return [it["total"] == min(other["total"] for other in metrics) for it in metrics]
+scorer = troupe.Scorer([cuts, lowest])
+""")
+    folder.bridge(url("counter"), options='metrics = { total = "total" }')
+    scorer = f"scorer.python=shaping.py env.interpreter={ROOT}/.venv/bin/python env.reward_weights.reward=0"
+    steps = folder.train(f"{scorer} train.steps=12 train.learning_rate=0.02")
+    assert all((step["attempts_failed"], step["groups_failed"], step["parse_ok_ratio"]) == (0, 0, 1) for step in steps)
+    assert steps[-1]["rewards"]["cuts"] > 1.7 > steps[0]["rewards"]["cuts"]
+    group = folder.lines("out/episodes/train-000001.jsonl")[:8]
+    totals = [episode["metrics"]["total"] for episode in group]
+    assert [episode["rewards"]["lowest"] for episode in group] == [it == min(totals) for it in totals]

@@ -101,7 +101,8 @@ impl Served {
                     return Err(Miss::Failed(why));
                 }
                 Err(Setback::Failed(_)) => {}
-                Err(Setback::Down(why) | Setback::Lost(why)) => pauses.after(why, Duration::ZERO).await?,
+                Err(Setback::Lost(_)) => pauses = Pauses::new(patience, &self.reminder),
+                Err(Setback::Down(why)) => pauses.after(why, Duration::ZERO).await?,
             }
         }
     }

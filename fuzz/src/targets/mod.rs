@@ -2,6 +2,7 @@
 
 mod chat;
 mod files;
+mod judge;
 mod model;
 mod openenv;
 mod replies;
@@ -47,6 +48,7 @@ targets! {
     bril: files::bril, files::bril_seeds, 500;
     replies: replies::play, replies::seeds, 500;
     shell: replies::shell, replies::shell_seeds, 30;
+    verdict: judge::verdict, judge::seeds, 2000;
     openenv_frame: openenv::frame, openenv::frame_seeds, 150;
     openenv_form: openenv::form, openenv::form_seeds, 150;
 }

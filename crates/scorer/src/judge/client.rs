@@ -17,7 +17,7 @@ use troupe_settings::RunFile;
 const PATH: &str = "/chat/completions";
 /// What makes a verdict repeatable and well formed. Some models refuse some of these, and do without.
 const OPTIONAL: [&str; 3] = ["temperature", "seed", "response_format"];
-/// How OpenAI, Anthropic, Gemini, vLLM, SGLang and llama.cpp say it. They share no code for it.
+/// Servers share no status or code for it, so it is known by their words.
 const TOO_LONG: [&str; 7] =
     ["context length", "context size", "context window", "model length", "too long", "too large", "token count"];
 

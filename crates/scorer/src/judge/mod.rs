@@ -95,7 +95,8 @@ impl Judge {
                     budget = shorter.ok_or(Miss::Refused(format!("{problem}, however short the group. {advice}")))?;
                 }
                 Trouble::Denied(_) => return Err(Miss::Refused(problem)),
-                Trouble::Rejected(_) if !has_worked => {
+                // It may be only this group that it will not read.
+                Trouble::Rejected(_) if !has_worked && self.rejects_anything(limit, taken).await => {
                     return Err(Miss::Refused(format!("{problem}. Check judge.url, judge.model and judge.options")));
                 }
                 Trouble::Busy(_, asked) => pauses.after(problem, asked).await?,
@@ -124,6 +125,10 @@ impl Judge {
                 }
             }
         }
+    }
+
+    async fn rejects_anything(&self, limit: Duration, taken: &mut Scoring) -> bool {
+        matches!(self.ask(&Case::trivial(), limit, taken).await, Err(Trouble::Rejected(_)))
     }
 
     async fn ask(&self, case: &Case, limit: Duration, taken: &mut Scoring) -> Result<Vec<Score>, Trouble> {

@@ -98,7 +98,9 @@ class TrlEpisode(Episode):
         """Only what needs the instance is scored here. The reward functions wait for the group."""
         setup, environment, self._sound = self._setup, self._environment(), False
         rewards: dict[str, float | None] = {}
-        live, metrics, attributes = {}, {}, {}
+        live: dict[str, float | None] = {}
+        metrics: dict[str, float] = {}
+        attributes = {}
         if environment is not None:
             sample = Sample(self._row, _prompt(self._row, self._addition), self._turns, bool(self._tools), environment)
             # Before any function has run, as each will run again on the copy.
@@ -209,7 +211,7 @@ async def score_group(setup: Setup, task: Task, group: Sequence[Finished]) -> li
 
 def _prompt(row: Row, addition: str | None) -> Any:
     """With what `reset` gave."""
-    prompt = EMPTY_PROMPT if row.get("prompt") is None else row["prompt"]
+    prompt: Any = EMPTY_PROMPT if row.get("prompt") is None else row["prompt"]
     if addition is None or isinstance(prompt, str):
         return prompt if addition is None else prompt + addition
     *earlier, last = prompt

@@ -67,7 +67,7 @@ class Pool:
     def copy_of(self, attributes: Mapping[str, Any]) -> object:
         """An object of the instances' class that has only these attributes."""
         try:
-            instance = object.__new__(self._copies)
+            instance: object = object.__new__(self._copies)
         except TypeError:  # Its class has a built-in base.
             instance = SimpleNamespace()
         vars(instance).update(attributes)
