@@ -76,6 +76,13 @@ test-openenv: build
 test-report: build .venv/report.done
 	. scripts/testing.sh; [ -n "$(CHROMIUM)" ] || apt_install chromium; $(PYTEST) tests/report
 
+# `match = "math"` beside the math-verify package. ANSWERS names rows of your own; see docs/reference/maths.md.
+.PHONY: test-maths
+ANSWERS := tests/reference/maths.jsonl
+test-maths: .venv/maths.done
+	cargo build --locked -p troupe-maths --example verdicts
+	$(VENV)/python tests/reference/maths.py $(dir $(BIN))debug/examples/verdicts $(ANSWERS)
+
 # The AVX-VNNI and NEON kernels, under emulators.
 test-emulated:
 	scripts/test-emulated.sh
@@ -125,7 +132,7 @@ bench: build .venv/peers.done .venv/python.done .venv/bench.done
 	$(VENV)/python benches/speed.py --learner $(BIN)/learner $(if $(WORKLOADS),--workloads $(WORKLOADS)) $(ARGS)
 
 # What the test targets install into the one virtual environment, so that two of them can then run at once.
-test-tools: $(patsubst %,.venv/%.done,peers python loggers clients terminal telemetry report cluster)
+test-tools: $(patsubst %,.venv/%.done,peers python loggers clients terminal telemetry report cluster maths)
 
 # Installing the package compiles the protocol, and writes its commands.
 .venv/python.done: python/pyproject.toml $(wildcard proto/troupe/v1/*.proto)

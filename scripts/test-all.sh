@@ -36,7 +36,7 @@ finish installing
 
 # These spend much of their time waiting, so they run in two lanes.
 start servers make --assume-old=build test-openenv test-storage test-telemetry
-make --assume-old=build test-live test-python test-terminal test-report test-emulated test-out-of-memory
+make --assume-old=build test-live test-python test-terminal test-report test-emulated test-out-of-memory test-maths
 finish servers
 
 make test-gpu-kit

@@ -65,7 +65,7 @@ fn no_crate_depends_on_what_it_must_not_know() {
     }
     assert_eq!(graph.keys().filter(|name| reaches(&graph, name, "tch")).collect::<Vec<_>>(), ON_LIBTORCH);
 
-    for name in ["input", "weights", "proto", "libtorch", "emulator"] {
+    for name in ["input", "weights", "proto", "libtorch", "emulator", "maths"] {
         assert!(!graph[name].iter().any(|it| graph.contains_key(it)), "{name} knows of the rest");
     }
 

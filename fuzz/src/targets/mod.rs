@@ -2,6 +2,7 @@
 
 mod chat;
 mod files;
+mod maths;
 mod model;
 mod openenv;
 mod replies;
@@ -43,6 +44,7 @@ targets! {
     rows: files::rows, files::row_seeds, 500;
     number: files::number, files::number_seeds, 500;
     pattern: files::pattern, files::pattern_seeds, 300;
+    maths: maths::answer, maths::seeds, 1000;
     tuner_rows: files::tuner_rows, files::tuner_row_seeds, 300;
     bril: files::bril, files::bril_seeds, 500;
     replies: replies::play, replies::seeds, 500;
