@@ -19,6 +19,8 @@ from typing import Any, NamedTuple
 from math_verify import parse, verify
 
 LEAST_AGREEMENT = 0.98
+# Every such reply is right, and math-verify refuses about a third. They are counted apart, and also in "all".
+UNBOXED_SOLUTION = "solution, box removed"
 FRACTION = r"\\[dt]?frac\{(\d+)\}\{(\d+)\}"
 BOXED = ["\\boxed{@}", "So the result is $\\boxed{@}$.", "After 3 steps we have\n\\[\n\\boxed{@}\n\\]\nas required."]
 UNBOXED = ["The answer is $@$.", "We try 7 first. That fails, so we get \\(@\\).", "Final answer: $@$"]
@@ -82,6 +84,13 @@ def near_misses(answer: str, rng: random.Random) -> list[str]:
     return sorted((changed | {re.sub(pattern, to, answer, count=1) for pattern, to in rules}) - {answer})
 
 
+def without_boxes(text: str) -> str:
+    inside = r"[^{}]*"
+    for _ in range(4):
+        inside = rf"(?:[^{{}}]|\{{{inside}\}})*"
+    return re.sub(rf"\\boxed\{{({inside})\}}", r"\1", text)
+
+
 def pairs(rows: list[dict[str, Any]], rng: random.Random) -> Iterator[Pair]:
     def boxed(expression: str) -> str:
         return rng.choice(BOXED).replace("@", expression)
@@ -103,10 +112,13 @@ def pairs(rows: list[dict[str, Any]], rng: random.Random) -> Iterator[Pair]:
         yield Pair("another row's", answer, other.get("solution") or boxed(other["answer"]))
         candidates = [rng.choice(wrong), answer]
         rng.shuffle(candidates)
-        hedge = rng.choice(["\\boxed{{{}, {}}}", "\\boxed{{{} \\text{{ or }} {}}}", "$\\boxed{{{}}}$ or $\\boxed{{{}}}$"])
+        hedge = rng.choice(
+            ["\\boxed{{{}, {}}}", "\\boxed{{{} \\text{{ or }} {}}}", "$\\boxed{{{}}}$ or $\\boxed{{{}}}$"]
+        )
         yield Pair("hedge", answer, hedge.format(*candidates))
         if "solution" in row:
             yield Pair("worked solution", answer, row["solution"])
+            yield Pair(UNBOXED_SOLUTION, answer, without_boxes(row["solution"]))
         for reply in row.get("replies", []):
             yield Pair("model's reply", answer, reply)
 
@@ -126,21 +138,23 @@ def main() -> None:
 
     rows = [json.loads(line) for line in args.rows.read_bytes().splitlines()]
     made = list(dict.fromkeys(pairs(rows, random.Random(1))))
-    count, agreed, paid = Counter[str](), Counter[str](), Counter[str]()
+    count, agreed, we_pay, they_pay = (Counter[str]() for _ in range(4))
     for pair, ours in zip(made, troupe(args.verdicts, made), strict=True):
         theirs = verify(parse(f"${pair.answer}$"), parse(pair.reply))
-        for kind in (pair.kind, "all"):
+        for kind in [pair.kind, "all"] + ["all but those"] * (pair.kind != UNBOXED_SOLUTION):
             count[kind] += 1
             agreed[kind] += ours == theirs
-            paid[kind] += theirs
+            we_pay[kind] += ours
+            they_pay[kind] += theirs
         if ours != theirs:
             who = "only Troupe pays" if ours else "only math-verify pays"
             print(f"{who} ({pair.kind}): {pair.answer}  <-  {' '.join(pair.reply[-120:].split())}")
 
-    print(f"\n{'kind':20}{'pairs':>7}{'oracle pays':>13}{'agree':>7}")
-    for kind in sorted(count, key=lambda kind: (kind == "all", kind)):
-        print(f"{kind:20}{count[kind]:7}{paid[kind]:13}{agreed[kind]:7}{agreed[kind] / count[kind]:9.2%}")
-    if agreed["all"] < LEAST_AGREEMENT * count["all"]:
+    print(f"\n{'kind':22}{'pairs':>7}{'Troupe pays':>13}{'oracle pays':>13}{'agree':>7}")
+    for kind in sorted(count, key=lambda kind: (kind.startswith("all"), kind == UNBOXED_SOLUTION, kind == "all", kind)):
+        share = agreed[kind] / count[kind]
+        print(f"{kind:22}{count[kind]:7}{we_pay[kind]:13}{they_pay[kind]:13}{agreed[kind]:7}{share:9.2%}")
+    if agreed["all but those"] < LEAST_AGREEMENT * count["all but those"]:
         sys.exit(f"error: they agree on less than {LEAST_AGREEMENT:.0%}")
 
 

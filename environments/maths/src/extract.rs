@@ -7,7 +7,7 @@ use regex::Regex;
 use crate::{LONGEST, words};
 
 /// How many bytes at the end of a reply are searched for an expression that has no box.
-const TAIL: usize = 16 * LONGEST;
+const TAIL: usize = 4 * LONGEST;
 /// The most bytes between two candidates that stand side by side.
 const WIDEST_GAP: usize = 40;
 
@@ -82,13 +82,13 @@ fn prose(text: &str) -> impl Iterator<Item = &str> {
 
 /// What joins two candidates, if only this gap is between them and they stand side by side.
 fn joint(gap: &str) -> Option<&'static str> {
-    if gap.len() > WIDEST_GAP || gap.contains(|it: char| it.is_ascii_digit()) {
+    if gap.len() > WIDEST_GAP {
         return None;
     }
     if prose(gap).any(|word| word.eq_ignore_ascii_case("or")) {
         return Some(" or ");
     }
-    prose(gap).all(|word| word == "and").then_some(", ")
+    (prose(gap).all(|word| word == "and") && !gap.contains(|it: char| it.is_ascii_digit())).then_some(", ")
 }
 
 /// What follows the last `####`, `answer is` or the like, or else the whole text.
@@ -105,7 +105,10 @@ fn is_decoration(character: char) -> bool {
 
 /// The last expression, with the candidates beside it. It is empty if there is none.
 pub fn last_expression(text: &str) -> String {
-    let text = &text[text.ceil_char_boundary(text.len().saturating_sub(TAIL))..];
+    let cut = text.ceil_char_boundary(text.len().saturating_sub(TAIL));
+    // The tail may start inside a formula.
+    let is_inside = text[..cut].matches("$$").count() % 2 == 1;
+    let text = text[cut..].split_once("$$").filter(|_| is_inside).map_or(&text[cut..], |(_, rest)| rest);
     let mut found = expressions(text);
     let Some(mut last) = found.pop() else { return String::new() };
     let mut result = text[last.clone()].to_owned();
@@ -113,6 +116,7 @@ pub fn last_expression(text: &str) -> String {
         && let gap = &text[earlier.end..last.start]
         // Formulas that only follow each other are steps.
         && (gap.contains(',') || prose(gap).next().is_some())
+        && !(gap.contains(',') && is_next_step(&text[earlier.clone()], &text[last.clone()]))
         && let Some(joint) = joint(gap)
     {
         result = [&text[earlier.clone()], joint, &result].concat();
@@ -121,12 +125,18 @@ pub fn last_expression(text: &str) -> String {
     result
 }
 
+/// Whether `later` is an equation about something else, as in "`2x = 4`, or `x = 2`".
+fn is_next_step(earlier: &str, later: &str) -> bool {
+    later.split_once('=').is_some_and(|(subject, _)| earlier.split('=').next().map(str::trim) != Some(subject.trim()))
+}
+
 /// The formulas of a text, and what is left between its words.
 fn expressions(text: &str) -> Vec<Range<usize>> {
     static PIECE: LazyLock<Regex> = LazyLock::new(|| {
         regex(
             r"(?sx)
               \$\$(.+?)\$\$ | \\\[(.+?)\\\] | \\\((.+?)\\\)
+            | \\begin\{(?:align|equation|gather)\*?\}(.+?)\\end\{(?:align|equation|gather)\*?\}
               # Prices are no formula: `$5 and $6`, `$5+$6`.
             | \$((?:\\.|[^$\\\n])+)\$(?-u:\B)
             | (?<command> \\(?:begin|end|text[a-z]*|mbox|mathrm)\{[^{}]*\} | \\[a-zA-Z]+ | \\. | [ap]\.m\. )
@@ -148,7 +158,7 @@ fn expressions(text: &str) -> Vec<Range<usize>> {
             continue;
         }
         found.push(trimmed(text, start..whole.start()));
-        found.extend((1..=4).find_map(|group| piece.get(group)).map(|formula| formula.range()));
+        found.extend((1..=5).find_map(|group| piece.get(group)).map(|formula| formula.range()));
         start = whole.end();
     }
     found.push(trimmed(text, start..text.len()));

@@ -4,6 +4,8 @@ use crate::words;
 
 /// "or", and the union of sets.
 pub const OR: char = '∪';
+/// `\pmod`.
+pub const MODULO: char = '≡';
 /// The end of a matrix's row.
 pub const ROW: char = '⏎';
 /// `\{`, which unlike `{` is seen.
@@ -168,7 +170,8 @@ impl<'a> Lexer<'a> {
             "lt" => '<',
             "gt" => '>',
             "ne" | "neq" => '≠',
-            "in" => '=',
+            "in" | "equiv" => '=',
+            "pmod" => MODULO,
             "approx" => '≈',
             "cup" | "lor" => OR,
             "circ" | "degree" => '°',

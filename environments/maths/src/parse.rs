@@ -5,7 +5,7 @@ use std::f64::consts::{E, PI};
 use num_complex::Complex64;
 
 use crate::{
-    lex::{CLOSE_MATRIX, CLOSE_SET, OPEN_MATRIX, OPEN_SET, OR, ROW, Token},
+    lex::{CLOSE_MATRIX, CLOSE_SET, MODULO, OPEN_MATRIX, OPEN_SET, OR, ROW, Token},
     number::Number,
     samples::Samples,
     value::{Quantity, Value},
@@ -110,6 +110,9 @@ impl Parser {
     fn measure(&mut self) -> Option<Value> {
         let mut value = self.sum()?;
         if let Value::Quantity(quantity) = &mut value {
+            if self.eat(MODULO) {
+                quantity.unit = Some(format!("mod {}", self.script()?));
+            }
             while let Some(word) = self.word() {
                 if let Some(exponent) = words::scale(&word) {
                     quantity.samples = quantity.samples.map(|number| number.shifted(exponent));

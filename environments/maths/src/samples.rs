@@ -2,7 +2,7 @@
 
 use crate::number::Number;
 
-const POINTS: usize = 6;
+const POINTS: usize = 7;
 
 /// A value for each point, or just one for a constant.
 #[derive(Clone, Debug)]
@@ -24,8 +24,9 @@ impl Samples {
             match point {
                 0 => fraction,
                 1 => fraction.neg(),
-                2 | 3 if (hash >> 40 & 1 == 1) == (point == 2) => fraction.neg(),
-                2 | 3 => fraction,
+                // Letters that are near in the alphabet differ in sign at one of these.
+                2..5 if name.bytes().fold(0, u8::wrapping_add) >> (point - 2) & 1 == 1 => fraction.neg(),
+                2..5 => fraction,
                 _ => Number::from(5 + (hash % 59) as i32),
             }
         };

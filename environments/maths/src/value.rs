@@ -30,7 +30,7 @@ pub struct Quantity {
     pub samples: Samples,
     pub is_variable: bool,
     pub is_percentage: bool,
-    /// A unit that `words` knows, or the base of a numeral.
+    /// A unit that `words` knows, the base of a numeral, or a modulus.
     pub unit: Option<String>,
     /// For a long decimal, half of its last place.
     pub rounding: Option<f64>,

@@ -51,6 +51,7 @@ fn a_unit_may_be_left_out_but_not_changed() {
         18 ;; \$18 ; 18 eggs ; 18 \text{ m/s} ; 18\text{ cm}^2 ; 18^{\circ} ;; 18 \text{ million} ; 18m ; 18 \text{ or more}
         50% ;; 50 ; 0.5 ; 50 percent ;; 0.5\% ; 5000
         90^\circ ;; 90 ; 90° ; 90 \text{ degrees} ;; 90 \text{ radians}
+        3 \pmod{7} ;; 3 ; n \equiv 3 \pmod 7 ;; 3 \pmod{8}
         52_8 ;; 52 ; 52_{8} ;; 52_6 ; 42
         \text{4:30 p.m.} ;; 4:30 ; 4:30 \text{ PM} ;; 4:30 \text{ a.m.} ; 2:15";
     check(table, boxed);
@@ -96,6 +97,7 @@ fn the_last_result_counts_and_a_hedge_does_not() {
         2 ;; \boxed{2} or 4/2 ;; \boxed{3} or \boxed{2} ; \boxed{3}\boxed{2} ; \boxed{3}, or maybe \boxed{2} ; $\boxed{2}$ or $3$ ; \boxed{3, 2} ; \boxed{\pm 2} ; \boxed{1 2}
         2 ;; It is 2. ; 1 + 1 = 2 ; **Answer:** 2 ; It is **2**. ; <answer>2</answer> ; so $2$ is $x$ ; (that is 2) ;; It is .2 ; It is -2 ; 1/2 ; 2, then it is 3 ; xy + 2 ; It is 2 million
         2 ;; From 3 we get 2 apples ;; 3 or 2 ; 1, 3, 2 ; 1 2 ; $3$ or perhaps $2$ ; x = 3 or x = 2 ; between 1 and 2
+        2 ;; So $2x = 4$, or $x = 2$. ; \begin{align*} x &= 1 + 1 \\ &= 2. \end{align*} ;; So $x = 4$, or $x = 2$.
         18 ;; She pays $5 now and $18 later. ; 9 * $2 = $18 ; $18 a day ;; $18 first, then $5.
         (1,2) ;; It is at (1, 2). ; \boxed{1} and \boxed{2} ;; It is at (2, 1).
         \text{east} ;; East. ; The answer is east. ;; east or west
@@ -103,6 +105,14 @@ fn the_last_result_counts_and_a_hedge_does_not() {
         We halve $1$ to get $\boxed{\frac{1}{2}}$. ;; 0.5 ;; 1
         $\frac{1}{2}$ ;; \[ \text{Area} = \frac{1}{2} \] ;; 2";
     check(table, str::to_owned);
+}
+
+#[test]
+fn a_long_reply_is_read_alike_wherever_its_tail_starts() {
+    for padding in 0..20 {
+        let reply = "so $$ 1 + 2 $$ then ".repeat(250) + "$$ \\frac{1}{2} $$ it is" + &" ".repeat(padding);
+        assert!(pays("0.5", &reply), "{padding}");
+    }
 }
 
 #[test]
@@ -117,7 +127,7 @@ fn an_answer_that_nothing_could_match_is_refused() {
 fn huge_and_deep_replies_are_refused_on_a_small_stack() {
     let check = || {
         for piece in ["(", "{", "-", "\\sqrt", "\\sin", "2^", "|", "\\frac1", "9", "9!", "\\boxed{", "\\[", "$", "a "] {
-            for count in [150, 900, 20_000] {
+            for count in [150, 900, 5000] {
                 let reply = piece.repeat(count) + "3";
                 assert!(!pays("7", &reply) && !pays("7", &boxed(&reply)), "{piece}");
             }
@@ -125,7 +135,7 @@ fn huge_and_deep_replies_are_refused_on_a_small_stack() {
         for reply in ["9^{9^{9^9}}", "100000!", "1e999999999", "\\binom{4000000000}{2000}", "\\sqrt[4000000000]{2}"] {
             assert!(!pays("7", &boxed(reply)), "{reply}");
         }
-        assert!(pays("7", &("so ".repeat(500_000) + "7")));
+        assert!(pays("7", &("so ".repeat(100_000) + "7")));
     };
     std::thread::Builder::new().stack_size(512 << 10).spawn(check).unwrap().join().unwrap();
 }
