@@ -117,7 +117,7 @@ def test_neither_the_fleet_nor_a_kill_during_scoring_changes_the_adapter(folder,
 
 def test_a_scorer_that_is_down_pauses_the_run_and_an_edited_one_does_not_score_it(folder, project):
     address = folder.address()
-    project(RANK + "scorer = troupe.Scorer(rank)", DATASET + f'urls = "{address}"')
+    project(RANK + "scorer = troupe.Scorer(rank)", DATASET.replace('python = "code/mine.py"', f'urls = "{address}"'))
     (folder.path / "edited.py").write_text(RANK + "scorer = troupe.Scorer(rank, [2])")
     (folder.path / "wait-at-4").touch()
 

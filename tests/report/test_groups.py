@@ -9,6 +9,8 @@ from playwright.sync_api import Page, expect
 from report_pages import caption, chart, click_dot, open_group, show
 from report_runs import groups, write_records
 
+from harness import lines
+
 
 def evaluated(run: Path, rewards: list[list[float]]) -> Path:
     """A run with an evaluation at every step, in which task `n` earns the `n`th list of rewards."""
@@ -132,3 +134,12 @@ def test_a_thought_is_shown_apart_from_the_answer(page: Page, tmp_path: Path) ->
     expect(page.locator(".thought pre")).to_have_text(["<think>It is 4</think>", "<think>It is 4, or"])
     expect(page.locator(".reply > :last-child")).to_have_text(["4", "No answer followed the thought.", "5"])
     expect(page.locator(".expected")).to_have_count(0)
+
+
+def test_a_judges_reasons_are_shown_as_text_under_their_episodes(page: Page, tmp_path: Path) -> None:
+    run = evaluated(tmp_path / "run", [[0.25, 0.75]])
+    for step in (0, 1):
+        path = run / f"episodes/eval-{step:06}.jsonl"
+        write_records(path, [it | {"reasons": {"judge": f"<b>Reason {step}.</b>"}} for it in lines(path)])
+    show(page, tmp_path, run)
+    expect(page.locator(".detail .reasons pre")).to_have_text(["<b>Reason 0.</b>", "<b>Reason 1.</b>"])

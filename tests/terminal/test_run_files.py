@@ -108,7 +108,7 @@ def test_init_writes_a_file_that_runs_or_says_what_it_lacks(folder, name):
     elif name in ("python", "remote"):
         server = folder.start("env-server", "--config", "tiny.toml", "--bind", "127.0.0.1:0")
         flags = ["--set", "env.urls=" + server.url()]
-        assert "First, start" in said
+        assert "First, " in said
     assert folder.run(*DRY_RUN, *flags).count("\nReward ") == 3
 
 

@@ -1,6 +1,7 @@
 //! Reads a run file, layers the overrides on it, and remembers where each setting came from.
 
 use std::{
+    cmp::Ordering,
     env,
     fmt::Display,
     path::{Path, PathBuf, absolute},
@@ -85,6 +86,7 @@ impl RunFile {
             env_key: "env".into(),
         };
         file.settings = file.deserialize("", file.layer()?)?;
+        file.choose_servers()?;
         file.settings.validate().map_err(|(key, problem)| file.error(&key, problem))?;
         Ok(file)
     }
@@ -132,6 +134,24 @@ impl RunFile {
             (None, None) => self.path.display().to_string(),
         };
         InputError(format!("{origin}: {key}: {problem}"))
+    }
+
+    /// A table is served by its `urls` or by its `python`. One that an override gives replaces the other.
+    fn choose_servers(&mut self) -> Result<(), InputError> {
+        for table in ["env", "scorer"] {
+            let [by_urls, by_python] = ["urls", "python"]
+                .map(|name| self.overrides.iter().rposition(|given| given.key == format!("{table}.{name}")));
+            let Settings { env, scorer, .. } = &mut self.settings;
+            let (urls, python) =
+                if table == "env" { (&mut env.urls, &mut env.python) } else { (&mut scorer.urls, &mut scorer.python) };
+            match by_urls.cmp(&by_python) {
+                _ if urls.is_empty() || python.is_none() => {}
+                Ordering::Greater => *python = None,
+                Ordering::Less => urls.clear(),
+                Ordering::Equal => return Err(self.error(&format!("{table}.python"), "give this or `urls`, not both")),
+            }
+        }
+        Ok(())
     }
 
     fn written(&self, key: &str) -> String {
