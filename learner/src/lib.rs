@@ -16,6 +16,7 @@ mod services;
 mod setup;
 pub mod status;
 mod subject;
+pub mod sweep;
 mod trainee;
 mod training;
 

@@ -51,21 +51,29 @@ enum Command {
         ("For your own rows", "learner init dataset --out sums/run.toml"),
     ]))]
     Init(troupe_learner::init::Args),
-    /// Score the base model, an adapter and the baselines on the same held-out tasks
+    /// Train once with each value of some settings, and compare the runs
+    #[command(after_help = cli::examples(&[
+        ("Three learning rates; the same command resumes", "learner sweep --config run.toml --over train.learning_rate=1e-5,3e-5,1e-4"),
+        ("A grid of four short runs", "learner sweep --config run.toml --over lora.rank=8,32 --over seed=0,1 --set train.steps=20 --out runs/grid"),
+        ("Values that hold commas", r#"learner sweep --config run.toml --over 'lora.targets=["q_proj","v_proj"],all-linear'"#),
+    ]))]
+    Sweep(troupe_learner::sweep::Args),
+    /// Score the base model, adapters and the baselines on the same held-out tasks
     #[command(after_help = cli::examples(&[
         ("A trained adapter, beside the base model and the baselines", "learner eval --config run.toml --adapter runs/first/adapter"),
+        ("Several adapters, in one table", "learner eval --config run.toml --adapter runs/first/adapter runs/second/adapter"),
         ("Only the baselines, which need no model", "learner eval --config run.toml --policy random --policy heuristic"),
     ]))]
     Eval {
         #[command(flatten)]
         run: RunFileArgs,
-        /// A trained adapter, such as RUN/adapter
-        #[arg(long, value_name = "DIR")]
-        adapter: Option<PathBuf>,
+        /// A trained adapter, such as RUN/adapter, or several to compare
+        #[arg(long, value_name = "DIR", num_args = 1..)]
+        adapter: Vec<PathBuf>,
         /// Score only this; may be repeated [default: all that there are]
         #[arg(long, value_enum)]
         policy: Vec<PolicyKind>,
-        /// Also write comparison.json, eval.jsonl and the episodes here
+        /// Also write the table as JSON, eval.jsonl and the episodes here
         #[arg(long, value_name = "DIR")]
         out: Option<PathBuf>,
         #[command(flatten)]
@@ -74,7 +82,7 @@ enum Command {
     /// Write one HTML page with the verdict, curves and episodes of one run or several
     #[command(after_help = cli::examples(&[
         ("One run, finished or not", "learner report runs/first"),
-        ("Two runs, overlaid", "learner report runs/first runs/second --out compare.html"),
+        ("Two runs, compared task by task", "learner report runs/first runs/second --out compare.html"),
     ]))]
     Report(troupe_insight::report::Args),
     /// Merge a trained adapter into its base model, or push either to the Hub
@@ -110,8 +118,9 @@ fn run(args: Args) -> anyhow::Result<()> {
         (Some(Command::Init(args)), _) => troupe_learner::init::run(&args),
         (Some(Command::Schema), _) => troupe_learner::init::print_schema(),
         (Some(Command::Eval { run, adapter, policy, out, options }), _) => traces::during(SERVICE, || {
-            troupe_learner::evaluate(&run.load()?, &options, adapter.as_deref(), &policy, out.as_deref())
+            troupe_learner::evaluate(&run.load()?, &options, &adapter, &policy, out.as_deref())
         }),
+        (Some(Command::Sweep(args)), _) => troupe_learner::sweep::run(args, SERVICE),
         (Some(Command::Report(args)), _) => troupe_insight::report::write(&args),
         (Some(Command::Status(args)), _) => troupe_learner::status::show(&args),
         (Some(Command::Export(args)), _) => troupe_export::run(&args),

@@ -2,9 +2,10 @@
 
 use tracing::info;
 use troupe_actor::Sampler;
-use troupe_base::BaseModel;
+use troupe_base::{BaseModel, Start};
 use troupe_compute::Compute;
 use troupe_input::InputError;
+use troupe_model::LoraLayout;
 use troupe_settings::RunFile;
 
 use crate::host::Host;
@@ -20,6 +21,13 @@ pub(crate) enum Subject {
 impl Subject {
     pub fn base(&self) -> Option<&BaseModel> {
         if let Self::Language(base, _) = self { Some(base) } else { None }
+    }
+
+    /// Has a language model take adapters of this `layout`, in place of the run file's.
+    pub fn reshape(&mut self, layout: Option<LoraLayout>) {
+        if let (Self::Language(base, _), Some(layout)) = (self, layout) {
+            base.start = Start { layout, values: None };
+        }
     }
 
     /// The bytes of each local actor's KV cache.

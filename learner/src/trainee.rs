@@ -10,7 +10,7 @@ use troupe_base::{BaseModel, Start, bundle};
 use troupe_episode::{Episode, seed};
 use troupe_grpo::Grpo;
 use troupe_input::InputError;
-use troupe_model::peft;
+use troupe_model::{LoraLayout, peft};
 use troupe_proto::Description;
 use troupe_service::exit::Resumable;
 use troupe_settings::Settings;
@@ -61,30 +61,27 @@ pub(crate) fn new<'a>(
     Ok(Box::new(Lora { grpo, base, hardware, companions }))
 }
 
-/// The weights of the untrained policy, and those stored in `folder` if there is one, with no model in memory.
-/// The run takes on the stored adapter's shape.
-pub(crate) fn stored_weights(
-    subject: &mut Subject,
-    choices: &[String],
-    folder: Option<&Path>,
-) -> anyhow::Result<(Vec<bf16>, Option<Vec<bf16>>)> {
+/// Weights that are only evaluated.
+pub(crate) struct Stored {
+    /// A tabular policy has none.
+    pub layout: Option<LoraLayout>,
+    pub values: Vec<bf16>,
+}
+
+/// Those in `folder`, with no model in memory.
+pub(crate) fn stored_weights(subject: &Subject, choices: &[String], folder: &Path) -> anyhow::Result<Stored> {
     let blame = |error: &dyn std::fmt::Display| InputError(format!("--adapter: {error}"));
-    let stored = match (folder, &mut *subject) {
-        (None, _) => None,
-        (Some(folder), _) if folder.join("adapter").is_dir() && !folder.join(peft::CONFIG).exists() => {
+    let (layout, values) = match subject.base() {
+        _ if folder.join("adapter").is_dir() && !folder.join(peft::CONFIG).exists() => {
             bail!(blame(&format!("this is a run directory; its adapter is {}", folder.join("adapter").display())));
         }
-        (Some(folder), Subject::Language(base, _)) => {
+        Some(base) => {
             let (layout, values) = peft::read(folder, base.checkpoint.architecture()).map_err(|error| blame(&error))?;
-            base.start = Start { layout, values: None };
-            Some(values)
+            (Some(layout), values)
         }
-        (Some(folder), _) => {
-            Some(troupe_tabular::read_logits(folder, choices).map_err(|error| blame(&format!("{error:#}")))?)
-        }
+        None => (None, troupe_tabular::read_logits(folder, choices).map_err(|error| blame(&format!("{error:#}")))?),
     };
-    let count = subject.base().map_or(choices.len(), |base| base.start.layout.parameters);
-    Ok((vec![bf16::ZERO; count], stored.map(|values| values.into_iter().map(bf16::from_f32).collect())))
+    Ok(Stored { layout, values: values.into_iter().map(bf16::from_f32).collect() })
 }
 
 struct Lora<'a> {

@@ -27,6 +27,7 @@ mod scripted;
 mod set_up;
 mod storage;
 mod support;
+mod sweep;
 mod thinking;
 mod training;
 mod verdicts;

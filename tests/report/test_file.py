@@ -123,7 +123,7 @@ def test_episodes_that_went_the_same_way_share_a_column(page: Page, tmp_path: Pa
 def test_runs_overlay_and_fit_a_narrow_dark_window(page: Page, runs: Path, tmp_path: Path) -> None:
     show(page, tmp_path, runs / "first", runs / "second", runs / "scored", OLD_RUN)
     expect(page.locator("h1")).to_have_text(["first", "second", "scored", "run-format-1"])
-    expect(page.locator("#verdict")).to_contain_text("their rewards may not compare")
+    expect(page.locator("#verdict")).to_contain_text("their rewards do not compare")
     lines = chart(page, "Training reward").locator(".line:not(.raw)")
     expect(lines).to_have_count(3)
     page.get_by_label("second", exact=True).uncheck()

@@ -117,27 +117,6 @@ def test_an_old_run_is_not_believed_on_its_base_or_on_what_it_left_out(page: Pag
     expect(page.locator("#verdict")).to_contain_text("2 left out")
 
 
-@pytest.mark.parametrize(
-    ("setting", "compares"),
-    [
-        ("seed=1", False),
-        ("eval.tasks=4", False),
-        ("eval.temperature=0.5", False),
-        ("sampling.max_turns=3", False),
-        ("eval.every=3", True),
-        ("train.learning_rate=0.1", True),
-    ],
-)
-def test_runs_that_were_evaluated_differently_may_not_compare(
-    page: Page, runs: Path, tmp_path: Path, setting: str, compares: bool
-) -> None:
-    learner(tmp_path, "--config", runs / "run.toml", "--out", "other", "--set", "train.steps=1", "--set", setting)
-    show(page, tmp_path, runs / "first", tmp_path / "other")
-    expect(page.locator(".headline")).to_have_count(2)
-    words = re.compile(f"differ in .*{setting.partition('=')[0]}.* may not compare")
-    expect(page.locator("#verdict > .notice")).to_have_text([] if compares else [words])
-
-
 @pytest.mark.parametrize("names", [["first"], ["first", "second"]])
 def test_the_lifts_by_scenario_are_in_view_at_1280_pixels(
     page: Page, runs: Path, tmp_path: Path, names: list[str]
@@ -149,5 +128,6 @@ def test_the_lifts_by_scenario_are_in_view_at_1280_pixels(
     assert numbers(lifts) == close_to(
         [scenario[it][part] for it in ("base", "random") for part in ("mean", "interval")]
     )
+    page.locator(".scenarios").first.evaluate("(table) => window.scrollBy(0, table.getBoundingClientRect().top - 100)")
     for lift in lifts.all():
         expect(lift).to_be_in_viewport(ratio=1)

@@ -31,6 +31,7 @@ def test_every_page_has_examples_and_their_flags_exist(folder, name):
     [
         ("learner ini", "init"),
         ("learner init sup", "support-ops"),
+        ("learner sweep --ov", "--over"),
         ("learner eval --policy h", "heuristic"),
         ("actor --kv", "--kv-cache-mib"),
         ("env-server check --log-format j", "json"),

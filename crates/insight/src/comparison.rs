@@ -2,21 +2,22 @@
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
+    f64::consts::FRAC_PI_2,
     fmt,
     path::Path,
 };
 
 use serde::{Deserialize, Serialize};
 use troupe_episode::{Round, reward, stats};
-use troupe_run::{Counts, files::write_atomically, layout::COMPARISON};
+use troupe_run::{Counts, files::write_atomically, layout::COMPARISON, ledger::Line};
 use troupe_settings::Settings;
 
 use crate::held_out::Sorted;
 
 const FORMAT: u32 = 1;
 const OVERALL: &str = "all";
-/// The fewest tasks that agree by chance less than one time in twenty: a two-sided sign test.
-const UNANIMOUS: usize = 6;
+/// How often an interval may miss. Lifts that are read together share this among them, as Bonferroni has it.
+const RISK: f64 = 0.05;
 
 /// One policy's reward on each task that it could play.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -40,6 +41,22 @@ impl Scores {
         let abandoned = round.groups.iter().filter(|group| group.episodes.iter().any(|episode| episode.abandoned));
         let abandoned = abandoned.map(|group| (group.task.scenario.clone(), group.task.seed)).collect();
         Self { policy: policy.into(), tasks: tasks.collect(), abandoned }
+    }
+
+    /// From the ledger's lines of an evaluation.
+    pub(crate) fn from_ledger<'a>(policy: &str, lines: impl Iterator<Item = &'a Line>) -> Self {
+        let mut scores = Self { policy: policy.into(), tasks: Vec::new(), abandoned: Vec::new() };
+        for Line { task, episodes, abandoned, .. } in lines {
+            let reward = episodes.as_ref().and_then(|episodes| *episodes.reward.first()?);
+            scores.tasks.extend(reward.map(|reward| (task.scenario.clone(), task.seed, reward)));
+            scores.abandoned.extend(abandoned.then(|| (task.scenario.clone(), task.seed)));
+        }
+        scores
+    }
+
+    /// Whether no task has a reward.
+    pub(crate) fn is_empty(&self) -> bool {
+        self.tasks.is_empty()
     }
 
     /// The same, with each task that it gave up on below whichever of `all` played that task worst.
@@ -89,7 +106,7 @@ pub enum Verdict {
 }
 
 impl Verdict {
-    fn words(self) -> &'static str {
+    pub(crate) fn words(self) -> &'static str {
         match self {
             Self::Better => "better",
             Self::Worse => "worse",
@@ -101,9 +118,9 @@ impl Verdict {
 
     /// Of `own` rewards over `other`, task by task. It must hold whether those that are missing were the least or
     /// the most of `range`, since a task's failure may be the policy's doing.
-    fn new(own: &[Option<f64>], other: &[Option<f64>], [least, most]: [f64; 2]) -> Self {
+    fn new(own: &[Option<f64>], other: &[Option<f64>], [least, most]: [f64; 2], among: usize) -> Self {
         let pairs = || own.iter().zip(other);
-        let judge = |gaps: Vec<f64>| Estimate::of(gaps).map(|lift| lift.verdict());
+        let judge = |gaps: Vec<f64>| Estimate::of(gaps).map(|lift| lift.among(among).verdict_among(among));
         let seen: Vec<_> = pairs().filter_map(|(own, other)| Some((*own)? - (*other)?)).collect();
         let is_bounded = seen.len() == own.len() || least < most;
         let extremes = [(least, most), (most, least)].map(|(ours, theirs)| {
@@ -133,15 +150,27 @@ impl Estimate {
     pub fn from_moments(mean: f64, deviation: Option<f64>, tasks: usize) -> Self {
         Self {
             mean,
-            interval: deviation.map(|deviation| student_t(tasks - 1) * deviation / (tasks as f64).sqrt()),
+            interval: deviation.map(|deviation| student_t(tasks - 1, RISK) * deviation / (tasks as f64).sqrt()),
             tasks,
         }
     }
 
     /// What it shows as a lift.
     pub(crate) fn verdict(&self) -> Verdict {
-        // With no spread but rounding's, the interval says nothing.
-        let telling = |interval: &f64| self.tasks >= UNANIMOUS || *interval > 1e-9 * self.mean.abs();
+        self.verdict_among(1)
+    }
+
+    /// The same, with an interval so wide that so many `lifts` all hold 95% of the time.
+    fn among(self, lifts: usize) -> Self {
+        let widening = || student_t(self.tasks - 1, RISK / lifts as f64) / student_t(self.tasks - 1, RISK);
+        Self { interval: self.interval.map(|interval| interval * widening()), ..self }
+    }
+
+    /// What it shows, once it is [`Self::among`] so many `lifts`.
+    fn verdict_among(&self, lifts: usize) -> Verdict {
+        // With no spread but rounding's, the interval says nothing, and a two-sided sign test decides.
+        let is_unanimous = 2.0 * 0.5f64.powf(self.tasks as f64) < RISK / lifts as f64;
+        let telling = |interval: &f64| is_unanimous || *interval > 1e-9 * self.mean.abs();
         match self.interval.filter(telling) {
             Some(interval) if self.mean > interval => Verdict::Better,
             Some(interval) if -self.mean > interval => Verdict::Worse,
@@ -167,11 +196,73 @@ impl fmt::Display for Estimate {
     }
 }
 
-/// The 97.5th percentile of Student's t: exact for a few degrees of freedom, and then within 0.1% by a series.
-fn student_t(degrees: usize) -> f64 {
-    let inverse = (degrees as f64).recip();
-    let series = 1.959_964 + inverse * (2.372_27 + inverse * (2.822_50 + inverse * 2.555_85));
-    [12.706, 4.303, 3.182, 2.776, 2.571].get(degrees - 1).copied().unwrap_or(series)
+/// What Student's t exceeds in size with probability `risk`.
+fn student_t(degrees: usize, risk: f64) -> f64 {
+    // With t = √degrees · tan(angle), the chance of a smaller size is a finite series (Abramowitz and Stegun, 26.7).
+    let within = |angle: f64| {
+        let (sin, cos) = angle.sin_cos();
+        let (mut sum, mut term) = (0.0, if degrees % 2 == 1 { cos } else { 1.0 });
+        for power in (degrees % 2..degrees - 1).step_by(2) {
+            sum += term;
+            term *= cos * cos * (power + 1) as f64 / (power + 2) as f64;
+            if term < 1e-18 {
+                break;
+            }
+        }
+        if degrees % 2 == 1 { (angle + sin * sum) / FRAC_PI_2 } else { sin * sum }
+    };
+    let halve = |[low, high]: [f64; 2], _| match low.midpoint(high) {
+        middle if within(middle) < 1.0 - risk => [middle, high],
+        middle => [low, middle],
+    };
+    (degrees as f64).sqrt() * (0..50).fold([0.0, FRAC_PI_2], halve)[0].tan()
+}
+
+/// Several policies' rewards, task by task. Every lift and verdict comes from here. A policy is known by its place.
+pub(crate) struct Paired {
+    columns: Vec<Vec<Option<f64>>>,
+    /// The least and the most that was earned.
+    range: [f64; 2],
+}
+
+impl Paired {
+    pub fn new(all: &[Scores], sorted: &Sorted) -> Self {
+        let columns: Vec<_> = all.iter().map(|scores| scores.beside(all).on(sorted)).collect();
+        // With 0 in it, since the survivors may all have succeeded.
+        let seen = columns.iter().flatten().flatten();
+        let range = seen.fold([0.0, 0.0], |[least, most]: [f64; 2], &reward| [least.min(reward), most.max(reward)]);
+        Self { columns, range }
+    }
+
+    /// Whether every policy has a reward for it.
+    pub fn is_whole(&self, task: usize) -> bool {
+        self.columns.iter().all(|rewards| rewards[task].is_some())
+    }
+
+    pub fn reward(&self, policy: usize, tasks: &[usize]) -> Option<Estimate> {
+        Estimate::of(tasks.iter().filter_map(|&task| self.columns[policy][task]).collect())
+    }
+
+    /// Of one policy over another, as one `among` so many lifts.
+    pub fn lift(&self, [own, other]: [usize; 2], tasks: &[usize], among: usize) -> Option<Estimate> {
+        let gaps = tasks.iter().filter_map(|&task| Some(self.columns[own][task]? - self.columns[other][task]?));
+        Estimate::of(gaps.collect()).map(|lift| lift.among(among))
+    }
+
+    /// Likewise, over all tasks.
+    pub fn verdict(&self, [own, other]: [usize; 2], among: usize) -> Verdict {
+        Verdict::new(&self.columns[own], &self.columns[other], self.range, among)
+    }
+}
+
+/// Writes each line of `table` after a line break, in columns.
+pub(crate) fn write_columns(formatter: &mut fmt::Formatter<'_>, table: &[Vec<String>]) -> fmt::Result {
+    let width = |column: usize| table.iter().map(|line| line[column].chars().count()).max().unwrap_or(0);
+    table.iter().try_for_each(|line| {
+        let padded: Vec<_> =
+            line.iter().enumerate().map(|(column, cell)| format!("{cell:<0$}", width(column))).collect();
+        write!(formatter, "\n  {}", padded.join("   ").trim_end())
+    })
 }
 
 #[derive(Debug, Serialize)]
@@ -202,23 +293,16 @@ pub struct Comparison {
 impl Comparison {
     /// Of `all` policies, on the tasks that count.
     pub fn new(all: &[Scores], sorted: &Sorted) -> Self {
-        let columns: Vec<_> = all.iter().map(|scores| (scores.policy.clone(), scores.beside(all).on(sorted))).collect();
-        let named = |name: &str| columns.iter().find(|(policy, _)| policy == name);
-        let (subject, own) = named("adapter").or(named("start")).or(columns.first()).cloned().unwrap_or_default();
-        let others = || columns.iter().filter(|(policy, _)| *policy != subject);
+        let (paired, name) = (Paired::new(all, sorted), |policy: usize| all[policy].policy.clone());
+        let named = |name: &str| all.iter().position(|scores| scores.policy == name);
+        let own = named("adapter").or(named("start")).unwrap_or(0);
+        let others = || (0..all.len()).filter(|&policy| policy != own);
         let row = |scenario: Option<&str>| {
             let tasks =
                 (0..sorted.tasks.len()).filter(|&task| scenario.is_none_or(|name| sorted.tasks[task].0 == name));
-            let (whole, lacking): (Vec<_>, Vec<_>) =
-                tasks.partition(|&task| columns.iter().all(|(_, rewards)| rewards[task].is_some()));
-            let over = |figure: &dyn Fn(usize) -> Option<f64>| {
-                Estimate::of(whole.iter().filter_map(|&task| figure(task)).collect())
-            };
-            let rewards =
-                columns.iter().filter_map(|(policy, rewards)| Some((policy.clone(), over(&|task| rewards[task])?)));
-            let lift = others().filter_map(|(policy, rewards)| {
-                Some((policy.clone(), over(&|task| Some(own[task]? - rewards[task]?))?))
-            });
+            let (whole, lacking): (Vec<_>, Vec<_>) = tasks.partition(|&task| paired.is_whole(task));
+            let rewards = (0..all.len()).filter_map(|policy| Some((name(policy), paired.reward(policy, &whole)?)));
+            let lift = others().filter_map(|policy| Some((name(policy), paired.lift([own, policy], &whole, 1)?)));
             Row {
                 scenario: scenario.unwrap_or(OVERALL).into(),
                 left_out: lacking.len(),
@@ -230,18 +314,15 @@ impl Comparison {
         for (scenario, _) in &sorted.tasks {
             scenarios.extend((!scenarios.contains(&scenario.as_str())).then_some(scenario.as_str()));
         }
-        // With 0 in it, since the survivors may all have succeeded.
-        let seen = columns.iter().flat_map(|(_, rewards)| rewards.iter().flatten());
-        let range = seen.fold([0.0, 0.0], |[least, most]: [f64; 2], &reward| [least.min(reward), most.max(reward)]);
         let overall = row(None);
         Self {
             format: FORMAT,
             policies: all.iter().map(|scores| scores.policy.clone()).collect(),
             counts: sorted.counts(sorted.tasks.len() - overall.left_out),
-            verdicts: others().map(|(policy, rewards)| (policy.clone(), Verdict::new(&own, rewards, range))).collect(),
+            verdicts: others().map(|policy| (name(policy), paired.verdict([own, policy], 1))).collect(),
             scenarios: scenarios.into_iter().map(|scenario| row(Some(scenario))).collect(),
             overall,
-            subject,
+            subject: all.get(own).map(|scores| scores.policy.clone()).unwrap_or_default(),
         }
     }
 
@@ -295,12 +376,7 @@ impl fmt::Display for Comparison {
             [header].into_iter().chain(self.scenarios.iter().chain(overall).map(cells)).collect();
 
         writeln!(formatter, "{}, with 95% intervals:", self.counts.title())?;
-        for line in &table {
-            let width = |column: usize| table.iter().map(|line| line[column].chars().count()).max().unwrap_or(0);
-            let padded: Vec<_> =
-                line.iter().enumerate().map(|(column, cell)| format!("{cell:<0$}", width(column))).collect();
-            write!(formatter, "\n  {}", padded.join("   ").trim_end())?;
-        }
+        write_columns(formatter, &table)?;
         let mut notes: Vec<_> = self.counts.remarks().map(|remark| format!("Tasks: {remark}.")).collect();
         if !self.counts.held_out {
             notes.push("Every task is a copy of a training task, so this says nothing of new ones.".into());
@@ -319,8 +395,13 @@ mod tests {
 
     #[test]
     fn the_series_agrees_with_tables_of_t() {
-        for (degrees, tabulated) in [(6, 2.447), (10, 2.228), (30, 2.042), (120, 1.980)] {
-            assert!((student_t(degrees) / tabulated - 1.0).abs() < 1e-3, "{degrees}");
+        let usual =
+            [(1, 12.706), (2, 4.303), (3, 3.182), (6, 2.447), (10, 2.228), (30, 2.042), (120, 1.980), (200_000, 1.960)];
+        let strict = [(1, 636.619), (4, 8.610), (5, 6.869), (30, 3.646), (120, 3.373)];
+        for (risk, table) in [(0.05, &usual[..]), (0.001, &strict)] {
+            for &(degrees, tabulated) in table {
+                assert!((student_t(degrees, risk) - tabulated).abs() < 6e-4, "{degrees} at {risk}");
+            }
         }
     }
 
@@ -348,7 +429,7 @@ mod tests {
         assert_eq!((comparison.overall.rewards["base"].mean, comparison.counts.left_out), (10.0, 2));
         let text = comparison.to_string();
         assert!(
-            text.contains("11.000 ± 24.843") && text.contains("2 left out") && text.contains("(withheld"),
+            text.contains("11.000 ± 24.841") && text.contains("2 left out") && text.contains("(withheld"),
             "{text}"
         );
     }

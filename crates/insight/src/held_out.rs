@@ -109,6 +109,35 @@ impl Exposure {
         }
     }
 
+    /// What `all` of several runs have seen, with only the held-out tasks that were the same task in each.
+    pub(crate) fn shared(all: &[&Self]) -> Self {
+        let mut shared = Self::default();
+        for task in all.first().into_iter().flat_map(|first| &first.evaluated) {
+            let Some(looks) = all.iter().map(|run| run.looks.get(task)).collect::<Option<Vec<_>>>() else { continue };
+            let looks: Vec<_> = looks.into_iter().flatten().collect();
+            if looks
+                .windows(2)
+                .all(|pair| pair[0].key.unwrap_or(pair[0].opening) == pair[1].key.unwrap_or(pair[1].opening))
+            {
+                shared.evaluated.push(task.clone());
+                shared.looks.insert(task.clone(), looks.first().map(|look| **look));
+            }
+        }
+        for Self { trained, confirmed, hiding, noisy, .. } in all {
+            shared.trained.openings.extend(&trained.openings);
+            shared.trained.keys.extend(trained.keys.iter().cloned());
+            shared.confirmed.extend(confirmed);
+            shared.hiding.extend(hiding.iter().cloned());
+            shared.noisy.extend(noisy.iter().cloned());
+        }
+        shared
+    }
+
+    /// How many tasks its evaluations have, copies and all.
+    pub(crate) fn evaluated(&self) -> usize {
+        self.evaluated.len()
+    }
+
     /// The evaluations' tasks, by what has been seen so far.
     pub fn sort(&self) -> Sorted {
         let mut sharing = HashMap::<_, usize>::new();
@@ -143,7 +172,7 @@ impl Exposure {
 }
 
 /// As much of the ledger in `folder` as can be read.
-fn ledger(folder: &Path) -> impl Iterator<Item = Line> + use<> {
+pub(crate) fn ledger(folder: &Path) -> impl Iterator<Item = Line> + use<> {
     let mut reader = LedgerReader::new(folder);
     iter::from_fn(move || reader.read().ok()?)
 }

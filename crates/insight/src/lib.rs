@@ -6,6 +6,7 @@ pub mod comparison;
 pub mod diagnosis;
 pub mod held_out;
 mod loggers;
+pub mod ranking;
 pub mod report;
 
 pub use self::loggers::Loggers;

@@ -13,7 +13,7 @@ use troupe_settings::Settings;
 
 use super::{
     EvalRecord, json_lines,
-    layout::{COMPARISON, MANIFEST},
+    layout::{COMPARISON, MANIFEST, RANKING},
     transcript,
 };
 use crate::files::remove;
@@ -31,7 +31,7 @@ impl EvalDirectory {
         if path.join(MANIFEST).exists() {
             bail!(refuse(&"it holds a training run, whose logs would be overwritten; choose a folder inside it"));
         }
-        remove(&path.join(COMPARISON)).map_err(|error| refuse(&error))?;
+        [COMPARISON, RANKING].iter().try_for_each(|name| remove(&path.join(name))).map_err(|error| refuse(&error))?;
         let episodes = path.join("episodes");
         let log = fs::create_dir_all(&episodes).and_then(|()| File::create(path.join("eval.jsonl")));
         Ok(Self { episodes, log: log.map_err(|error| refuse(&error))? })

@@ -1,7 +1,7 @@
 //! What must stay the same for a run to be resumed rather than replaced.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     path::{Path, PathBuf},
 };
 
@@ -34,6 +34,9 @@ const FREE: &[&str] = &[
     "env.timeout_seconds",
     "env.options",
 ];
+
+/// Tables of settings that have no say in what a task is, or in what a reply to it earns.
+const OF_THE_POLICY: &[&str] = &["seed", "model", "lora", "train", "objective", "sampling", "curriculum", "eval"];
 
 pub(crate) const INITIAL_ADAPTER: &str = "the adapter of lora.init";
 pub(crate) const ENVIRONMENT: &str = "the environment's data or options";
@@ -115,6 +118,33 @@ impl Identity {
         };
         let changes: Vec<_> = stored.0.iter().filter_map(changed).collect();
         (!changes.is_empty()).then(|| changes.join("; "))
+    }
+
+    /// That of the run in `path`, to compare with those of other stored runs.
+    pub fn read(path: &Path) -> Option<Self> {
+        Self::new(&Settings::default(), "", false).stored_in(path)
+    }
+
+    /// The parts in which the tasks or the rewards of two runs differ, or are not known to be the same.
+    pub fn scoring_differences(&self, other: &Self) -> Vec<String> {
+        let scores = |name: &str| {
+            !(OF_THE_POLICY.contains(&name.split('.').next().unwrap_or(name))
+                || name.starts_with("the model's")
+                || [INITIAL_ADAPTER, CONTEXT_GIVEN, MODEL_LIMIT, OPAQUE].contains(&name))
+        };
+        let differs = |name: &str| match (name, [self, other].map(|it| it.0.get(name))) {
+            // It may be left out with `env.urls`.
+            ("env.name", [Some(ours), Some(theirs)]) if ours == "" || theirs == "" => false,
+            ("env.reward_weights", [Some(Value::Object(ours)), Some(Value::Object(theirs))]) => {
+                let one = json!(1.0);
+                ours.keys()
+                    .chain(theirs.keys())
+                    .any(|it| ours.get(it).unwrap_or(&one) != theirs.get(it).unwrap_or(&one))
+            }
+            (_, [ours, theirs]) => ours.is_none() || ours != theirs,
+        };
+        let names: BTreeSet<_> = self.0.keys().chain(other.0.keys()).map(String::as_str).chain([ENVIRONMENT]).collect();
+        names.into_iter().filter(|name| scores(name) && differs(name)).map(Into::into).collect()
     }
 
     /// A name that another command never gets.

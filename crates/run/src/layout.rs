@@ -16,6 +16,8 @@ pub const ADAPTER: &str = "adapter";
 pub const BEST: &str = "best";
 /// The closing table. This and the rest are written by other crates, and only uploaded by this one.
 pub const COMPARISON: &str = "comparison.json";
+/// The table of a sweep, or of an evaluation of several adapters.
+pub const RANKING: &str = "ranking.json";
 /// Why the run is not learning.
 pub const DIAGNOSES: &str = "diagnoses.json";
 /// A row for each episode.

@@ -21,6 +21,9 @@ pub struct Line {
     pub reason: Option<String>,
     pub attempts_failed: u32,
     pub look: Option<Look>,
+    /// Whether the policy gave up in any of its episodes.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub abandoned: bool,
     /// Always written. A reader gives `None` if they are lost.
     pub episodes: Option<Results>,
 }
@@ -98,6 +101,7 @@ pub(crate) fn lines(round: &Round, report: Option<&StepReport>, settings: &Setti
             reason: reason.map(Into::into),
             attempts_failed: group.failures,
             look,
+            abandoned: group.episodes.iter().any(|episode| episode.abandoned),
             episodes: Some(results),
         }
     })

@@ -11,13 +11,18 @@ use crate::terminal;
 #[error("{0}")]
 pub struct Resumable(pub String);
 
+impl Resumable {
+    /// Its exit code.
+    pub const CODE: u8 = 75;
+}
+
 /// Prints the error, if there is one, and chooses the exit code.
 pub fn finish(result: anyhow::Result<()>) -> ExitCode {
     let Err(error) = result else { return ExitCode::SUCCESS };
     let (label, code) = if error.chain().any(|cause| cause.is::<InputError>()) {
         ("error", 2)
     } else if error.chain().any(|cause| cause.is::<Resumable>()) {
-        ("stopped", 75)
+        ("stopped", Resumable::CODE)
     } else {
         ("error", 1)
     };

@@ -6,6 +6,10 @@ use std::{
     io,
     num::NonZeroUsize,
     path::PathBuf,
+    sync::{
+        LazyLock,
+        atomic::{AtomicBool, Ordering},
+    },
     thread,
 };
 
@@ -14,6 +18,13 @@ use tokio::{
     signal::unix::{SignalKind, signal},
 };
 use tokio_util::sync::CancellationToken;
+
+use crate::exit::Resumable;
+
+/// Cancelled by [`ask_to_stop`].
+static ASKED: LazyLock<CancellationToken> = LazyLock::new(CancellationToken::new);
+/// Whether anything waits for a signal. Until then one ends the process.
+static HEEDED: AtomicBool = AtomicBool::new(false);
 
 /// The process's thread budget: the cores that its affinity and its cgroup's limit allow.
 pub fn cores() -> usize {
@@ -34,19 +45,33 @@ pub fn shutdown_on_signal() -> io::Result<CancellationToken> {
 /// Makes `cancel` such a token.
 pub fn cancel_on_signal(cancel: CancellationToken) -> io::Result<()> {
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    HEEDED.store(true, Ordering::Relaxed);
+    let asked = cancel.clone();
     tokio::spawn(async move {
-        loop {
+        ASKED.cancelled().await;
+        asked.cancel();
+    });
+    tokio::spawn(async move {
+        for is_second in [false, true] {
             tokio::select! {
                 _ = interrupt.recv() => {}
                 _ = terminate.recv() => {}
             }
-            if cancel.is_cancelled() {
+            if is_second {
                 std::process::exit(1);
             }
             cancel.cancel();
         }
     });
     Ok(())
+}
+
+/// Stops the process as a first signal does. It counts as none, since the same Ctrl-C may also reach it directly.
+pub fn ask_to_stop() {
+    ASKED.cancel();
+    if !HEEDED.load(Ordering::Relaxed) {
+        std::process::exit(Resumable::CODE.into());
+    }
 }
 
 /// Where files that can be made again are kept: `$XDG_CACHE_HOME/troupe` or `~/.cache/troupe`.

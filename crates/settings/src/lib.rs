@@ -7,6 +7,7 @@
 //! `make reference` brings the generated files up to date.
 #![allow(missing_docs)]
 
+mod axis;
 mod ranges;
 mod run_file;
 mod schedule;
@@ -21,6 +22,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::ranges::RANGES;
 pub use self::{
+    axis::Axis,
     run_file::{RunFile, RunFileArgs},
     values::{Device, History},
 };

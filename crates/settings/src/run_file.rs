@@ -32,9 +32,14 @@ pub struct RunFileArgs {
 impl RunFileArgs {
     /// Layers defaults, the file, `TROUPE_*` variables and `--set`, in that order.
     pub fn load(&self) -> Result<RunFile, InputError> {
+        self.load_from(text::read(&self.config)?, &[])
+    }
+
+    /// The same from the `text` that the file had when it was read, with `more` of `--set`.
+    pub fn load_from(&self, text: String, more: &[String]) -> Result<RunFile, InputError> {
         let variables =
             env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
-        RunFile::load(&self.config, variables, &self.overrides)
+        RunFile::parse(&self.config, text, variables, &[&self.overrides, more].concat())
     }
 }
 
@@ -66,6 +71,15 @@ impl RunFile {
         variables: impl IntoIterator<Item = (String, String)>,
         sets: &[String],
     ) -> Result<Self, InputError> {
+        Self::parse(path, text::read(path)?, variables, sets)
+    }
+
+    fn parse(
+        path: &Path,
+        text: String,
+        variables: impl IntoIterator<Item = (String, String)>,
+        sets: &[String],
+    ) -> Result<Self, InputError> {
         let mut overrides = Vec::new();
         for (name, value) in variables {
             if let Some(key) = name.strip_prefix(VARIABLE_PREFIX).filter(|key| !CREDENTIALS.contains(key)) {
@@ -77,13 +91,8 @@ impl RunFile {
                 set.split_once('=').ok_or_else(|| InputError(format!("--set {set}: write it as KEY=VALUE")))?;
             overrides.push(Override { key: key.trim().into(), value: value.into(), origin: "--set".into() });
         }
-        let mut file = Self {
-            settings: Settings::default(),
-            path: path.into(),
-            text: text::read(path)?,
-            overrides,
-            env_key: "env".into(),
-        };
+        let mut file =
+            Self { settings: Settings::default(), path: path.into(), text, overrides, env_key: "env".into() };
         file.settings = file.deserialize("", file.layer()?)?;
         file.settings.validate().map_err(|(key, problem)| file.error(&key, problem))?;
         Ok(file)

@@ -38,6 +38,7 @@ targets! {
     tool_calls: chat::tool_calls, chat::tool_call_seeds, 300;
     reply_form: chat::reply_form, chat::reply_form_seeds, 200;
     run_file: settings::run_file, settings::run_file_seeds, 1000;
+    axis: settings::axis, settings::axis_seeds, 2000;
     env_options: settings::env_options, settings::env_options_seeds, 1000;
     address: settings::address, settings::address_seeds, 2000;
     rows: files::rows, files::row_seeds, 500;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use troupe_environment::Environment;
 use troupe_service::net;
-use troupe_settings::RunFile;
+use troupe_settings::{Axis, RunFile};
 
 use crate::input::{folder, joined, parts, text, write};
 
@@ -49,6 +49,24 @@ pub fn run_file(input: &[u8]) -> Result<()> {
     let again = RunFile::load(&path, [], &[]).expect("saved settings can be read").settings;
     // Free-form tables may hold NaN, which equals nothing.
     assert!(again == settings || saved.contains("nan"), "{settings:?} became {again:?}");
+    Ok(())
+}
+
+pub fn axis_seeds() -> Vec<Vec<u8>> {
+    ["train.learning_rate=1e-4, 3e-4", r#"k=["a", "b"],{ x = 1, y = 'é,' },"c, \"d",org/model,don't"#]
+        .map(Into::into)
+        .into()
+}
+
+/// The input is an `--over`. Its values hold all of its text, and each is one value when it is given alone.
+pub fn axis(input: &[u8]) -> Result<()> {
+    let given = text(input);
+    let Axis { key, values } = given.parse().map_err(anyhow::Error::msg)?;
+    let bare = |text: &str| text.split_whitespace().collect::<String>();
+    assert_eq!(bare(&format!("{key}={}", values.join(","))), bare(&given));
+    for value in values {
+        assert_eq!(format!("{key}={value}").parse(), Ok(Axis { key: key.clone(), values: vec![value] }));
+    }
     Ok(())
 }
 

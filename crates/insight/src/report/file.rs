@@ -21,12 +21,18 @@ use super::{
     page::{self, Source},
     run::Run,
 };
+use crate::ranking::Ranking;
 
 /// A chunk ends with the group that takes it past this many bytes.
 const CHUNK: usize = 512 << 10;
 
 /// Replaces `out`, or leaves it as it was. Once it is `out_of_time`, the older episodes are left out.
-pub(super) fn write(runs: &mut [Run], out: &Path, out_of_time: &dyn Fn() -> bool) -> anyhow::Result<()> {
+pub(super) fn write(
+    runs: &mut [Run],
+    ranking: Option<&Ranking>,
+    out: &Path,
+    out_of_time: &dyn Fn() -> bool,
+) -> anyhow::Result<()> {
     let folder = out.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let failure = || format!("cannot write {}", out.display());
     // Beside the page, since the system's temporary folder may be memory.
@@ -51,6 +57,7 @@ pub(super) fn write(runs: &mut [Run], out: &Path, out_of_time: &dyn Fn() -> bool
         chunks.close()?;
         let mut start = page::start(Source::File).into_bytes();
         block(&mut start, "runs", |json| json.write_all(Value::from(summaries).to_string().as_bytes()))?;
+        block(&mut start, "ranking", |json| Ok(serde_json::to_writer(json, &ranking)?))?;
         partial.write_all(&start)?;
         for mut spool in [indices, chunks.spool] {
             spool.rewind()?;

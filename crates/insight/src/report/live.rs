@@ -5,17 +5,22 @@ use std::{
     fs::File,
     io::{self, Read, Seek, SeekFrom},
     ops::Range,
+    path::PathBuf,
     time::{Duration, Instant, SystemTime},
 };
 
 use serde::{Deserialize, Serialize};
-use serde_json::value::{RawValue, to_raw_value};
+use serde_json::{
+    Value, json,
+    value::{RawValue, to_raw_value},
+};
 use troupe_run::layout::REPORT;
 
 use super::{
     groups,
     run::{Round, Run},
 };
+use crate::ranking::{Entrant, Ranking};
 
 /// How long one look goes on, if there is much to catch up with.
 const LOOK: Duration = Duration::from_millis(100);
@@ -47,6 +52,8 @@ pub(super) struct News<'a> {
     pub revision: &'a str,
     /// Unless the page has this revision.
     pub run: Option<&'a RawValue>,
+    /// Likewise: the other `runs`, and their `ranking` with this one.
+    pub beside: Option<&'a RawValue>,
     pub rows: &'a str,
     pub next: usize,
     /// There is more to be had at once.
@@ -59,6 +66,10 @@ pub(super) struct News<'a> {
 
 pub(super) struct Live {
     run: Run,
+    /// Finished runs to compare it with: those that are yet to be read, and the others with their summaries.
+    unread: Vec<PathBuf>,
+    others: Vec<(Entrant, Value)>,
+    beside: Option<Box<RawValue>>,
     incarnation: String,
     summary: Option<Box<RawValue>>,
     revision: String,
@@ -76,6 +87,9 @@ impl Live {
     pub fn new(run: Run) -> Self {
         Self {
             run,
+            unread: Vec::new(),
+            others: Vec::new(),
+            beside: None,
             incarnation: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos().to_string(),
             summary: None,
             revision: String::new(),
@@ -86,6 +100,10 @@ impl Live {
             asked: HashMap::new(),
             over: false,
         }
+    }
+
+    pub fn beside(self, unread: Vec<PathBuf>) -> Self {
+        Self { unread, ..self }
     }
 
     pub fn news(&mut self, known: &Known) -> anyhow::Result<News<'_>> {
@@ -110,6 +128,7 @@ impl Live {
             incarnation: &self.incarnation,
             revision: &self.revision,
             run: self.summary.as_deref().filter(|_| known.revision != self.revision),
+            beside: self.beside.as_deref().filter(|_| known.revision != self.revision),
             rows,
             next: start + rows.len(),
             behind,
@@ -139,7 +158,20 @@ impl Live {
     /// Reads on until it is time to `pause`, and says whether it has caught up.
     fn look(&mut self, pause: &dyn Fn() -> bool) -> anyhow::Result<bool> {
         let caught_up = self.run.follow(pause)? && self.index_rounds(pause)?;
-        let summary = to_raw_value(&self.run.summary())?;
+        let summary = self.run.summary();
+        // One that has since been deleted is no loss to this page.
+        for mut run in self.unread.drain(..).filter_map(|folder| Run::open(&folder).ok()) {
+            run.follow(&|| false)?;
+            let summary = run.summary();
+            self.others.push((run.entrant(&summary), summary));
+        }
+        if !self.others.is_empty() {
+            let (own, (mut entrants, runs)): (_, (Vec<_>, Vec<_>)) =
+                (self.run.entrant(&summary), self.others.iter().map(|(entrant, summary)| (entrant, summary)).unzip());
+            entrants.push(&own);
+            self.beside = Some(to_raw_value(&json!({"runs": runs, "ranking": Ranking::of_runs(&entrants)}))?);
+        }
+        let summary = to_raw_value(&summary)?;
         self.revision = blake3::hash(summary.get().as_bytes()).to_string();
         self.summary = Some(summary);
         Ok(caught_up)

@@ -25,11 +25,15 @@ use anyhow::bail;
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 use troupe_input::InputError;
-use troupe_run::layout::{EPISODES, REPORT};
+use troupe_run::{
+    files::names_in,
+    layout::{EPISODES, RANKING, REPORT},
+};
 use troupe_service::terminal;
 
-use self::run::Run;
+use self::run::{Run, kind_of};
 pub use self::server::LiveArgs;
+use crate::ranking::{Entrant, Ranking};
 
 /// How long a learner that has been told to stop goes on adding episodes to its report.
 const AFTER_STOP: Duration = Duration::from_secs(2);
@@ -41,7 +45,7 @@ const HEAD: u64 = 4096;
 /// Which runs to report on.
 #[derive(clap::Args)]
 pub struct Args {
-    /// Run directories, or those of `learner eval --out`; several are overlaid
+    /// Run directories, or those of a sweep or of `learner eval --out`; several are compared
     #[arg(value_name = "DIR", required = true)]
     runs: Vec<PathBuf>,
     /// The page to write [default: DIR/report.html, or ./report.html for several]
@@ -51,7 +55,21 @@ pub struct Args {
 
 /// Writes the page, and prints its path.
 pub fn write(args: &Args) -> anyhow::Result<()> {
-    let mut runs = args.runs.iter().map(|path| Run::open(path)).collect::<Result<Vec<_>, _>>()?;
+    let mut runs = Vec::new();
+    for path in &args.runs {
+        if kind_of(path).is_none() && path.join(RANKING).is_file() {
+            let mut within: Vec<_> = names_in(path)?.iter().map(|name| path.join(name)).collect();
+            within.retain(|folder| kind_of(folder).is_some());
+            within.sort();
+            runs.extend(within);
+        // `SWEEP/*` names these too.
+        } else if args.runs.len() == 1 || ![RANKING, REPORT].iter().any(|name| path.ends_with(name)) {
+            runs.push(path.clone());
+        }
+    }
+    // With none, the first is refused for what it is.
+    let runs = if runs.is_empty() { &args.runs } else { &runs };
+    let mut runs = runs.iter().map(|path| Run::open(path)).collect::<Result<Vec<_>, _>>()?;
     if runs.iter().map(|run| &run.name).collect::<HashSet<_>>().len() < runs.len() {
         runs.iter_mut().for_each(|run| run.name = run.path.display().to_string());
     }
@@ -68,12 +86,44 @@ pub fn write(args: &Args) -> anyhow::Result<()> {
     } else if args.out.is_none() && is_foreign(&out) {
         bail!(InputError(format!("{} is not Troupe's; move it away, or name a file with --out", out.display())));
     }
-    file::write(&mut runs, &out, &|| false)?;
+    let entrants =
+        if runs.len() > 1 { runs.iter_mut().map(entrant).collect::<anyhow::Result<_>>()? } else { Vec::new() };
+    let ranking = (runs.len() > 1).then(|| Ranking::of_runs(&entrants.iter().collect::<Vec<_>>()));
+    file::write(&mut runs, ranking.as_ref(), &out, &|| false)?;
     for run in &runs {
         run.notes().iter().for_each(|note| warn!("{}: {note}", run.path.display()));
     }
     terminal::print(out.display());
     Ok(())
+}
+
+fn entrant(run: &mut Run) -> anyhow::Result<Entrant> {
+    run.follow(&|| false)?;
+    let summary = run.summary();
+    Ok(run.entrant(&summary))
+}
+
+/// Ranks the runs in a sweep's `directory`, each of which has a name and may have a problem, and leaves a report there.
+pub fn close_sweep(directory: &Path, names: &[(String, Option<String>)], stop: &CancellationToken) -> Ranking {
+    let (mut runs, mut entrants) = (Vec::new(), Vec::new());
+    for (name, problem) in names {
+        let folder = directory.join(name);
+        let read = Run::open(&folder).map_err(Into::into).and_then(|mut run| {
+            let entrant = entrant(&mut run)?;
+            runs.push(run);
+            anyhow::Ok(entrant)
+        });
+        let unscored = |problem| Entrant::read(name, &folder, Err(problem));
+        entrants.push(match problem {
+            Some(problem) => unscored(problem.clone()),
+            None => read.unwrap_or_else(|error| unscored(format!("unreadable: {error:#}"))),
+        });
+    }
+    let ranking = Ranking::of_runs(&entrants.iter().collect::<Vec<_>>());
+    if !runs.is_empty() {
+        leave_of(Ok(runs), Some(&ranking), directory, stop);
+    }
+    ranking
 }
 
 /// Whether there is a file at `path` that is not a report.
@@ -86,19 +136,23 @@ pub fn is_foreign(path: &Path) -> bool {
 
 /// Leaves a report in the directory of a run that is ending. A failure is only logged.
 pub fn leave(directory: &Path, stop: &CancellationToken) {
+    leave_of(Run::open(directory).map(|run| vec![run]), None, directory, stop);
+}
+
+fn leave_of(runs: Result<Vec<Run>, InputError>, ranking: Option<&Ranking>, directory: &Path, stop: &CancellationToken) {
     let (out, stopped) = (directory.join(REPORT), OnceCell::new());
     if is_foreign(&out) {
         let (out, directory) = (out.display(), directory.display());
         warn!("no report was written: {out} is not Troupe's; move it away, and run `learner report {directory}`");
         return;
     }
-    let transcripts = fs::read_dir(directory.join(EPISODES)).into_iter().flatten();
+    let transcripts = runs.iter().flatten().flat_map(|run| fs::read_dir(run.path.join(EPISODES))).flatten();
     let bytes: u64 = transcripts.filter_map(|entry| Some(entry.ok()?.metadata().ok()?.len())).sum();
     if bytes >= LARGE {
         info!("writing the report, from {} MB of transcripts", bytes / 1_000_000);
     }
     let out_of_time = || stop.is_cancelled() && stopped.get_or_init(Instant::now).elapsed() > AFTER_STOP;
-    match Run::open(directory).map_err(Into::into).and_then(|run| file::write(&mut [run], &out, &out_of_time)) {
+    match runs.map_err(Into::into).and_then(|mut runs| file::write(&mut runs, ranking, &out, &out_of_time)) {
         Ok(()) => info!("the report is {}", out.display()),
         Err(error) => warn!("no report was written: {error:#}; `learner report {}` tries again", directory.display()),
     }

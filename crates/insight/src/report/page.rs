@@ -15,6 +15,7 @@ const SCRIPT: &str = concat!(
     include_str!("assets/data.js"),
     include_str!("assets/standings.js"),
     include_str!("assets/settings.js"),
+    include_str!("assets/ranking.js"),
     include_str!("assets/verdict.js"),
     include_str!("assets/chart.js"),
     include_str!("assets/curves.js"),

@@ -12,13 +12,16 @@ use serde_json::{Map, Value, json};
 use troupe_input::InputError;
 use troupe_run::{
     Counts, Follower,
-    layout::{COMPARISON, DIAGNOSES, EPISODES, LOGS, MANIFEST, SETTINGS},
+    layout::{COMPARISON, DIAGNOSES, EPISODES, LOGS, MANIFEST, RANKING, SETTINGS},
     migration::{self, Evaluated},
     transcript,
 };
 
 use super::curves::Curves;
-use crate::comparison::{Estimate, Verdict};
+use crate::{
+    comparison::{Estimate, Verdict},
+    ranking::Entrant,
+};
 
 /// Of the directory, and of each of its JSON files.
 const FORMAT: u32 = 1;
@@ -27,7 +30,7 @@ const EVALUATIONS: &str = LOGS[1];
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
-enum Kind {
+pub(super) enum Kind {
     Training,
     /// Of `learner eval --out`.
     Evaluation,
@@ -71,8 +74,6 @@ pub(super) struct Run {
     pub path: PathBuf,
     pub name: String,
     kind: Kind,
-    /// Tells whether two runs' rewards are of the same tasks.
-    fingerprint: Value,
     logs: [Follower; 2],
     training: Curves,
     held_out: Curves,
@@ -116,7 +117,6 @@ impl Run {
             path: path.into(),
             name: whole.file_name().unwrap_or(whole.as_os_str()).to_string_lossy().into(),
             kind,
-            fingerprint: manifest["identity"]["the environment's data or options"].clone(),
             logs: [METRICS, EVALUATIONS].map(|name| Follower::new(path.join(name))),
             training: Curves::default(),
             held_out: Curves::default(),
@@ -221,7 +221,7 @@ impl Run {
     /// What `assets/data.js` knows as a run.
     pub fn summary(&mut self) -> Value {
         let settings = self.document(SETTINGS, |text| Ok(json!(migration::settings(text)?)));
-        let [comparison, diagnoses] = [COMPARISON, DIAGNOSES].map(|name| {
+        let [comparison, diagnoses, ranking] = [COMPARISON, DIAGNOSES, RANKING].map(|name| {
             self.document(name, |text| {
                 let fields: Value = serde_json::from_str(text)?;
                 anyhow::ensure!(fields["format"] == FORMAT, "it has format {}", fields["format"]);
@@ -232,16 +232,27 @@ impl Run {
         json!({
             "name": self.name,
             "kind": self.kind,
-            "fingerprint": self.fingerprint,
             "step": self.step,
             "settings": settings,
             "evaluations": self.evaluations,
             "comparison": comparison,
+            "ranking": ranking,
             "diagnoses": diagnoses["diagnoses"],
             "training": self.training.to_json(),
             "heldOut": self.held_out.to_json(),
             "notes": self.notes(),
         })
+    }
+
+    /// The run as it is ranked among others, from its `summary`.
+    pub fn entrant(&self, summary: &Value) -> Entrant {
+        let step = match self.kind {
+            Kind::Evaluation => Err("not a run: to pair its adapters with others, give them all to one learner eval"),
+            _ if !summary["comparison"].is_null() => Ok(self.step),
+            _ if summary["settings"]["eval"]["every"] == 0 => Err("not evaluated: eval.every is 0"),
+            _ => Err("unfinished"),
+        };
+        Entrant::read(&self.name, &self.path, step.map_err(Into::into))
     }
 
     /// A file that may be missing or damaged, and is then `null`.
@@ -280,7 +291,7 @@ impl Run {
 }
 
 /// A copy of a bucket has no manifest, so a log will do, unless it is another program's.
-fn kind_of(path: &Path) -> Option<Kind> {
+pub(super) fn kind_of(path: &Path) -> Option<Kind> {
     let has_record = |name: &str| matches!(Follower::new(path.join(name)).read::<Record>(), Ok(Some(_)));
     let has_log = |name: &str| has_record(name) || (path.join(name).is_file() && path.join(EPISODES).is_dir());
     if path.join(MANIFEST).is_file() || has_log(METRICS) {

@@ -1,7 +1,7 @@
 //! Serves the live page. It has one thread of its own, so no number of readers can hold up the fleet's calls.
 
 use std::{
-    path::Path,
+    path::{Path, PathBuf},
     sync::Arc,
     thread::{self, JoinHandle},
     time::{Duration, Instant},
@@ -34,6 +34,9 @@ pub struct LiveArgs {
     /// Serve the live report at this address, or `off` [default: a free port on loopback]
     #[arg(long, value_name = "ADDR")]
     pub report_bind: Option<String>,
+    /// Finished runs that the page compares this one with.
+    #[arg(skip)]
+    pub beside: Vec<PathBuf>,
 }
 
 impl LiveArgs {
@@ -42,7 +45,7 @@ impl LiveArgs {
         let open = |address: &str, insecure: bool| -> anyhow::Result<Port> {
             let runtime = Builder::new_current_thread().enable_all().build()?;
             let site = runtime.block_on(Site::open("--report-bind", address, credentials, insecure))?;
-            Ok(Port { site, runtime })
+            Ok(Port { site, runtime, beside: self.beside.clone() })
         };
         match self.report_bind.as_deref() {
             Some("off") => Ok(None),
@@ -56,14 +59,16 @@ impl LiveArgs {
 pub struct Port {
     site: Site,
     runtime: Runtime,
+    beside: Vec<PathBuf>,
 }
 
 impl Port {
     /// Serves the run in `directory`, which from now on may only grow.
     pub fn serve(self, directory: &Path) -> Option<Server> {
-        let (Self { site, runtime }, shutdown) = (self, CancellationToken::new());
+        let (Self { site, runtime, beside }, shutdown) = (self, CancellationToken::new());
         let start = || -> anyhow::Result<Server> {
-            let (live, url) = (Arc::new(Mutex::new(Live::new(Run::open(directory)?))), site.url().to_owned());
+            let (live, url) =
+                (Arc::new(Mutex::new(Live::new(Run::open(directory)?).beside(beside))), site.url().to_owned());
             let serving = site.serve(router(Arc::clone(&live)), shutdown.clone());
             let thread = thread::Builder::new().name("report".into()).spawn(move || {
                 runtime.block_on(serving).unwrap_or_else(|error| warn!("the live report has stopped: {error:#}"));

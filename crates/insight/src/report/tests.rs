@@ -131,7 +131,8 @@ fn the_end_waits_for_every_open_page() {
 fn a_learner_that_is_out_of_time_keeps_the_newest_episodes_and_says_so() {
     let (folder, rounds) = (old_run(), Cell::new(0));
     let out = folder.path().join("report.html");
-    file::write(&mut [Run::open(folder.path()).unwrap()], &out, &|| rounds.replace(rounds.get() + 1) == 2).unwrap();
+    file::write(&mut [Run::open(folder.path()).unwrap()], None, &out, &|| rounds.replace(rounds.get() + 1) == 2)
+        .unwrap();
     let page = fs::read_to_string(out).unwrap();
     let steps: Vec<_> = rows(&block(&page, "index-0")).iter().map(|row| row[1].as_u64().unwrap()).collect();
     assert_eq!(steps, [2; 6]);

@@ -71,7 +71,7 @@ class Curves {
       const box = html('input', { type: 'checkbox', checked: true, onchange, style: { 'accent-color': colour(number) } });
       return html('label', { class: 'field' }, box, name);
     };
-    redraw(this.#toggles, runs.length, () => runs.length > 1 && this.#runs.map(toggle));
+    redraw(this.#toggles, runs.map((run) => run.name), () => runs.length > 1 && this.#runs.map(toggle));
     this.#overlaid = runs.length > 1;
     this.#draw();
   }

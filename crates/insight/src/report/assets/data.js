@@ -25,12 +25,14 @@ const sleep = (milliseconds) => new Promise((resolve) => setTimeout(resolve, mil
 class CutShort extends Error {}
 
 class FileSource {
+  /** How many of the runs it has episodes of. */
+  indexed = Infinity;
   #chunks = new Map();
 
   async follow(page) {
     const text = async (id) => new TextDecoder().decode(await this.#inflate(id));
     const runs = JSON.parse(await text('runs'));
-    page.showRuns(runs);
+    page.showRuns(runs, JSON.parse(await text('ranking')));
     let last = -1;
     for (const number of runs.keys()) {
       const groups = parseRows(await text(`index-${number}`));
@@ -63,6 +65,7 @@ class FileSource {
 }
 
 class LiveSource {
+  indexed = 1;
   #page = crypto.getRandomValues(new Uint32Array(1))[0];
   #known = { incarnation: '', revision: '', rows: 0 };
   #file = null;
@@ -79,7 +82,7 @@ class LiveSource {
       if (news.incarnation !== this.#known.incarnation) page.forgetGroups();
       this.#known = { incarnation: news.incarnation, revision: news.revision, rows: news.next };
       [over, this.#file] = [news.over, news.file];
-      if (news.run) page.showRuns([news.run]);
+      if (news.run) page.showRuns([news.run, ...(news.beside?.runs ?? [])], news.beside?.ranking);
       page.showConnection(over && !news.behind ? 'over' : 'live', news.file);
       page.addGroups(0, parseRows(news.rows), news.behind);
       if (!over || !news.behind) await sleep(news.behind ? 200 : 1000);

@@ -1,7 +1,7 @@
 // The group that is open. An evaluation plays a task once, so there it is shown beside the same task in the others.
 
 const isEvaluated = (group) => group.round !== 'train';
-const roundName = (group) => (POLICIES.has(group.round) ? policyName(group.round) : `Step ${count(group.step)}`);
+const roundName = (group) => (['train', 'eval'].includes(group.round) ? `Step ${count(group.step)}` : policyName(group.round));
 
 class Detail {
   element = html('div', { class: 'card detail' });

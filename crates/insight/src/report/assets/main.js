@@ -4,8 +4,9 @@ class Page {
   #source = document.documentElement.dataset.source === 'live' ? new LiveSource() : new FileSource();
   #verdict = new Verdict(byId('verdict'));
   #groups = new Groups(byId('groups'), this.#source);
-  #curves = new Curves(byId('curves'), (...place) => this.#groups.goTo(...place));
+  #curves = new Curves(byId('curves'), (run, ...place) => run < this.#source.indexed && this.#groups.goTo(run, ...place));
   #runs = [];
+  #ranking = null;
   #connection = null;
 
   start() {
@@ -21,12 +22,12 @@ class Page {
     });
   }
 
-  showRuns(runs) {
-    this.#runs = runs;
+  showRuns(runs, ranking) {
+    [this.#runs, this.#ranking] = [runs, ranking];
     document.title = `${runs.map((run) => run.name).join(', ')} · Troupe`;
-    this.#verdict.show(runs, this.#connection === 'live');
+    this.#verdict.show(runs, ranking, this.#connection === 'live');
     this.#curves.show(runs);
-    this.#groups.showRuns(runs);
+    this.#groups.showRuns(runs.slice(0, this.#source.indexed));
     showSettings(byId('settings'), runs);
     for (const link of document.querySelectorAll('nav a')) link.hidden = byId(link.hash.slice(1)).hidden;
   }
@@ -45,7 +46,7 @@ class Page {
     if (state === this.#connection) return;
     this.#connection = byId('status').className = state;
     byId('status').textContent = { live: 'Live', over: 'Ended', stopped: 'Stopped', lost: 'Disconnected' }[state];
-    this.#verdict.show(this.#runs, state === 'live');
+    this.#verdict.show(this.#runs, this.#ranking, state === 'live');
     this.#alert({
       over: `The learner has exited. To go on reading episodes, open ${file}.`,
       stopped: `The learner stopped before the run's end; its log says why. To go on reading episodes, open ${file}.`,

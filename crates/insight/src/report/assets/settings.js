@@ -13,10 +13,6 @@ function differingSettings(all) {
   return settingNames(runs).filter((name) => new Set(runs.map((run) => run.values.get(name))).size > 1);
 }
 
-/** Whether a setting has a say in which tasks are evaluated, or in how they are played and scored. */
-const shapesEvaluation = (name) => /^(seed$|eval\.|env\.|sampling\.|curriculum\.(scenario|stages)$)/.test(name)
-  && !['eval.every', 'env.urls', 'env.timeout_seconds', 'sampling.temperature'].includes(name);
-
 function showSettings(root, all) {
   const runs = withValues(all);
   root.hidden = !runs.length;

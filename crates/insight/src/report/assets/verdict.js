@@ -49,22 +49,6 @@ function explanation(run, table) {
   ].filter(Boolean).join(' ');
 }
 
-/** Why the rewards of these runs may not compare, if there is a reason. */
-function caveat(runs, tables) {
-  const differ = (values) => new Set(values.filter(Boolean)).size > 1;
-  const differences = [
-    differ(runs.map((run) => run.fingerprint)) && 'their environment or its data',
-    differ(tables.map((table) => table?.overall.rewards[table.subject]?.tasks)) && 'the number of their tasks',
-    ...differingSettings(runs).filter(shapesEvaluation),
-  ].filter(Boolean);
-  const unknown = runs.length > 1 ? runs.filter((run) => !run.settings).map((run) => run.name) : [];
-  const reasons = [
-    differences.length > 0 && `these runs differ in ${differences.length > 6 ? `${differences.slice(0, 5).join(', ')} and more` : list(differences)}`,
-    unknown.length > 0 && `the settings of ${list(unknown)} are not recorded`,
-  ].filter(Boolean);
-  return reasons.length > 0 && `${capital(reasons.join(', and '))}, so their rewards may not compare.`;
-}
-
 const reach = ({ mean, interval }) => [mean - (interval ?? 0), mean + (interval ?? 0)];
 const inOrder = (table) => [table.subject, ...table.policies.filter((policy) => policy !== table.subject)];
 
@@ -135,13 +119,13 @@ function facts(run, live) {
 class Verdict {
   #root;
   #cards = new Map();
-  #caveat = html('p', { class: 'notice' });
+  #ranking = html('div', { class: 'card across' });
 
   constructor(root) {
     this.#root = root;
   }
 
-  show(runs, live) {
+  show(runs, ranking, live) {
     const tables = runs.map(standings);
     // One scale, so that runs compare by eye.
     const scale = extent(tables.flatMap((table) => Object.values(table?.overall.rewards ?? {}).filter(Boolean).flatMap(reach)));
@@ -150,19 +134,22 @@ class Verdict {
       fill(card.name, runs.length > 1 && swatch(colour(number)), run.name);
       card.facts.textContent = facts(run, live);
       const [[tone, title], words] = [headline(run, table), explanation(run, table)];
-      redraw(card.body, [table, title, words, scale, run.diagnoses, run.notes], () => [
-        html('h2', { class: `headline ${tone}` }, title),
-        words && html('p', { class: 'dim' }, words),
-        table && forest(table, scale, colour(number)),
+      redraw(card.body, [run.ranking, table, title, words, scale, run.diagnoses, run.notes], () => [
+        run.ranking ? rankingTable(run.ranking) : [
+          html('h2', { class: `headline ${tone}` }, title),
+          words && html('p', { class: 'dim' }, words),
+          table && forest(table, scale, colour(number)),
+        ],
         table?.scenarios.length > 1 && byScenario(table),
         run.diagnoses?.length > 0 && html('ul', { class: 'diagnoses', 'aria-label': 'Diagnoses' }, run.diagnoses.map(diagnosis)),
         run.notes.map((note) => html('p', { class: 'note dim' }, note)),
       ]);
       return card.element;
     });
-    const mixed = caveat(runs, tables);
+    const paints = runs.map((run, number) => [run.name, colour(number)]);
+    redraw(this.#ranking, [ranking, paints], () => ranking && rankingTable(ranking, new Map(paints)));
     this.#root.classList.toggle('several', runs.length > 1);
-    arrange(this.#root, mixed ? [fill(this.#caveat, mixed), ...cards] : cards);
+    arrange(this.#root, ranking ? [this.#ranking, ...cards] : cards);
   }
 
   #card() {
