@@ -60,8 +60,8 @@ async fn a_sweep_ends_with_paired_lifts_and_an_added_value_runs_alone() {
     assert_eq!((&ranking["format"], &ranking["settings"]), (&json!(1), &json!(["train.learning_rate"])));
     let rewards = RATES.map(|run| folder.column(&format!("{out}/{run}/episodes/eval-000006.jsonl"), "reward"));
     let gain = rewards[1].iter().zip(&rewards[0]).map(|(fast, slow)| fast - slow).sum::<f64>() / 20.0;
-    let lift = &ranking["rows"][1]["lift_of_best"];
-    assert!(lift["mean"] == gain && lift["interval"].as_f64() < Some(gain), "{lift}");
+    let lift = &ranking["rows"][1]["lift_over_best"];
+    assert!(lift["mean"] == -gain && lift["interval"].as_f64() < Some(gain), "{lift}");
     assert!(ranking["rows"][0]["reward"]["interval"].as_f64() > Some(gain), "unpaired, this gain would not show");
     assert_says(&folder.read(&format!("{out}/report.html")), "id=\"index-1\"");
     assert_as_alone(&folder, out, RATES[1]).await;
@@ -118,7 +118,7 @@ async fn a_run_that_fails_loses_no_other_and_other_rewards_share_no_lift() {
     assert_says(table, "The sets differ in env.reward_weights");
     let ranking = folder.json("out/ranking.json");
     assert_eq!(
-        [cells(&ranking, "/set"), cells(&ranking, "/lift_of_best")],
+        [cells(&ranking, "/set"), cells(&ranking, "/lift_over_best")],
         [json!([1, 2, null]), json!([null, null, null])]
     );
     let id = |weight| folder.json(&format!("out/env.reward_weights.score={weight}/wandb.json"))["id"].clone();
@@ -135,7 +135,7 @@ async fn every_setting_is_checked_before_anything_is_written() {
         ("seed=1,", "value 2 is missing"),
         ("train.learning_rat=1,2", "--over: train.learning_rat: unknown setting"),
         ("train.steps=1,0", "--over: train.steps: "),
-        ("env.options.max_turns=3,many", "nothing was trained, since env.options.max_turns=many cannot run"),
+        ("env.options.max_turns=3,many", "max_turns=many cannot run: --over: env.options.max_turns: "),
         ("model.name=model,./absent --set model.kind=language", "there is no folder"),
         ("env.options.max_turns=3,4 --set env.urls=127.0.0.1:1", "would change nothing"),
     ] {
@@ -164,7 +164,7 @@ async fn several_adapters_of_any_shape_score_as_each_did_in_its_own_run() {
     assert_eq!(played, [2, 3].map(|rank| replies(&format!("out/lora.rank={rank}/episodes/eval-000002.jsonl"))));
     assert_ne!(played[0], played[1]);
     let (scored, swept) = (folder.json("scores/ranking.json"), folder.json("out/ranking.json"));
-    for field in ["/reward", "/lift", "/lift_of_best"] {
+    for field in ["/reward", "/lift", "/lift_over_best"] {
         assert_eq!(
             cells(&scored, field).as_array().unwrap()[..2],
             cells(&swept, field).as_array().unwrap()[..],

@@ -18,7 +18,7 @@ def assert_shows(page: Page, ranking: Record) -> None:
     rows = page.locator(".ranking tbody tr")
     expect(rows.locator("th")).to_have_text([row["name"] for row in ranking["rows"]])
     for shown, row in zip(rows.all(), ranking["rows"], strict=True):
-        lifts = [it for it in (row["lift"], row["lift_of_best"]) if it]
+        lifts = [it for it in (row["lift"], row["lift_over_best"]) if it]
         figures = [it[part] for it in (row["reward"], *lifts) for part in ("mean", "interval")]
         assert numbers(shown.locator("td:has(.margin)")) == close_to(figures)
         expect(shown.locator(".tag")).to_have_text([lift["verdict"] for lift in lifts])
@@ -65,7 +65,7 @@ def test_runs_are_paired_only_where_their_tasks_are_the_same(
     show(page, tmp_path, runs / "first", tmp_path / "other")
     expect(page.locator(".ranking")).to_contain_text(words)
     expect(page.locator(".ranking").get_by_role("columnheader", name=setting.partition("=")[0])).to_be_in_viewport()
-    expect(page.get_by_role("columnheader", name="Lift of the best")).to_have_count(1 if tasks else 0)
+    expect(page.get_by_role("columnheader", name="Lift over the best")).to_have_count(1 if tasks else 0)
     expect(page.locator(".ranking").get_by_role("cell", name=str(tasks or 8), exact=True).first).to_be_visible()
 
 

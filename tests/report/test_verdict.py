@@ -128,6 +128,8 @@ def test_the_lifts_by_scenario_are_in_view_at_1280_pixels(
     assert numbers(lifts) == close_to(
         [scenario[it][part] for it in ("base", "random") for part in ("mean", "interval")]
     )
-    page.locator(".scenarios").first.evaluate("(table) => window.scrollBy(0, table.getBoundingClientRect().top - 100)")
+    if len(names) > 1:
+        # Their ranking comes first.
+        page.locator(".ranking").evaluate("(ranking) => window.scrollBy(0, ranking.offsetHeight)")
     for lift in lifts.all():
         expect(lift).to_be_in_viewport(ratio=1)

@@ -26,7 +26,7 @@ use troupe_insight::report::{self, LiveArgs};
 use troupe_run::{Bucket, has_steps};
 use troupe_service::{exit::Resumable, process, terminal, traces};
 
-use super::Args;
+use super::{Args, plan};
 use crate::{host::Options, resume, setup::Setup, train};
 
 /// How long after a child has ended the signal that ended it may yet reach the sweep.
@@ -132,10 +132,15 @@ pub(super) fn work(args: Args, service: &'static str) -> anyhow::Result<()> {
     });
     if let Err(error) = &outcome {
         // Short enough for the socket to hold, since the sweep reads it only afterwards.
-        let cause = format!("{:.1000}", secrets::scrub(&format!("{error:#}")));
+        let cause = plan::blame_over(format!("{error:#}"), args.over.iter().map(|axis| &*axis.key));
+        let cause = format!("{:.4000}", secrets::scrub(&cause));
         drop(
             io::stdin().as_fd().try_clone_to_owned().and_then(|socket| File::from(socket).write_all(cause.as_bytes())),
         );
+        // The sweep ends with these words, so they are not said here too.
+        if check && error.chain().any(|cause| cause.is::<InputError>()) {
+            std::process::exit(2);
+        }
     }
     outcome
 }

@@ -57,11 +57,9 @@ pub(super) fn runs(file: &RunFileArgs, text: &str, axes: &[Axis]) -> Result<Vec<
 
 fn plan(file: &RunFileArgs, text: &str, mut row: Vec<(&str, &str)>) -> Result<Planned, InputError> {
     let mut sets: Vec<_> = row.iter().map(|(key, value)| format!("{key}={value}")).collect();
-    let run = file.load_from(text.into(), &sets).map_err(|error| match error.0.strip_prefix("--set: ") {
-        Some(rest) if row.iter().any(|(key, _)| rest.starts_with(key)) => InputError(format!("--over: {rest}")),
-        _ => error,
-    })?;
-    let settings = run.settings;
+    let keys = || row.iter().map(|(key, _)| *key);
+    let settings =
+        file.load_from(text.into(), &sets).map_err(|error| InputError(blame_over(error.0, keys())))?.settings;
     let is_the_servers = |key: &str| key.starts_with("env.options") || key == "env.system_prompt";
     if let Some((key, _)) = row.iter().find(|(key, _)| is_the_servers(key) && !settings.env.urls.is_empty()) {
         return Err(InputError(format!(
@@ -98,6 +96,14 @@ fn plan(file: &RunFileArgs, text: &str, mut row: Vec<(&str, &str)>) -> Result<Pl
     ];
     sets.extend(own.into_iter().filter_map(|(key, value)| Some(format!("{key}={}", toml::Value::from(value?)))));
     Ok(Planned { name, sets, settings })
+}
+
+/// A run takes the sweep's `keys` as `--set`, which is not where the user wrote them.
+pub(super) fn blame_over<'a>(problem: String, mut keys: impl Iterator<Item = &'a str>) -> String {
+    match problem.strip_prefix("--set: ") {
+        Some(rest) if keys.any(|key| rest.starts_with(key)) => format!("--over: {rest}"),
+        _ => problem,
+    }
 }
 
 /// `text` as part of a name. A hash makes up for whatever that loses, and for capitals, which some disks ignore.

@@ -93,12 +93,15 @@ pub(super) fn settings_in(folder: &Path) -> Settings {
             Value::Object(table) => table
                 .into_iter()
                 .for_each(|(name, value)| flatten(format!("{key}.{name}").trim_start_matches('.'), value, flat)),
+            Value::Null => {}
             value => drop(flat.insert(key.into(), value)),
         }
     }
     let mut flat = Settings::new();
     if let Some(table) = fs::read_to_string(folder.join(SETTINGS)).ok().and_then(|text| migration::settings(&text).ok())
     {
+        // A run did what a setting's default does, before there was that setting.
+        flatten("", json!(troupe_settings::Settings::default()), &mut flat);
         flatten("", json!(table), &mut flat);
     }
     // These are where a run is sent, which differs for any two.

@@ -1,7 +1,7 @@
 //! Several runs or adapters in one table: which scored highest, and whether that is more than chance.
 //!
 //! Runs with the same tasks and rewards make a set, and no lift reaches from one set to another. The best of a set is
-//! picked after the fact, so its lifts allow for every pair that could have been picked.
+//! picked after the fact, so lifts over it allow for every pair that could have been picked.
 
 mod entrant;
 mod table;
@@ -46,8 +46,8 @@ struct Row {
     reward: Option<Estimate>,
     /// Its reward less that of the policy before training.
     lift: Option<Lift>,
-    /// The reward of its set's best, less its own.
-    lift_of_best: Option<Lift>,
+    /// Its reward less that of its set's best.
+    lift_over_best: Option<Lift>,
     /// Why it is in no set.
     problem: Option<String>,
 }
@@ -186,7 +186,7 @@ impl Ranking {
                 best: best == Some(policy),
                 reward: rewards[policy],
                 lift: member.and_then(|member| member.before).map(|before| lift([policy, count + before], count)),
-                lift_of_best: best.filter(|&best| best != policy).map(|best| lift([best, policy], rivals)),
+                lift_over_best: best.filter(|&best| best != policy).map(|best| lift([policy, best], rivals)),
                 problem: None,
             });
         }
@@ -211,7 +211,7 @@ impl Ranking {
         let is_ranked =
             |row: &&Row| row.set.is_some() && (kind == "runs" || others.iter().all(|it| it.policy != row.name));
         let ranked: Vec<_> = self.rows.iter().filter(is_ranked).collect();
-        let close = ranked.iter().filter(|row| row.lift_of_best.is_some_and(|lift| lift.verdict != Verdict::Better));
+        let close = ranked.iter().filter(|row| row.lift_over_best.is_some_and(|lift| lift.verdict != Verdict::Worse));
         let close: Vec<_> = close.map(|row| row.name.clone()).collect();
         let best = ranked.iter().find(|row| row.best);
         self.clear = best.is_some() && self.sets.len() == 1 && close.is_empty();
@@ -227,9 +227,10 @@ impl Ranking {
                 format!("{} scored highest, but is not clearly better than {} others", best.name, close.len())
             }
         };
-        if best.is_some() {
+        if ranked.len() > 1 {
+            let which = if self.sets.len() > 1 { "in their set" } else { "compared" };
             self.notes.push(format!(
-                "Lifts are paired by task. Their intervals and verdicts allow for the number of {kind} compared, but not \
+                "Lifts are paired by task. Their intervals and verdicts allow for the number of {kind} {which}, but not \
                  for variation between training seeds. The highest reward is optimistic, since it picked the best."
             ));
         }

@@ -44,7 +44,7 @@ impl fmt::Display for Ranking {
         let brief = |row: &Row| Some(row.problem.as_ref()?.split(':').next()?.to_owned());
         column("reward", &|row| row.reward.map(|reward| reward.to_string()).or(brief(row)).or(Some("missing".into())));
         column(&format!("lift over {}", self.before), &|row| row.lift.map(lift));
-        column("lift of the best over it", &|row| row.lift_of_best.map(lift).or(row.best.then(|| "the best".into())));
+        column("lift over the best", &|row| row.lift_over_best.map(lift).or(row.best.then(|| "the best".into())));
 
         let header = columns.iter().map(|(title, _)| title.clone()).collect();
         let lines = (0..self.rows.len()).map(|row| columns.iter().map(|(_, cells)| cells[row].clone()).collect());

@@ -64,8 +64,8 @@ fn a_small_steady_gain_is_clear_because_tasks_are_paired() {
     let ranking = rank(&[spread(10, |_| 0.0), better]);
     assert_eq!(ranking["headline"], "1 is clearly the best of 2 runs");
     assert_eq!(
-        ranking["rows"][1]["lift_of_best"],
-        json!({"mean": 0.5, "interval": 0.0, "tasks": 10, "verdict": "better"})
+        ranking["rows"][1]["lift_over_best"],
+        json!({"mean": -0.5, "interval": 0.0, "tasks": 10, "verdict": "worse"})
     );
     assert_eq!(ranking["rows"][0]["settings"], json!({"seed": 7, "train.learning_rate": 0.5}));
 }
@@ -76,13 +76,13 @@ fn a_lift_that_is_clear_between_two_runs_need_not_be_for_the_best_of_five() {
     let among = |others: usize| {
         let best = spread(10, |task| if task % 2 == 0 { 1.9 } else { -0.1 });
         let ranking = rank(&[best].into_iter().chain((0..others).map(|_| spread(10, |_| 0.0))).collect::<Vec<_>>());
-        let lift = &ranking["rows"][1]["lift_of_best"];
+        let lift = &ranking["rows"][1]["lift_over_best"];
         (format!("{:.3}", 3.0 * lift["interval"].as_f64().unwrap()), lift["verdict"].clone(), ranking["clear"].clone())
     };
-    assert_eq!(among(1), ("2.262".into(), json!("better"), json!(true)));
+    assert_eq!(among(1), ("2.262".into(), json!("worse"), json!(true)));
     assert_eq!(among(4), ("3.690".into(), json!("no clear difference"), json!(false)));
     let unanimous = rank(&[run([1.0; 6]), run([0.0; 6]), run([0.0; 6])]);
-    assert_eq!(unanimous["rows"][1]["lift_of_best"]["verdict"], "too few tasks to tell");
+    assert_eq!(unanimous["rows"][1]["lift_over_best"]["verdict"], "too few tasks to tell");
 }
 
 #[test]
@@ -108,8 +108,8 @@ fn no_lift_reaches_across_two_rewards() {
         let ranking = changed(change);
         assert_notes(&ranking, words);
         let rows = ranking["rows"].as_array().unwrap().iter();
-        let rows: Value = rows.map(|row| json!([row["name"], row["set"], row["lift_of_best"]["mean"]])).collect();
-        assert_eq!(rows, json!([["0", 1, null], ["2", 1, 1.0], ["1", 2, null]]), "{words}");
+        let rows: Value = rows.map(|row| json!([row["name"], row["set"], row["lift_over_best"]["mean"]])).collect();
+        assert_eq!(rows, json!([["0", 1, null], ["2", 1, -1.0], ["1", 2, null]]), "{words}");
     }
     assert_eq!(changed(|run| run.settings.env.reward_weights = [("r".into(), 1.0)].into())["clear"], true);
     assert_notes(&changed(|run| run.opaque = true), "cannot see all");
@@ -122,7 +122,7 @@ fn only_tasks_that_are_the_same_and_that_no_run_trained_on_are_paired() {
     other.ledger.push(line("train", 1, 5, Some(1.0)));
     other.settings.eval.temperature = Some(0.5);
     let ranking = rank(&[run([0.0; 12]), other]);
-    assert_eq!(ranking["rows"][1]["lift_of_best"]["tasks"], 8);
+    assert_eq!(ranking["rows"][1]["lift_over_best"]["tasks"], 8);
     for words in ["Only 9 of up to 12 tasks", "1 not counted, as they were trained on", "different eval.temperature"] {
         assert_notes(&ranking, words);
     }
@@ -133,7 +133,7 @@ fn losing_tasks_or_giving_them_up_wins_nothing() {
     let mut lossy = run([1.0; 20]);
     lossy.ledger.iter_mut().skip(16).for_each(|line| line["episodes"]["reward"] = json!([null]));
     let ranking = rank(&[run([0.5; 20]), lossy]);
-    assert!(ranking["rows"][1]["lift_of_best"]["verdict"].as_str().unwrap().starts_with("withheld"));
+    assert!(ranking["rows"][1]["lift_over_best"]["verdict"].as_str().unwrap().starts_with("withheld"));
     assert_eq!((&ranking["clear"], &ranking["sets"][0]["left_out"]), (&json!(false), &json!(12)));
 
     let mut quitter = run([0.0; 10]);

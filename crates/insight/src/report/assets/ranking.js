@@ -15,12 +15,12 @@ function rankingTable({ headline, clear, before, settings, rows, sets, notes }, 
       html('td', {}, it.reward?.tasks ?? 0),
       rewardCell(it.reward),
       hasLift && lift(it.lift),
-      hasBest && (it.best ? html('td', { class: 'dim' }, 'the best') : lift(it.lift_of_best)),
+      hasBest && (it.best ? html('td', { class: 'dim' }, 'the best') : lift(it.lift_over_best)),
     ]);
   const head = columns(hasSets ? 'Set' : [], 'Name', settings, 'Tasks', sets.every((set) => set.held_out) ? 'Held-out reward' : 'Reward',
-    hasLift ? `Lift over ${before}` : [], hasBest ? 'Lift of the best over it' : []);
+    hasLift ? `Lift over ${before}` : [], hasBest ? 'Lift over the best' : []);
   return html('div', { class: 'ranking' },
     html('h2', { class: `outcome ${clear ? 'better' : hasSets ? 'caution' : 'unclear'}` }, headline),
     scroller('Ranking', html('table', {}, head, html('tbody', {}, rows.map(row)))),
-    html('p', { class: 'note dim' }, ['Intervals are at 95%.', ...notes].join(' ')));
+    html('p', { class: 'note dim' }, ['Intervals are at 95%.', ...notes, paints.size > 0 && 'Below, each run is judged as if it were alone.'].filter(Boolean).join(' ')));
 }
