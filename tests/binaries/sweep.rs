@@ -21,18 +21,18 @@ const TABULAR: &str = "--set model.kind=tabular --set checkpoint.every=2 --repor
 const CALLS: usize = 6 * 8 + 3 * 20;
 const RATES: [&str; 2] = ["train.learning_rate=0.0001", "train.learning_rate=2"];
 
-/// One of two replies pays. The call with the number that the test stores hangs.
+/// One of two replies pays. A call hangs once as many have passed as the test stores.
 async fn game() -> (Scripted, Folder, Arc<AtomicUsize>) {
-    let hang_at = Arc::new(AtomicUsize::new(usize::MAX));
-    let own = Arc::clone(&hang_at);
-    let script = move |call: Call| match call.serial == own.load(Relaxed) {
+    let hang_after = Arc::new(AtomicUsize::new(usize::MAX));
+    let own = Arc::clone(&hang_after);
+    let script = move |call: Call| match own.fetch_sub(1, Relaxed) == 0 {
         true => Answer::Hang,
         false => Answer::Done(call.task.seed as f64 + f64::from(call.reply.text == "left")),
     };
     let server =
         Scripted::serve_on(Stage { choices: &["left", "right"], eval_tasks: 20, ..Stage::default() }, script).await;
     let folder = Folder::with_environment(&server.url);
-    (server, folder, hang_at)
+    (server, folder, hang_after)
 }
 
 fn sweep(folder: &Folder, args: &str) -> Process {
@@ -42,12 +42,6 @@ fn sweep(folder: &Folder, args: &str) -> Process {
 /// One field of each row of a ranking.
 fn cells(ranking: &Value, field: &str) -> Value {
     ranking["rows"].as_array().unwrap().iter().map(|row| row.pointer(field).cloned().unwrap_or_default()).collect()
-}
-
-async fn assert_as_alone(folder: &Folder, sweep: &str, set: &str) {
-    folder.train(&format!("{TABULAR} --set {set} --out alone/{set}")).await;
-    let [swept, alone] = [sweep, "alone"].map(|place| folder.read(&format!("{place}/{set}/adapter/policy.json")));
-    assert_eq!(swept, alone);
 }
 
 #[tokio::test]
@@ -64,7 +58,6 @@ async fn a_sweep_ends_with_paired_lifts_and_an_added_value_runs_alone() {
     assert!(lift["mean"] == -gain && lift["interval"].as_f64() < Some(gain), "{lift}");
     assert!(ranking["rows"][0]["reward"]["interval"].as_f64() > Some(gain), "unpaired, this gain would not show");
     assert_says(&folder.read(&format!("{out}/report.html")), "id=\"index-1\"");
-    assert_as_alone(&folder, out, RATES[1]).await;
 
     let said = sweep(&folder, "--over train.learning_rate=0.5,2.0,0.0001").exits_with(0).await;
     assert_eq!([said.matches("has already finished").count(), said.matches("starting run").count()], [2, 1], "{said}");
@@ -79,31 +72,34 @@ async fn a_sweep_ends_with_paired_lifts_and_an_added_value_runs_alone() {
 
 #[tokio::test]
 async fn a_sweep_that_is_killed_or_interrupted_goes_on_to_the_same_adapters() {
-    for how in ["kill", "TERM", "Ctrl-C"] {
-        let (server, folder, hang_at) = game().await;
-        // In the fourth step of the second run.
-        hang_at.store(CALLS + 20 + 3 * 8, Relaxed);
-        let args = "--over train.learning_rate=1e-4,2,3 --out out";
+    let (server, folder, hang_after) = game().await;
+    let args = "--over train.learning_rate=1e-4,2,3 --out out";
+    // The second run hangs in step 4, then in step 4 again, and then in step 6.
+    for (signal, calls, resumed) in [("KILL ", CALLS + 20 + 3 * 8, 0), ("TERM ", 8, 2), ("INT -- -", 8 + 20 + 8, 3)] {
+        hang_after.store(calls, Relaxed);
         let mut command = folder.command("learner", &format!("sweep --config run.toml {TABULAR} {args}"));
         let running = Process::spawn(command.process_group(0));
         server.hangs().await;
-        if how == "kill" {
-            running.kill().await;
-            // The run's own process goes too, and so lets go of its directory.
+        // Ctrl-C reaches the whole group, and the others only the sweep's own process.
+        let kill = format!("kill -s {signal}{}", running.id());
+        assert!(Command::new("sh").args(["-c", &kill]).status().await.unwrap().success());
+        if resumed == 0 {
+            running.ends().await;
+            // The run's process goes too, and so lets go of its directory.
             let lock = File::open(folder.path("out").join(RATES[1])).unwrap();
             eventually(tokio::task::spawn_blocking(move || lock.lock())).await.unwrap().unwrap();
         } else {
-            // A terminal signals the whole group.
-            let kill = format!("kill {}{}", if how == "TERM" { "-s TERM " } else { "-s INT -- -" }, running.id());
-            assert!(Command::new("sh").args(["-c", &kill]).status().await.unwrap().success());
-            assert_says(&running.exits_with(75).await, "2 of 3 runs have not finished");
+            let said = running.exits_with(75).await;
+            assert_says(&said, &format!("resuming after step {resumed}"));
+            assert_says(&said, "2 of 3 runs have not finished");
             assert_eq!(cells(&folder.json("out/ranking.json"), "/problem"), json!([null, "stopped", "waiting"]));
         }
-        let said = sweep(&folder, args).exits_with(0).await;
-        assert_says(&said, "run 1 of 3 has already finished");
-        assert_says(&said, if how == "kill" { "resuming after step 2" } else { "resuming after step 3" });
-        assert_as_alone(&folder, "out", RATES[1]).await;
     }
+    let said = sweep(&folder, args).exits_with(0).await;
+    assert_says(&said, "run 1 of 3 has already finished");
+    assert_says(&said, "resuming after step 5");
+    folder.train(&format!("{TABULAR} --set {} --out alone", RATES[1])).await;
+    assert_eq!(folder.read(&format!("out/{}/adapter/policy.json", RATES[1])), folder.read("alone/adapter/policy.json"));
 }
 
 #[tokio::test]

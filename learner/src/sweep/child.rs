@@ -21,12 +21,17 @@ use anyhow::{Context, bail};
 use serde::{Deserialize, Serialize};
 use tokio::{runtime::Runtime, time::timeout};
 use tokio_util::sync::CancellationToken;
+use tracing::info;
 use troupe_input::{InputError, secrets};
 use troupe_insight::report::{self, LiveArgs};
 use troupe_run::{Bucket, has_steps};
 use troupe_service::{exit::Resumable, process, terminal, traces};
+use troupe_settings::RunFile;
 
-use super::{Args, plan};
+use super::{
+    Args,
+    plan::{self, Planned},
+};
 use crate::{host::Options, resume, setup::Setup, train};
 
 /// How long after a child has ended the signal that ended it may yet reach the sweep.
@@ -36,12 +41,16 @@ const SIGNAL_DELAY: Duration = Duration::from_millis(100);
 pub(super) struct Job {
     /// Of the run file when the sweep began, so that editing it changes no later run.
     pub text: String,
-    pub sets: Vec<String>,
-    pub folder: PathBuf,
-    /// Go no further than the checks that come before training.
-    pub check: bool,
-    /// The runs that have finished, for the live report.
-    pub beside: Vec<PathBuf>,
+    pub out: PathBuf,
+    pub work: Work,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Work {
+    /// Go no further than the checks that come before training. The sweep's own process would keep a hold on the GPU.
+    Check(Vec<Planned>),
+    /// The live report also shows the finished runs `beside` it.
+    Train { run: Planned, beside: Vec<PathBuf> },
 }
 
 pub(super) struct Launcher {
@@ -102,45 +111,52 @@ impl Launcher {
 pub(super) fn work(args: Args, service: &'static str) -> anyhow::Result<()> {
     let mut line = String::new();
     io::stdin().read_line(&mut line)?;
-    let Job { text, sets, folder, check, beside } = serde_json::from_str(&line)?;
+    let Job { text, out, work } = serde_json::from_str(&line)?;
     thread::Builder::new().name("sweep".into()).spawn(|| {
         while io::stdin().read_exact(&mut [0]).is_ok() {
             process::ask_to_stop();
         }
         std::process::exit(1);
     })?;
-    let options = Options {
-        local_actors: args.local_actors,
-        credentials: args.credentials,
-        insecure: args.insecure,
-        ..Options::default()
-    };
-    let outcome = args.run.load_from(text, &sets).map_err(Into::into).and_then(|run| {
-        if !check {
-            return traces::during(service, || train(&run, &options, &LiveArgs { beside, ..args.live }, Some(folder)));
+    let Args { run: file, over, local_actors, live, insecure, credentials, .. } = args;
+    let options = Options { local_actors, credentials, insecure, ..Options::default() };
+    let load = |run: &Planned| anyhow::Ok(file.load_from(text.clone(), &run.sets)?);
+    let cause = |error: &anyhow::Error| plan::blame_over(format!("{error:#}"), over.iter().map(|axis| &*axis.key));
+    match work {
+        Work::Train { run, beside } => {
+            let live = LiveArgs { beside, ..live };
+            traces::during(service, || train(&load(&run)?, &options, &live, Some(out.join(&run.name))))
+                .inspect_err(|error| tell(&cause(error)))
         }
-        let bucket = Bucket::connect(&run, report::is_foreign)?;
-        let (mut setup, _) = Setup::new(&run, &options, true, None)?;
-        args.live.listen(&setup.host.credentials, options.insecure)?;
-        let (folder, identity) = resume::find(&run, &mut setup, Some(folder), bucket.as_ref())?;
-        let stored = identity.stored_in(&folder).filter(|_| has_steps(&folder));
-        if let Some(change) = stored.and_then(|stored| identity.difference(&stored)) {
-            let folder = folder.display();
-            bail!(InputError(format!("{folder} holds another run: {change}; choose another directory with --out")));
-        }
-        Ok(())
-    });
-    if let Err(error) = &outcome {
-        // Short enough for the socket to hold, since the sweep reads it only afterwards.
-        let cause = plan::blame_over(format!("{error:#}"), args.over.iter().map(|axis| &*axis.key));
-        let cause = format!("{:.4000}", secrets::scrub(&cause));
-        drop(
-            io::stdin().as_fd().try_clone_to_owned().and_then(|socket| File::from(socket).write_all(cause.as_bytes())),
-        );
-        // The sweep ends with these words, so they are not said here too.
-        if check && error.chain().any(|cause| cause.is::<InputError>()) {
-            std::process::exit(2);
-        }
+        Work::Check(runs) => runs.iter().zip(1..).try_for_each(|(run, number)| {
+            info!("checking run {number} of {}: {}", runs.len(), run.name);
+            load(run).and_then(|file| check(&file, &options, &live, out.join(&run.name))).inspect_err(|error| {
+                tell(&format!("nothing was trained, since {} cannot run: {}", run.name, cause(error)));
+                // The sweep ends with those words, so they are not said here too.
+                if error.chain().any(|cause| cause.is::<InputError>()) {
+                    std::process::exit(2);
+                }
+            })
+        }),
     }
-    outcome
+}
+
+/// What training does before it writes anything.
+fn check(run: &RunFile, options: &Options, live: &LiveArgs, folder: PathBuf) -> anyhow::Result<()> {
+    let bucket = Bucket::connect(run, report::is_foreign)?;
+    let (mut setup, _) = Setup::new(run, options, true, None)?;
+    live.listen(&setup.host.credentials, options.insecure)?;
+    let (folder, identity) = resume::find(run, &mut setup, Some(folder), bucket.as_ref())?;
+    let stored = identity.stored_in(&folder).filter(|_| has_steps(&folder));
+    if let Some(change) = stored.and_then(|stored| identity.difference(&stored)) {
+        let folder = folder.display();
+        bail!(InputError(format!("{folder} holds another run: {change}; choose another directory with --out")));
+    }
+    Ok(())
+}
+
+/// Gives the sweep as much of `cause` as the socket surely holds, since it is read only afterwards.
+fn tell(cause: &str) {
+    let cause = format!("{:.1500}", secrets::scrub(cause));
+    drop(io::stdin().as_fd().try_clone_to_owned().and_then(|socket| File::from(socket).write_all(cause.as_bytes())));
 }

@@ -8,7 +8,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, bail};
+use anyhow::bail;
 use serde_json::json;
 use tracing::{info, warn};
 use troupe_input::{InputError, text};
@@ -21,7 +21,7 @@ use troupe_service::{CredentialArgs, exit::Resumable, terminal};
 use troupe_settings::{Axis, RunFileArgs};
 
 use self::{
-    child::{Job, Launcher},
+    child::{Job, Launcher, Work},
     plan::Planned,
 };
 
@@ -68,18 +68,12 @@ pub fn run(args: Args, service: &'static str) -> anyhow::Result<()> {
         bail!(refuse(&"it holds a run or an evaluation, and a sweep needs a folder of its own"));
     }
     let launcher = Launcher::new()?;
-    let job = |run: &Planned, check| {
-        let beside = runs.iter().filter(|other| is_finished(other, &out)).map(|other| out.join(&other.name)).collect();
-        Job { text: text.clone(), sets: run.sets.clone(), folder: out.join(&run.name), check, beside }
-    };
-    for (run, number) in runs.iter().zip(1..) {
-        info!("checking run {number} of {}: {}", runs.len(), run.name);
-        let checked = launcher.run(&job(run, true));
-        if launcher.stop.is_cancelled() {
-            bail!(Resumable("interrupted before anything was trained".into()));
-        }
-        checked.with_context(|| format!("nothing was trained, since {} cannot run", run.name))?;
+    let launch = |work| launcher.run(&Job { text: text.clone(), out: out.clone(), work });
+    let checked = launch(Work::Check(runs.clone()));
+    if launcher.stop.is_cancelled() {
+        bail!(Resumable("interrupted before anything was trained".into()));
     }
+    checked?;
 
     let lock = fs::create_dir_all(&out).and_then(|()| File::open(&out)).map_err(|error| refuse(&error))?;
     if let Err(TryLockError::WouldBlock) = lock.try_lock() {
@@ -96,7 +90,8 @@ pub fn run(args: Args, service: &'static str) -> anyhow::Result<()> {
             Some("waiting".to_owned())
         } else {
             info!("starting {place}: {}", run.name);
-            let outcome = remove(&marker).and_then(|()| launcher.run(&job(run, false)));
+            let beside = runs.iter().filter(|it| is_finished(it, &out)).map(|it| out.join(&it.name)).collect();
+            let outcome = remove(&marker).and_then(|()| launch(Work::Train { run: run.clone(), beside }));
             match outcome.and_then(|()| write_atomically(&marker, stamp(run).as_bytes())) {
                 Ok(()) => None,
                 Err(error) if error.is::<Resumable>() => Some("stopped".into()),

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use troupe_episode::Fingerprint;
 use troupe_input::{InputError, secrets};
@@ -14,12 +15,14 @@ const LONGEST: [usize; 2] = [48, 200];
 const FREE: [&str; 7] = ["device", "threads", "checkpoint", "output", "wandb", "fleet", "actor"];
 
 /// One run.
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Planned {
     /// Of its folder. It depends on no other run, so values may be added.
     pub name: String,
     /// What it adds to `--set`.
     pub sets: Vec<String>,
-    /// Without the bucket path and the W&B name that `sets` gives it.
+    /// Without the bucket path and the W&B name that `sets` gives it. A child reads them for itself.
+    #[serde(skip)]
     pub settings: Settings,
 }
 

@@ -285,3 +285,21 @@ async fn a_second_learner_fences_the_first_and_one_that_does_not_belong_is_refus
     assert!(folder.adapter("third") == folder.adapter("second"));
     assert_says(&actor.exits_with(0).await, "the run is complete");
 }
+
+#[tokio::test]
+#[ignore = "needs an S3 server; see `make test-storage`"]
+async fn each_run_of_a_sweep_has_a_prefix_of_its_own_and_comes_back_from_it() {
+    let (server, folder) = (Server::start().await, Folder::with_dataset());
+    for (out, untrained) in [("first", 0), ("second", 2)] {
+        let mut sweep = folder.command("learner", &format!("sweep --config run.toml --over seed=1,2 --out {out}"));
+        let alone = command(&folder, &server.endpoint, "");
+        sweep.envs(alone.as_std().get_envs().filter_map(|(name, value)| Some((name, value?))));
+        assert_eq!(Process::spawn(&mut sweep).exits_with(0).await.matches("trained nothing").count(), untrained);
+    }
+    for seed in [1, 2] {
+        let index: Value =
+            serde_json::from_slice(&server.get(&format!("team/run/seed={seed}/index.json")).await).unwrap();
+        assert_eq!(index["identity"]["seed"], seed);
+    }
+    assert_eq!(folder.json("first/ranking.json"), folder.json("second/ranking.json"));
+}
