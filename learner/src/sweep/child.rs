@@ -50,7 +50,7 @@ pub(super) enum Work {
     /// Go no further than the checks that come before training. The sweep's own process would keep a hold on the GPU.
     Check(Vec<Planned>),
     /// The live report also shows the finished runs `beside` it.
-    Train { run: Planned, beside: Vec<PathBuf> },
+    Train { run: Box<Planned>, beside: Vec<PathBuf> },
 }
 
 pub(super) struct Launcher {

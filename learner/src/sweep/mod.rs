@@ -91,7 +91,7 @@ pub fn run(args: Args, service: &'static str) -> anyhow::Result<()> {
         } else {
             info!("starting {place}: {}", run.name);
             let beside = runs.iter().filter(|it| is_finished(it, &out)).map(|it| out.join(&it.name)).collect();
-            let outcome = remove(&marker).and_then(|()| launch(Work::Train { run: run.clone(), beside }));
+            let outcome = remove(&marker).and_then(|()| launch(Work::Train { run: run.clone().into(), beside }));
             match outcome.and_then(|()| write_atomically(&marker, stamp(run).as_bytes())) {
                 Ok(()) => None,
                 Err(error) if error.is::<Resumable>() => Some("stopped".into()),
