@@ -66,7 +66,11 @@ impl Outcome {
 
 impl Stored {
     fn record(&self) -> Outcome {
-        let prompt = self.prompt.iter().map(|message| Message::new(&message.role, &message.content)).collect();
+        let sent = |said: &troupe_episode::Message| Message {
+            fields: said.written_fields(),
+            ..Message::new(&said.role, &said.content)
+        };
+        let prompt = self.prompt.iter().map(sent).collect();
         let mut rewards = self.rewards.clone();
         // The learner adds this one.
         rewards.remove(reward::GIVING_UP);

@@ -35,7 +35,13 @@ impl From<play_request::Request> for PlayRequest {
 impl Message {
     /// A message from `role`.
     pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
-        Self { role: role.into(), content: content.into() }
+        Self { role: role.into(), content: content.into(), fields: String::new() }
+    }
+
+    /// Its role, text and other fields, for a person to read.
+    pub fn shown(&self) -> String {
+        let gap = if self.content.is_empty() || self.fields.is_empty() { "" } else { "\n" };
+        format!("[{}]\n{}{gap}{}", self.role, self.content, self.fields)
     }
 }
 

@@ -99,6 +99,16 @@ pub struct Message {
     pub role: String,
     /// The text.
     pub content: String,
+    /// Any others, such as `tool_calls`, as transformers spells them.
+    #[serde(flatten)]
+    pub fields: serde_json::Map<String, serde_json::Value>,
+}
+
+impl Message {
+    /// The other fields as a JSON object, or nothing if there are none.
+    pub fn written_fields(&self) -> String {
+        if self.fields.is_empty() { String::new() } else { serde_json::Value::from(self.fields.clone()).to_string() }
+    }
 }
 
 /// What the player said.

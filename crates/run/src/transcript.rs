@@ -27,7 +27,10 @@ pub fn file_name(label: &str, step: u64) -> String {
 
 /// The round's episodes, for a person to read.
 pub fn readable(round: &Round, settings: &Settings) -> String {
-    let said = |message: &Message| format!("[{}]\n{}", message.role, message.content);
+    let said = |message: &Message| {
+        let gap = if message.content.is_empty() || message.fields.is_empty() { "" } else { "\n" };
+        format!("[{}]\n{}{gap}{}", message.role, message.content, message.written_fields())
+    };
     let mut parts = Vec::new();
     for group in &round.groups {
         parts.push(format!("=== {}, task {} ===", group.task.scenario, group.task.seed));

@@ -127,7 +127,7 @@ fn fingerprint(scoring: &Scoring, splits: [&Tasks; 2]) -> Result<Fingerprint, Fl
         for &row in rows {
             let prompt = file.prompt(row)?;
             fingerprint.add(&prompt.len().to_string());
-            for Message { role, content } in &prompt {
+            for Message { role, content, .. } in &prompt {
                 fingerprint.add(role).add(content);
             }
             file.answer(row, scoring)?.add_to(&mut fingerprint);
