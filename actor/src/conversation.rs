@@ -4,7 +4,7 @@
 //! turn starts a new sequence. Either way each token is trained in the context that it was sampled in.
 
 use anyhow::{Context, bail};
-use troupe_chat::{Chat, ChatError, Form, Guide, Message, Tool};
+use troupe_chat::{Chat, ChatError, Form, Guide, Message, Tool, begun_reply};
 use troupe_engine::{Constraint, Engine, Kept, Policy, Request};
 use troupe_input::InputError;
 use troupe_proto::{Episode, Mask, Observation, Reply, Sampling, Sequence, StopReason, ToolCall, Turn, reply_form};
@@ -19,6 +19,8 @@ pub(crate) struct Conversation<'a> {
     messages: Vec<Message>,
     /// The ids of the first prompt.
     opening: Vec<u32>,
+    /// The start of the first reply, if that prompt ends with one, and the ids of the prompt without it.
+    begun: Option<(String, Vec<u32>)>,
     /// For each earlier turn, its reply's ids and then those of its observation.
     exchanges: Vec<Vec<u32>>,
     /// The ids and text of the reply that awaits its observation.
@@ -27,8 +29,8 @@ pub(crate) struct Conversation<'a> {
 
 impl<'a> Conversation<'a> {
     pub fn new(chat: &'a Chat, engine: &'a Engine, policy: &'a Policy, sampling: Sampling) -> Self {
-        let (tools, messages, opening, exchanges, last_reply) = Default::default();
-        Self { chat, engine, policy, sampling, tools, messages, opening, exchanges, last_reply }
+        let (tools, messages, opening, begun, exchanges, last_reply) = Default::default();
+        Self { chat, engine, policy, sampling, tools, messages, opening, begun, exchanges, last_reply }
     }
 
     /// Answers `observation`, and adds the tokens to `episode`. Gives the turn, unless a limit leaves no room
@@ -62,7 +64,8 @@ impl<'a> Conversation<'a> {
             seed: seed.wrapping_add(episode.turns.len() as u64),
         };
         let budget = self.sampling.thinking_budget.map_or(room * 3 / 4, |tokens| tokens as usize);
-        let guide = self.chat.guide(&context, self.form(observation), budget).map_err(refusal)?;
+        let begun = self.begun.as_ref().filter(|_| self.exchanges.is_empty()).map_or("", |(text, _)| text);
+        let guide = self.chat.guide(&context, begun, self.form(observation), budget).map_err(refusal)?;
         let generation = self.engine.generate_within(request, Some(Box::new(Within(guide)))).await?;
         let out_of_context = generation.cut_off && room < max_new_tokens as usize;
         if out_of_context && !episode.turns.is_empty() {
@@ -70,7 +73,8 @@ impl<'a> Conversation<'a> {
             return Ok((None, Some(StopReason::ContextLimit)));
         }
         let written = self.chat.decode(&generation.ids[..generation.ids.len() - usize::from(!generation.cut_off)])?;
-        let reply = Reply { cut_off: generation.cut_off, ..Reply::written(&written, self.chat.is_thinking(&context)?) };
+        let was_thinking = self.chat.is_thinking(&context, begun)?;
+        let reply = Reply { cut_off: generation.cut_off, ..Reply::written(&written, was_thinking) };
         let reply = read_calls(reply, self.chat, &self.tools);
 
         if episode.sequences.last().is_some_and(|last| context.starts_with(&last.ids)) {
@@ -78,7 +82,7 @@ impl<'a> Conversation<'a> {
         }
         episode.sequences.push(Sequence { ids: [&context[..], &generation.ids].concat() });
         episode.computed_tokens += generation.computed_tokens as u32;
-        self.last_reply = Some((generation.ids, reply.text.clone()));
+        self.last_reply = Some((generation.ids, format!("{}{}", Reply::written(begun, false).text, reply.text)));
         let turn = Turn {
             sequence: episode.sequences.len() as u32 - 1,
             start: context.len() as u32,
@@ -93,10 +97,15 @@ impl<'a> Conversation<'a> {
 
     /// Takes in an observation, and gives the ids that the model replies to, or the limit that it is far past.
     fn read(&mut self, observation: &Observation) -> anyhow::Result<Result<Vec<u32>, StopReason>> {
-        let observed = chat_messages(observation);
+        let observed = chat_messages(observation)?;
         let Some((reply_ids, reply_text)) = self.last_reply.take() else {
             (self.tools, self.opening) = open(self.chat, observation, self.sampling.max_context)?;
             self.messages = observed;
+            if let Some((text, before)) = begun_reply(&self.messages) {
+                let turn = self.chat.prompt(before, &self.tools).map_err(refusal)?;
+                self.begun = Some((text.into(), turn));
+                self.messages.pop();
+            }
             return Ok(Ok(self.opening.clone()));
         };
         let most = self.sampling.max_observation_tokens as usize;
@@ -122,7 +131,9 @@ impl<'a> Conversation<'a> {
             return Ok(Ok(self.chat.prompt(&messages, &self.tools).map_err(refusal)?));
         }
         let recent = &self.exchanges[self.exchanges.len().saturating_sub(seen)..];
-        Ok(Ok(self.opening.iter().chain(recent.iter().flatten()).copied().collect()))
+        // The start of the first reply goes when the rest of it does.
+        let cut = self.begun.as_ref().filter(|_| recent.len() < self.exchanges.len());
+        Ok(Ok(cut.map_or(&self.opening, |(_, ids)| ids).iter().chain(recent.iter().flatten()).copied().collect()))
     }
 
     fn form<'b>(&'b self, observation: &'b Observation) -> Option<Form<'b>> {
@@ -160,7 +171,7 @@ fn read_calls(reply: Reply, chat: &Chat, tools: &[Tool]) -> Reply {
 /// The tools and the ids of an episode's first observation, or why the model cannot answer it.
 pub fn open(chat: &Chat, opening: &Observation, max_context: u32) -> anyhow::Result<(Vec<Tool>, Vec<u32>)> {
     let tools = opening.tools.iter().map(read_tool).collect::<Result<Vec<_>, _>>()?;
-    let messages = chat_messages(opening);
+    let messages = chat_messages(opening)?;
     chat.check_untemplated(&messages).map_err(refusal)?;
     let length =
         match (!chat.surely_exceeds(texts(opening), max_context as usize)).then(|| chat.prompt(&messages, &tools)) {
@@ -176,11 +187,15 @@ pub fn open(chat: &Chat, opening: &Observation, max_context: u32) -> anyhow::Res
 
 fn texts(observation: &Observation) -> impl Iterator<Item = &str> + Clone {
     let tools = observation.tools.iter().flat_map(|tool| [&*tool.description, &*tool.parameters]);
-    observation.messages.iter().map(|message| &*message.content).chain(tools)
+    observation.messages.iter().flat_map(|message| [&*message.content, &*message.fields]).chain(tools)
 }
 
-fn chat_messages(observation: &Observation) -> Vec<Message> {
-    observation.messages.iter().map(|message| Message::new(&message.role, &message.content)).collect()
+fn chat_messages(observation: &Observation) -> anyhow::Result<Vec<Message>> {
+    let read = |troupe_proto::Message { role, content, fields }: &troupe_proto::Message| {
+        let fields = serde_json::from_str(if fields.is_empty() { "{}" } else { fields });
+        Ok(Message { fields: fields.context("the fields of a message")?, ..Message::new(role, content) })
+    };
+    observation.messages.iter().map(read).collect()
 }
 
 fn read_tool(tool: &troupe_proto::Tool) -> anyhow::Result<Tool> {

@@ -44,7 +44,7 @@ struct StoredTurn {
 
 /// What an environment made of an episode.
 struct Outcome {
-    prompt: Vec<Message>,
+    prompt: Vec<troupe_episode::Message>,
     rewards: BTreeMap<String, f64>,
 }
 
@@ -66,15 +66,10 @@ impl Outcome {
 
 impl Stored {
     fn record(&self) -> Outcome {
-        let sent = |said: &troupe_episode::Message| Message {
-            fields: said.written_fields(),
-            ..Message::new(&said.role, &said.content)
-        };
-        let prompt = self.prompt.iter().map(sent).collect();
         let mut rewards = self.rewards.clone();
         // The learner adds this one.
         rewards.remove(reward::GIVING_UP);
-        Outcome { prompt, rewards }
+        Outcome { prompt: self.prompt.clone(), rewards }
     }
 
     /// `None` if it cannot be played, which says nothing of its score.
@@ -84,7 +79,8 @@ impl Stored {
             Some(self.turns.get(so_far.turns.len())?.sent(chat, &so_far.opening))
         });
         let played = timeout(patience.saturating_mul(self.turns.len() as u32 + 2), playing).await.ok()?.ok()?;
-        Some(Outcome { prompt: played.opening.messages, rewards: played.rewards })
+        let stored = |Message { role, content, fields }| troupe_episode::Message::new(role, content, &fields);
+        Some(Outcome { prompt: played.opening.messages.into_iter().map(stored).collect(), rewards: played.rewards })
     }
 }
 

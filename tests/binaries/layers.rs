@@ -10,6 +10,7 @@ const UNKNOWN: &[(&str, &[&str])] = &[
     ("service", &["settings"]),
     ("settings", &["environment", "proto", "model"]),
     ("rows", &["episode", "proto"]),
+    ("hub", &["model", "rows", "settings"]),
     ("fleet", &["grpo", "trainer", "trainee", "tabular", "model", "settings", "run"]),
     ("trainee", &["grpo", "settings", "proto"]),
     ("trainer", &["grpo", "settings", "proto"]),

@@ -21,7 +21,7 @@ use troupe_chat::{Chat, ChatError};
 use troupe_input::{InputError, text};
 use troupe_model::{
     Architecture, Checkpoint, ModelError, Store, StoredFile,
-    hub::{Files, Hub},
+    hub::{Files, Hub, Models},
     peft,
 };
 use troupe_service::{process, terminal::Transfer};

@@ -8,7 +8,7 @@ use std::{
 use serde_json::{Map, Value};
 
 use crate::{
-    ChatError, Form, Format, Grammar, Message, Tool, ToolCall,
+    ChatError, Form, Format, Grammar, Message, Tool, ToolCall, begun_reply,
     calls::{CLOSE_CALL, CLOSE_THOUGHT, OPEN_THOUGHT, Syntax, TAGS},
     checkpoint,
     dialect::{self, Dialect},
@@ -74,7 +74,8 @@ impl Chat {
         self.vocabulary.is_special(id)
     }
 
-    /// The ids of `messages`, followed by the opening of the assistant's turn.
+    /// The ids of `messages`, followed by the opening of the assistant's turn. If the last is the assistant's, they end
+    /// with its text, as under Transformers' `continue_final_message`.
     ///
     /// A template that shows no tools, or writes calls in no form that is known, gets them in the
     /// system prompt, and their results as user messages. The user also says what the template has no role for, and
@@ -86,8 +87,11 @@ impl Chat {
         if self.format.raw_prompts {
             return self.raw_prompt(messages);
         }
-        let messages = self.escaped(self.dialect.opening(messages, tools));
-        self.vocabulary.encode(&self.template.render(&messages, &self.escaped(self.dialect.tools(tools)), true)?)
+        let [fitted, tools] = [Dialect::opening, Dialect::tools].map(|fit| self.escaped(fit(&self.dialect, messages, tools)));
+        self.vocabulary.encode(&match begun_reply(messages) {
+            Some(_) => self.continued(fitted, &tools)?,
+            None => self.template.render(&fitted, &tools, true)?,
+        })
     }
 
     /// Refuses the opening `messages` of an episode if one has been through a template, and would be again.
@@ -155,16 +159,16 @@ impl Chat {
         self.dialect.syntax.parse(answer, tools).map(|(_, calls)| calls)
     }
 
-    /// Whether a reply to `context` starts inside a thought.
-    pub fn is_thinking(&self, context: &[u32]) -> Result<bool, ChatError> {
-        Ok(self.stage_after(context)? == Stage::Thinking)
+    /// Whether a reply to `context` starts inside a thought. `begun` is any start of the reply that `context` ends with.
+    pub fn is_thinking(&self, context: &[u32], begun: &str) -> Result<bool, ChatError> {
+        Ok(self.stage_after(context, begun)? == Stage::Thinking)
     }
 
     /// The state of a new reply to `context`, whose thought may have `budget` tokens and whose answer has `form`.
-    pub fn guide(&self, context: &[u32], form: Option<Form<'_>>, budget: usize) -> Result<Guide, ChatError> {
+    pub fn guide(&self, context: &[u32], begun: &str, form: Option<Form<'_>>, budget: usize) -> Result<Guide, ChatError> {
         // Such a form is that of the thought too.
         let has_thought = matches!(form, Some(Form::Regex(regex)) if regex.contains("/think"));
-        let stage = if has_thought { Stage::Answering } else { self.stage_after(context)? };
+        let stage = if has_thought { Stage::Answering } else { self.stage_after(context, begun)? };
         let form = form.map(|form| self.grammar(form)).transpose()?;
         Guide::new(self.vocabulary.clone(), self.format.stop_ids.clone(), form, stage, budget)
     }
@@ -176,11 +180,12 @@ impl Chat {
         compiler.as_ref().map_err(|problem| ChatError::Tokenizer(problem.clone()))?.compile(source)
     }
 
-    fn stage_after(&self, context: &[u32]) -> Result<Stage, ChatError> {
+    fn stage_after(&self, context: &[u32], begun: &str) -> Result<Stage, ChatError> {
         // A raw prompt may have begun the thought, where a template only opens it.
         let reach = if self.format.raw_prompts { 256 } else { TAG_TOKENS };
         let tail = self.decode(&context[context.len().saturating_sub(reach)..])?;
-        let is_open = self.format.raw_prompts && tail.rfind(OPEN_THOUGHT) > tail.rfind(CLOSE_THOUGHT);
+        let written = if self.format.raw_prompts { &*tail } else { begun };
+        let is_open = written.rfind(OPEN_THOUGHT) > written.rfind(CLOSE_THOUGHT);
         Ok(match tail.trim_end() {
             tail if is_open || tail.ends_with(OPEN_THOUGHT) => Stage::Thinking,
             tail if tail.ends_with(CLOSE_THOUGHT) => Stage::Answering,
@@ -188,13 +193,35 @@ impl Chat {
         })
     }
 
+    /// The text of `messages` up to the end of the last one's content, which a mark after it shows.
+    fn continued(&self, mut messages: Vec<Value>, tools: &[Value]) -> Result<String, ChatError> {
+        let mut begun = String::new();
+        if let Some(Value::String(content)) = messages.last_mut().and_then(|last| last.get_mut("content")) {
+            begun.clone_from(content);
+            *content += &format!("{PLACEHOLDER} ");
+        }
+        let text = self.template.render(&messages, tools, false)?;
+        match text.rsplit_once(PLACEHOLDER).filter(|(before, _)| before.contains(begun.trim())) {
+            Some((before, after)) if after.starts_with(' ') => Ok(before.into()),
+            // The template trims messages.
+            Some((before, _)) => Ok(before.trim_end().into()),
+            None => Err(ChatError::Templated(format!(
+                "the chat template rewrites the start of the assistant's reply, {:?}, so the model cannot continue it",
+                String::from_iter(begun.chars().take(40))
+            ))),
+        }
+    }
+
     fn raw_prompt(&self, messages: &[Message]) -> Result<Vec<u32>, ChatError> {
-        let [Message { content, .. }] = messages else {
+        let [Message { content, fields, .. }] = messages else {
             return Err(ChatError::Templated(format!(
                 "under model.raw_prompts a prompt is one text, with no system prompt, and this has {} messages",
                 messages.len()
             )));
         };
+        if !fields.is_empty() {
+            return Err(ChatError::Templated("under model.raw_prompts a prompt is one text, and this has tools".into()));
+        }
         let is_marked = self.format.special_tokens.get("bos_token").is_some_and(|start| content.starts_with(start));
         self.vocabulary.encode_raw(content, !is_marked)
     }
@@ -242,7 +269,7 @@ impl Chat {
             dialect::message("assistant", PLACEHOLDER)
         });
         messages.extend(self.escaped(self.dialect.continuation(observation)));
-        let text = self.template.render(&messages, &self.escaped(self.dialect.tools(tools)), open)?;
+        let text = self.template.render(&messages, &self.escaped(self.dialect.tools(history, tools)), open)?;
         let mut rest = text.rsplit_once(PLACEHOLDER);
         if is_call {
             let end = if self.dialect.syntax == Syntax::Llama { "}}" } else { CLOSE_CALL };

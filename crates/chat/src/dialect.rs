@@ -14,6 +14,8 @@ pub struct Dialect {
     pub syntax: Syntax,
     /// The template shows tools itself, and calls in a known syntax. If not, the system prompt lists them.
     pub has_tools: bool,
+    /// It shows tools and calls, if only in a syntax that is not known. That serves where no call has to be read.
+    shows_calls: bool,
     has_system: bool,
     /// The template refuses two user messages in a row.
     alternates: bool,
@@ -26,7 +28,7 @@ impl Dialect {
         let tool =
             Tool { name: "probe".into(), description: "A sample.".into(), parameters: json!({"properties": {}}) };
         let call = ToolCall { name: tool.name.clone(), arguments: Map::from_iter([("key".into(), json!(1))]) };
-        let shown = render(&[user(), calling("", &[call]), message("tool", "Done")], &[definition(&tool)]);
+        let shown = render(&[user(), calling("", std::slice::from_ref(&call)), message("tool", "Done")], &[definition(&tool)]);
         let compact: String = shown.split_whitespace().collect();
         let syntax = [
             (Syntax::Hermes, r#"<tool_call>{"name":"probe","arguments":{"key":1}}</tool_call>"#),
@@ -35,7 +37,12 @@ impl Dialect {
         ]
         .into_iter()
         .find_map(|(syntax, call)| (compact.contains(call) && shown.contains(&tool.description)).then_some(syntax));
+        // Some templates insist on an id of nine characters.
+        let (mut asking, mut answer) = (calling("", &[ToolCall { name: "called".into(), ..call }]), message("tool", "Done"));
+        (asking["tool_calls"][0]["id"], answer["tool_call_id"], answer["name"]) = ("abcdefghi".into(), "abcdefghi".into(), "a".into());
+        let history = render(&[user(), asking, answer], &[definition(&tool)]);
         Self {
+            shows_calls: ["called", "Done", &tool.description].iter().all(|part| history.contains(part)),
             syntax: syntax.unwrap_or(Syntax::Hermes),
             has_tools: syntax.is_some(),
             has_system: render(&[message("system", "A sample."), user()], &[]).contains("A sample."),
@@ -44,37 +51,47 @@ impl Dialect {
     }
 
     /// The template's `tools`.
-    pub fn tools(&self, tools: &[Tool]) -> Vec<Value> {
-        if self.has_tools { tools.iter().map(definition).collect() } else { Vec::new() }
+    pub fn tools(&self, messages: &[Message], tools: &[Tool]) -> Vec<Value> {
+        if self.is_native(messages, tools) { definitions(messages, tools) } else { Vec::new() }
     }
 
     /// The template's `messages`, from the start of a conversation.
     pub fn opening(&self, messages: &[Message], tools: &[Tool]) -> Vec<Value> {
+        let (is_native, tools) = (self.is_native(messages, tools), definitions(messages, tools));
         let mut messages = messages.to_vec();
-        if !self.has_tools && !tools.is_empty() {
+        if !is_native && !tools.is_empty() {
             match messages.first_mut() {
-                Some(first) if first.role == "system" => append(first, &listing(tools)),
-                _ => messages.insert(0, Message::new("system", listing(tools))),
+                Some(first) if first.role == "system" => append(first, &listing(&tools)),
+                _ => messages.insert(0, Message::new("system", listing(&tools))),
             }
         }
-        self.fit(messages, true)
+        self.fit(messages, true, is_native)
     }
 
     /// The template's `messages`, from after a reply.
     pub fn continuation(&self, messages: &[Message]) -> Vec<Value> {
-        self.fit(messages.to_vec(), false)
+        self.fit(messages.to_vec(), false, self.has_tools)
     }
 
-    /// What the template has no role for, the user says.
-    fn fit(&self, messages: Vec<Message>, from_start: bool) -> Vec<Value> {
+    /// Whether tools, calls and results are left to the template.
+    fn is_native(&self, messages: &[Message], tools: &[Tool]) -> bool {
+        self.has_tools || self.shows_calls && tools.is_empty() && messages.iter().any(|it| !it.fields.is_empty())
+    }
+
+    /// What the template has no role for, the user says. Calls that it would leave out are written into their message.
+    fn fit(&self, messages: Vec<Message>, from_start: bool, is_native: bool) -> Vec<Value> {
         let mut fitted = Vec::<Message>::new();
         for mut message in messages {
             let is_first = from_start && fitted.is_empty();
             let has_role = match message.role.as_str() {
                 "system" => self.has_system && (is_first || !self.alternates),
-                "tool" => self.has_tools,
+                "tool" => is_native,
                 _ => true,
             };
+            message.fields.shift_remove("tools");
+            if !is_native {
+                write_calls(&mut message);
+            }
             if !has_role {
                 message.role = "user".into();
             }
@@ -90,8 +107,9 @@ impl Dialect {
     }
 
     /// Some templates show a tool's result only after a message with `tool_calls`, so those are read back.
-    fn structured(&self, Message { role, content }: &Message, answered: bool) -> Value {
+    fn structured(&self, Message { role, content, fields }: &Message, answered: bool) -> Value {
         if answered
+            && fields.is_empty()
             && role == "assistant"
             && let Ok((prose, calls)) = self.syntax.parse(content, &[])
             // Llama's templates show one call and nothing else, and none shows text after a call.
@@ -102,7 +120,8 @@ impl Dialect {
         {
             return calling(prose.trim_end(), &calls);
         }
-        message(role, content)
+        let own = [("role", role), ("content", content)].map(|(name, text)| (name.to_owned(), json!(text)));
+        own.into_iter().chain(fields.clone()).collect()
     }
 }
 
@@ -121,16 +140,37 @@ fn definition(Tool { name, description, parameters }: &Tool) -> Value {
     json!({"type": "function", "function": {"name": name, "description": description, "parameters": parameters}})
 }
 
+/// The episode's `tools`, and those that `messages` only show.
+fn definitions(messages: &[Message], tools: &[Tool]) -> Vec<Value> {
+    let shown = messages.iter().filter_map(|message| message.fields.get("tools")?.as_array()).flatten();
+    tools.iter().map(definition).chain(shown.cloned()).collect()
+}
+
+/// A tool or a call, without the wrapping that it may have.
+fn function(wrapped: &Value) -> &Value {
+    wrapped.get("function").unwrap_or(wrapped)
+}
+
+/// Moves the calls of `message` into its text, in the syntax that [`listing`] asks for.
+fn write_calls(message: &mut Message) {
+    let fields = std::mem::take(&mut message.fields);
+    for call in fields.get("tool_calls").and_then(Value::as_array).into_iter().flatten().map(function) {
+        let (name, arguments, gap) = (&call["name"], &call["arguments"], if message.content.is_empty() { "" } else { "\n" });
+        message.content += &format!("{gap}{OPEN_CALL}\n{{\"name\": {name}, \"arguments\": {arguments}}}\n{CLOSE_CALL}");
+    }
+}
+
 /// Tools for a system prompt. Every episode pays for these tokens, so nothing is said twice.
-fn listing(tools: &[Tool]) -> String {
-    let line = |Tool { name, description, parameters }: &Tool| {
-        let mut schema = parameters.clone();
+fn listing(tools: &[Value]) -> String {
+    let line = |tool: &Value| {
+        let [name, description] = ["name", "description"].map(|key| tool[key].as_str().unwrap_or_default());
+        let mut schema = tool.get("parameters").cloned().unwrap_or_else(|| json!({}));
         if let Some(schema) = schema.as_object_mut() {
             schema.retain(|key, value| key != "type" && !(key == "additionalProperties" && *value == false));
         }
         format!("{name}: {description} {schema}\n")
     };
-    let tools: String = tools.iter().map(line).collect();
+    let tools: String = tools.iter().map(function).map(line).collect();
     format!(
         "Tools:\n{tools}To call one, reply:\n{OPEN_CALL}\n{{\"name\": \"...\", \"arguments\": {{...}}}}\n{CLOSE_CALL}"
     )

@@ -33,13 +33,20 @@ pub struct Message {
     pub role: String,
     /// Plain text, even where it spells a special token.
     pub content: String,
+    /// Any others, as Transformers spells them, such as `tool_calls`. Those of `tools` are shown beside the episode's.
+    pub fields: Map<String, Value>,
 }
 
 impl Message {
     /// A message from `role` that says `content`.
     pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
-        Self { role: role.into(), content: content.into() }
+        Self { role: role.into(), content: content.into(), fields: Map::new() }
     }
+}
+
+/// The start of the assistant's reply, if `prompt` ends with one, and the messages before it.
+pub fn begun_reply(prompt: &[Message]) -> Option<(&str, &[Message])> {
+    prompt.split_last().filter(|(last, _)| last.role == "assistant").map(|(last, before)| (&*last.content, before))
 }
 
 /// A function that the model may call.

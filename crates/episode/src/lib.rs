@@ -105,6 +105,11 @@ pub struct Message {
 }
 
 impl Message {
+    /// One whose other `fields` are a JSON object, or are none if they are not.
+    pub fn new(role: String, content: String, fields: &str) -> Self {
+        Self { role, content, fields: serde_json::from_str(fields).unwrap_or_default() }
+    }
+
     /// The other fields as a JSON object, or nothing if there are none.
     pub fn written_fields(&self) -> String {
         if self.fields.is_empty() { String::new() } else { serde_json::Value::from(self.fields.clone()).to_string() }

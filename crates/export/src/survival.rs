@@ -118,6 +118,8 @@ fn openings(folder: &Path) -> Vec<(Vec<Message>, String)> {
     struct Said {
         role: String,
         content: String,
+        #[serde(flatten)]
+        fields: serde_json::Map<String, serde_json::Value>,
     }
     #[derive(Deserialize)]
     struct Turn {
@@ -127,7 +129,7 @@ fn openings(folder: &Path) -> Vec<(Vec<Message>, String)> {
     let mut lines: Vec<Line> = texts.iter().flat_map(|text| text.lines()).flat_map(serde_json::from_str).collect();
     lines.sort_by_key(|line| line.episode);
     let opening = |Line { prompt, turns, .. }| {
-        let prompt = prompt.into_iter().map(|said| Message::new(said.role, said.content)).collect();
+        let prompt = prompt.into_iter().map(|Said { role, content, fields }| Message { role, content, fields }).collect();
         Some((prompt, turns.into_iter().next()?.reply))
     };
     lines.into_iter().filter_map(opening).collect()

@@ -100,9 +100,7 @@ fn turn(turn: Turn) -> ours::Turn {
 }
 
 fn messages(messages: Vec<Message>) -> Vec<ours::Message> {
-    let read = |fields: &str| serde_json::from_str(fields).unwrap_or_default();
-    let message = |Message { role, content, fields }| ours::Message { role, content, fields: read(&fields) };
-    messages.into_iter().map(message).collect()
+    messages.into_iter().map(|Message { role, content, fields }| ours::Message::new(role, content, &fields)).collect()
 }
 
 fn is_log_prob(value: &f32) -> bool {

@@ -27,7 +27,7 @@ pub struct Look {
 impl Look {
     /// That of a task of which only the `prompt` is known.
     pub(crate) fn of_prompt(prompt: &[Message]) -> Self {
-        Self { opening: short(said(prompt)), key: None, alike: None, noisy: false }
+        Self { opening: opening_of(prompt), key: None, alike: None, noisy: false }
     }
 }
 
@@ -36,7 +36,7 @@ pub fn looks(round: &Round) -> Vec<Option<Look>> {
     let (mut answers, mut alike, mut noisy) = (HashMap::new(), HashMap::new(), HashSet::new());
     for group in &round.groups {
         for episode in &group.episodes {
-            let opening = short(said(&episode.prompt));
+            let opening = opening_of(&episode.prompt);
             let mut history = opening;
             for (turn, place) in episode.turns.iter().zip(1..) {
                 history = short([&*history.to_string(), &turn.reply.written]);
@@ -51,7 +51,7 @@ pub fn looks(round: &Round) -> Vec<Option<Look>> {
         }
     }
     let look = |episode: &Episode| {
-        let opening = short(said(&episode.prompt));
+        let opening = opening_of(&episode.prompt);
         let key = (!episode.task_key.is_empty()).then(|| short([&*episode.task_key]));
         Look {
             opening,
@@ -61,6 +61,11 @@ pub fn looks(round: &Round) -> Vec<Option<Look>> {
         }
     };
     round.groups.iter().map(|group| group.episodes.first().map(look)).collect()
+}
+
+fn opening_of(prompt: &[Message]) -> u64 {
+    let fields: Vec<_> = prompt.iter().filter(|it| !it.fields.is_empty()).map(Message::written_fields).collect();
+    short(said(prompt).chain(fields.iter().map(String::as_str)))
 }
 
 fn said(messages: &[Message]) -> impl Iterator<Item = &str> {

@@ -20,7 +20,7 @@ const USE_THE_SEED: &str = "Draw everything random from the task's seed, and kee
 /// All that the model reads of an observation, or is trained on. Metrics may differ, as they may be timings.
 fn content(observation: &Observation) -> String {
     let Observation { messages, tools, rewards, done, .. } = observation;
-    let mut parts: Vec<_> = messages.iter().map(|message| message.content.clone()).collect();
+    let mut parts: Vec<_> = messages.iter().map(|message| message.content.clone() + &message.fields).collect();
     parts.extend(tools.iter().map(|tool| format!("{} {} {}", tool.name, tool.description, tool.parameters)));
     let mut rewards: Vec<_> = rewards.iter().map(|(name, reward)| format!("({name} {reward:+.9})")).collect();
     rewards.sort();

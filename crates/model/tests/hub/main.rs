@@ -14,7 +14,7 @@ use std::{
 
 use server::{Fault, Server, etag};
 use tempfile::TempDir;
-use troupe_model::hub::{Files, Hub, HubError};
+use troupe_model::hub::{Files, Hub, HubError, Models};
 
 const COMMIT: &str = "1111111111111111111111111111111111111111";
 const NEWER: &str = "2222222222222222222222222222222222222222";

@@ -18,7 +18,15 @@ function passage(content) {
   return [text, html('button', { type: 'button', class: 'link', 'aria-expanded': 'false', onclick }, more)];
 }
 
-const message = ({ role, content }) => html('div', { class: 'message' }, html('span', { class: 'role' }, role), passage(content));
+const labelled = (label, content) => html('div', { class: 'message' }, html('span', { class: 'role' }, label), passage(content));
+const spelt = (entry, ...keys) => keys.map((key) => (entry.function ?? entry)[key]).map((it) => (typeof it === 'string' ? it : JSON.stringify(it))).join(' ');
+
+/** A message of a prompt may also show tools, and make calls. */
+const message = ({ role, content, name, tools, tool_calls: calls }) => [
+  tools && labelled('tools', tools.map((tool) => spelt(tool, 'name', 'description', 'parameters')).join('\n')),
+  (content || !calls) && labelled(name ? `${role} · ${name}` : role, content),
+  (calls ?? []).map((call) => labelled(`${role} · call`, spelt(call, 'name', 'arguments'))),
+];
 const toneOf = (value) => (value > 0 ? 'better' : value < 0 ? 'worse' : 'unclear');
 const named = (table, show) => Object.entries(table ?? {}).map(([name, value]) => show(name, value));
 

@@ -1,15 +1,16 @@
-//! Downloads models from the Hugging Face Hub into the cache that `huggingface_hub` uses, and uploads them.
+//! Downloads from the Hugging Face Hub into the cache that `huggingface_hub` uses, and uploads to it.
+//! It must not know what any file means.
 //!
 //! Every file of a snapshot comes from one commit, and appears in the cache only when it is whole and checked.
 //!
-//! `hf-hub` cannot do this job: see the tests in `tests/hf-hub`.
+//! `hf-hub` cannot do this job: see the tests in `crates/model/tests/hf-hub`.
 
 mod cache;
+mod dataset;
 mod download;
 mod error;
-mod names;
+pub mod names;
 mod remote;
-mod snapshot;
 mod upload;
 
 use std::{
@@ -18,26 +19,32 @@ use std::{
     time::Duration,
 };
 
-use cache::Cache;
+pub use cache::Cache;
+pub use dataset::Dataset;
 pub use error::HubError;
-use remote::Remote;
-use snapshot::Snapshot;
+pub use remote::{CONFIG, Remote};
 
-/// Which of a model's files to fetch.
+/// What a repository holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Files {
-    /// Only `config.json`: enough to refuse a model before its weights arrive.
-    Config,
-    /// Also the small files in which a chat template may be.
-    Template,
-    /// The configuration, tokenizer, chat template and safetensors weights.
-    All,
+#[allow(missing_docs)]
+pub enum Kind {
+    Model,
+    Dataset,
+}
+
+impl Kind {
+    fn noun(self) -> &'static str {
+        match self {
+            Self::Model => "model",
+            Self::Dataset => "dataset",
+        }
+    }
 }
 
 /// Told a file's name, the bytes of it that have arrived, and its size.
-type Progress<'a> = dyn FnMut(&str, u64, u64) + 'a;
+pub type Progress<'a> = dyn FnMut(&str, u64, u64) + 'a;
 
-/// Where models come from and where they are kept. It is not `Debug`, since it holds the token.
+/// Where models and datasets come from and where they are kept. It is not `Debug`, since it holds the token.
 #[derive(Clone)]
 pub struct Hub {
     endpoint: String,
@@ -89,43 +96,25 @@ impl Hub {
         Self { retry_pause, ..self }
     }
 
-    /// The folder that holds `files` of the model `name` at `revision`, which is a branch, tag or commit.
-    ///
-    /// Downloads what the cache lacks, and tells `progress` each file's name, bytes done and size. A cached model
-    /// costs one quick request, and is used even if that fails. This blocks, so keep it off an async runtime's threads.
-    pub fn snapshot(
-        &self,
-        name: &str,
-        revision: &str,
-        files: Files,
-        progress: &mut dyn FnMut(&str, u64, u64),
-    ) -> Result<PathBuf, HubError> {
-        names::check(name, revision)?;
-        let cache = Cache::new(&self.cache, name);
-        let cached = Snapshot::cached(&cache, revision, files);
-        if self.offline {
-            let cache = self.cache.display();
-            let problem = format!("HF_HUB_OFFLINE is set, and {cache} has no complete copy of {name} at this revision");
-            return cached.map(|snapshot| snapshot.folder()).ok_or(HubError::Invalid(problem));
-        }
-        match (self.fetch(&cache, name, revision, files, progress), cached) {
-            (Err(error @ (HubError::Transfer { .. } | HubError::Denied { .. })), Some(cached)) => {
-                tracing::warn!("using the cached copy of {name}: {error}");
-                Ok(cached.folder())
-            }
-            (result, _) => result,
-        }
+    /// The part of the cache that holds the repository `name`.
+    pub fn cache(&self, kind: Kind, name: &str) -> Cache {
+        Cache::new(&self.cache, kind, name)
     }
 
-    /// The folder of the model `name`, if all of it is in the cache. Nothing is fetched.
-    pub fn cached(&self, name: &str, revision: &str) -> Option<PathBuf> {
-        names::check(name, revision).ok()?;
-        Snapshot::cached(&Cache::new(&self.cache, name), revision, Files::All).map(|snapshot| snapshot.folder())
+    /// Whether nothing may be downloaded.
+    pub fn is_offline(&self) -> bool {
+        self.offline
+    }
+
+    /// The error for a repository that is needed while nothing may be downloaded.
+    pub fn not_cached(&self, name: &str) -> HubError {
+        let cache = self.cache.display();
+        HubError::Invalid(format!("HF_HUB_OFFLINE is set, and {cache} has no complete copy of {name} at this revision"))
     }
 
     /// Says why an upload to `name` could not even be tried, if it could not.
     pub fn check_upload(&self, name: &str) -> Result<(), HubError> {
-        names::check(name, "main")?;
+        names::check(Kind::Model, name, "main")?;
         let problem = match &self.token {
             _ if !name.contains('/') => "write the repository as OWNER/NAME",
             _ if self.offline => "HF_HUB_OFFLINE is set",
@@ -145,29 +134,6 @@ impl Hub {
         progress: &mut dyn FnMut(&str),
     ) -> Result<String, HubError> {
         self.check_upload(name)?;
-        upload::Upload { remote: Remote::new(self, name, "main")?, name }.run(folder, public, progress)
-    }
-
-    fn fetch(
-        &self,
-        cache: &Cache,
-        name: &str,
-        revision: &str,
-        files: Files,
-        progress: &mut Progress,
-    ) -> Result<PathBuf, HubError> {
-        let remote = Remote::new(self, name, revision)?;
-        let commit = if names::is_commit(revision) {
-            revision.to_owned()
-        } else {
-            remote.commit(Snapshot::cached(cache, revision, files).is_some())?
-        };
-        let snapshot = Snapshot::new(cache, commit.clone());
-        snapshot.fill(&remote, files, progress)?;
-        // A newer config.json alone must not hide a whole snapshot from runs without a network.
-        if files == Files::All || Snapshot::cached(cache, revision, Files::All).is_none() {
-            cache.set_commit(revision, &commit)?;
-        }
-        Ok(snapshot.folder())
+        upload::Upload { remote: Remote::new(self, Kind::Model, name, "main")?, name }.run(folder, public, progress)
     }
 }

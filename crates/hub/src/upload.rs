@@ -18,7 +18,7 @@ use reqwest::{
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use super::{
+use crate::{
     HubError,
     download::sha256,
     remote::{self, Remote},

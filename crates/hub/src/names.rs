@@ -1,14 +1,13 @@
 //! Checks every name, the user's or the server's, that becomes part of a path in the cache.
 
-use super::HubError;
+use crate::{HubError, Kind};
 
-/// Refuses what cannot be a model's name and revision.
-pub fn check(name: &str, revision: &str) -> Result<(), HubError> {
+/// Refuses what cannot be a repository's name and revision.
+pub fn check(kind: Kind, name: &str, revision: &str) -> Result<(), HubError> {
     // The cache writes the slash as two dashes.
     if name.split('/').count() > 2 || !name.split('/').all(is_plain) || name.contains("--") {
-        return Err(HubError::Invalid(format!(
-            "{name:?} is not a model's name, such as HuggingFaceTB/SmolLM2-135M-Instruct"
-        )));
+        let example = if kind == Kind::Model { "HuggingFaceTB/SmolLM2-135M-Instruct" } else { "openai/gsm8k" };
+        return Err(HubError::Invalid(format!("{name:?} is not a {}'s name, such as {example}", kind.noun())));
     }
     if !revision.split('/').all(is_plain) {
         return Err(HubError::Invalid(format!("the revision {revision:?} is not a branch, tag or commit")));
@@ -21,6 +20,11 @@ pub fn is_plain(name: &str) -> bool {
     (1..=200).contains(&name.len())
         && !name.starts_with('.')
         && name.chars().all(|character| character.is_ascii_alphanumeric() || "-_.+=@".contains(character))
+}
+
+/// Whether `path`, joined to a folder, names something below it.
+pub fn is_inside(path: &str) -> bool {
+    path.split('/').all(|part| !["", ".", ".."].contains(&part))
 }
 
 /// Whether `text` is a full Git commit hash.

@@ -9,7 +9,7 @@ use std::{
 use reqwest::StatusCode;
 use sha2::{Digest, Sha256};
 
-use super::{
+use crate::{
     HubError, Progress, names,
     remote::{Entry, Remote},
 };
@@ -17,7 +17,7 @@ use super::{
 const CHUNK: usize = 256 * 1024;
 
 /// Completes the file at `path`. On success it holds the entry's contents, and is on the disk.
-pub fn download(remote: &Remote, entry: &Entry, path: &Path, progress: &mut Progress) -> Result<(), HubError> {
+pub(crate) fn download(remote: &Remote, entry: &Entry, path: &Path, progress: &mut Progress) -> Result<(), HubError> {
     let file = File::options().create(true).append(true).open(path).map_err(HubError::at(path))?;
     let length = || file.metadata().map(|metadata| metadata.len()).map_err(HubError::at(path));
     let mut furthest = length()?;

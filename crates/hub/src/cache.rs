@@ -1,4 +1,4 @@
-//! One model's part of the cache, laid out and locked as `huggingface_hub` does it.
+//! One repository's part of the cache, laid out and locked as `huggingface_hub` does it.
 //!
 //! ```text
 //! .locks/models--OWNER--NAME/ETAG.lock
@@ -7,6 +7,7 @@
 //!   snapshots/COMMIT/FILE     a link to its blob
 //!   .no_exist/COMMIT/FILE     empty: the commit has no such file
 //!   refs/REVISION             the commit that a branch or tag last named
+//!   listings/COMMIT           Troupe's own: the files of a dataset
 //! ```
 
 use std::{
@@ -16,17 +17,18 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{HubError, names};
+use crate::{HubError, Kind, Progress, Remote, download::download, names};
 
+/// One repository's part of the cache.
 pub struct Cache {
     folder: PathBuf,
     locks: PathBuf,
 }
 
 impl Cache {
-    pub fn new(root: &Path, name: &str) -> Self {
-        let model = format!("models--{}", name.replace('/', "--"));
-        Self { folder: root.join(&model), locks: root.join(".locks").join(model) }
+    pub(crate) fn new(root: &Path, kind: Kind, name: &str) -> Self {
+        let own = format!("{}s--{}", kind.noun(), name.replace('/', "--"));
+        Self { folder: root.join(&own), locks: root.join(".locks").join(own) }
     }
 
     /// The commit that `revision` named when it was last fetched.
@@ -38,24 +40,52 @@ impl Cache {
         Some(text.trim().to_owned()).filter(|commit| names::is_commit(commit))
     }
 
+    /// Records that `revision` names `commit`.
     pub fn set_commit(&self, revision: &str, commit: &str) -> Result<(), HubError> {
         if self.commit(revision).as_deref() == Some(commit) {
             return Ok(());
         }
-        create(&self.folder.join("refs").join(revision), |path| {
+        self.write(&self.folder.join("refs").join(revision), commit)
+    }
+
+    pub(crate) fn listing(&self, commit: &str) -> Option<Vec<u8>> {
+        fs::read(self.folder.join("listings").join(commit)).ok()
+    }
+
+    pub(crate) fn set_listing(&self, commit: &str, listing: &str) -> Result<(), HubError> {
+        if self.listing(commit).as_deref() == Some(listing.as_bytes()) {
+            return Ok(());
+        }
+        self.write(&self.folder.join("listings").join(commit), listing)
+    }
+
+    fn write(&self, path: &Path, text: &str) -> Result<(), HubError> {
+        create(path, |path| {
             // A temporary file is private by default, and caches are shared.
             let mut file =
                 tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(&self.folder)?;
-            file.write_all(commit.as_bytes())?;
+            file.write_all(text.as_bytes())?;
             file.persist(path)?;
             Ok(())
         })
     }
 
+    /// The folder of the cached files of `commit`.
     pub fn snapshot(&self, commit: &str) -> PathBuf {
         self.folder.join("snapshots").join(commit)
     }
 
+    /// Brings `file` into the snapshot of `commit`, and says whether it exists.
+    pub fn fetch(&self, remote: &Remote, commit: &str, file: &str, progress: &mut Progress) -> Result<bool, HubError> {
+        if self.snapshot(commit).join(file).is_file() {
+            return Ok(true);
+        }
+        let Some(entry) = remote.entry(commit, file)? else { return Ok(false) };
+        self.insert(commit, file, &entry.etag, |path| download(remote, &entry, path, progress))?;
+        Ok(true)
+    }
+
+    /// Whether `commit` is known to have no `file`.
     pub fn is_absent(&self, commit: &str, file: &str) -> bool {
         self.absence(commit, file).exists()
     }
@@ -69,7 +99,7 @@ impl Cache {
 
     /// Links `file` of `commit` to the blob `etag`. If that is missing, `download` first completes the file at the
     /// path it is given, which may hold the start of an earlier attempt. One process at a time does this.
-    pub fn insert(
+    fn insert(
         &self,
         commit: &str,
         file: &str,
@@ -95,7 +125,7 @@ impl Cache {
             if link.is_symlink() {
                 fs::remove_file(link)?;
             }
-            symlink(Path::new("../../blobs").join(etag), link)
+            symlink(format!("{}../../blobs/{etag}", "../".repeat(file.matches('/').count())), link)
         })
     }
 

@@ -1,6 +1,6 @@
-//! The Hub's HTTP interface for one model: requests, redirects, retries, and what each answer means.
+//! The Hub's HTTP interface for one repository: requests, redirects, retries, and what each answer means.
 
-use std::{error::Error, fmt::Display, iter, thread, time::Duration};
+use std::{error::Error, fmt::Display, io::BufReader, iter, thread, time::Duration};
 
 use backon::{BlockingRetryable, ExponentialBuilder};
 use reqwest::{
@@ -11,17 +11,19 @@ use reqwest::{
 };
 use troupe_input::secrets;
 
-use super::{Hub, HubError, names, snapshot::CONFIG};
+use crate::{Hub, HubError, Kind, dataset::Listing, names};
 
+/// The file that every model has.
+pub const CONFIG: &str = "config.json";
 const RETRIES: usize = 3;
 /// Twice the window of the Hub's rate limits.
 const LONGEST_WAIT: Duration = Duration::from_secs(600);
 const MAX_REDIRECTS: usize = 10;
-/// How long the check for a newer commit may delay a model that is cached.
+/// How long the check for a newer commit may delay a repository that is cached.
 const QUICK: Duration = Duration::from_secs(3);
 
 /// A file of one commit, as the Hub describes it.
-pub struct Entry {
+pub(crate) struct Entry {
     pub file: String,
     /// Names the contents, and is safe as a file name.
     pub etag: String,
@@ -29,17 +31,20 @@ pub struct Entry {
     url: Url,
 }
 
+/// One revision of a repository on the Hub.
 pub struct Remote<'a> {
     client: Client,
     endpoint: Url,
     authorization: Option<HeaderValue>,
     retry_pause: Duration,
+    kind: Kind,
     name: &'a str,
     revision: &'a str,
 }
 
 impl<'a> Remote<'a> {
-    pub fn new(hub: &Hub, name: &'a str, revision: &'a str) -> Result<Self, HubError> {
+    /// It sends nothing yet.
+    pub fn new(hub: &Hub, kind: Kind, name: &'a str, revision: &'a str) -> Result<Self, HubError> {
         let endpoint = Url::parse(&hub.endpoint).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
         let endpoint = endpoint
             .ok_or_else(|| HubError::Invalid("HF_ENDPOINT is not an address such as https://huggingface.co".into()))?;
@@ -56,24 +61,41 @@ impl<'a> Remote<'a> {
         }
         let client =
             builder.build().map_err(|error| HubError::transfer(format!("cannot reach the Hub: {}", causes(&error))))?;
-        Ok(Self { client, endpoint, authorization, retry_pause: hub.retry_pause, name, revision })
+        Ok(Self { client, endpoint, authorization, retry_pause: hub.retry_pause, kind, name, revision })
     }
 
-    /// The commit that the revision names now. If `quick`, there is one short attempt.
+    /// The commit that a model's revision names now. If `quick`, there is one short attempt.
     pub fn commit(&self, quick: bool) -> Result<String, HubError> {
         let url = self.url(self.revision, CONFIG);
         let attempt = || {
             let limit = |request: RequestBuilder| if quick { request.timeout(QUICK) } else { request };
             let response = self.send(Method::HEAD, &url, CONFIG, limit, Some("x-repo-commit"))?;
-            let response = response.ok_or_else(|| self.no_model())?;
+            let response = response.ok_or_else(|| self.missing())?;
             let commit = header(&response, "x-repo-commit").filter(|commit| names::is_commit(commit));
             commit.map(str::to_owned).ok_or_else(|| self.failure(CONFIG, "the answer names no commit"))
         };
         if quick { attempt() } else { self.retry(attempt) }
     }
 
+    /// The commit and the files that a dataset's revision has now. If `quick`, there is one short attempt.
+    pub(crate) fn listing(&self, quick: bool) -> Result<Listing, HubError> {
+        const WHAT: &str = "the list of files";
+        let mut url = self.at(&format!("api/datasets/{}/revision", self.name));
+        if let Ok(mut path) = url.path_segments_mut() {
+            path.push(self.revision);
+        }
+        let attempt = || {
+            let limit = |request: RequestBuilder| if quick { request.timeout(QUICK) } else { request };
+            let response = self.send(Method::GET, &url, WHAT, limit, None)?.ok_or_else(|| self.missing())?;
+            let listing: Listing =
+                serde_json::from_reader(BufReader::new(response)).map_err(|error| self.broken(WHAT, &error))?;
+            listing.is_sound().then_some(listing).ok_or_else(|| self.failure(WHAT, "it has a name that is not valid"))
+        };
+        if quick { attempt() } else { self.retry(attempt) }
+    }
+
     /// Describes `file` of `commit`, if it exists.
-    pub fn entry(&self, commit: &str, file: &str) -> Result<Option<Entry>, HubError> {
+    pub(crate) fn entry(&self, commit: &str, file: &str) -> Result<Option<Entry>, HubError> {
         let url = self.url(commit, file);
         self.retry(|| {
             // A large file is described by the redirect to its storage, which has an etag of its own.
@@ -91,7 +113,7 @@ impl<'a> Remote<'a> {
     }
 
     /// Asks for the contents from `offset` on, or for all of them if they end before it.
-    pub fn get(&self, entry: &Entry, offset: u64) -> Result<Response, HubError> {
+    pub(crate) fn get(&self, entry: &Entry, offset: u64) -> Result<Response, HubError> {
         let range = |request: RequestBuilder| match offset {
             0 => request,
             _ => request.header(RANGE, format!("bytes={offset}-")),
@@ -104,7 +126,7 @@ impl<'a> Remote<'a> {
     }
 
     /// Repeats `attempt` a few times, while it fails in transfer.
-    pub fn retry<T>(&self, attempt: impl FnMut() -> Result<T, HubError>) -> Result<T, HubError> {
+    pub(crate) fn retry<T>(&self, attempt: impl FnMut() -> Result<T, HubError>) -> Result<T, HubError> {
         attempt
             .retry(ExponentialBuilder::new().with_min_delay(self.retry_pause).with_max_times(RETRIES))
             .when(|error| matches!(error, HubError::Transfer { .. }))
@@ -116,12 +138,12 @@ impl<'a> Remote<'a> {
             .call()
     }
 
-    pub fn failure(&self, file: &str, problem: impl Display) -> HubError {
+    pub(crate) fn failure(&self, file: &str, problem: impl Display) -> HubError {
         HubError::transfer(format!("{}: {problem}", self.doing(file)))
     }
 
     /// A failure of the connection.
-    pub fn broken(&self, file: &str, error: &dyn Error) -> HubError {
+    pub(crate) fn broken(&self, file: &str, error: &dyn Error) -> HubError {
         self.failure(file, causes(error))
     }
 
@@ -129,19 +151,22 @@ impl<'a> Remote<'a> {
         format!("cannot download {file} of {} from {}", self.name, self.endpoint.origin().ascii_serialization())
     }
 
-    pub fn no_model(&self) -> HubError {
+    /// The error for a repository that does not exist.
+    pub fn missing(&self) -> HubError {
         let Self { name, revision, .. } = self;
-        HubError::Invalid(format!(
-            "the Hub has no model {name} with a {CONFIG} at revision {revision}; check the spelling"
-        ))
+        HubError::Invalid(match self.kind {
+            Kind::Model => format!("the Hub has no model {name} with a {CONFIG} at revision {revision}; check the spelling"),
+            Kind::Dataset => format!("the Hub has no dataset {name}; check the spelling"),
+        })
     }
 
+    /// The error for one that has this `problem`.
     pub fn unusable(&self, problem: String) -> HubError {
         HubError::Invalid(format!("{} cannot be used: {problem}", self.name))
     }
 
     /// The Hub's address for `path`.
-    pub fn at(&self, path: &str) -> Url {
+    pub(crate) fn at(&self, path: &str) -> Url {
         let mut url = self.endpoint.clone();
         if let Ok(mut segments) = url.path_segments_mut() {
             segments.pop_if_empty().extend(path.split('/'));
@@ -149,12 +174,12 @@ impl<'a> Remote<'a> {
         url
     }
 
-    pub fn is_hub(&self, url: &Url) -> bool {
+    pub(crate) fn is_hub(&self, url: &Url) -> bool {
         url.origin() == self.endpoint.origin()
     }
 
     /// The token goes to the Hub itself, and never to the storage behind it.
-    pub fn request(&self, method: Method, url: &Url) -> RequestBuilder {
+    pub(crate) fn request(&self, method: Method, url: &Url) -> RequestBuilder {
         let request = self.client.request(method, url.clone());
         match self.authorization.as_ref().filter(|_| self.is_hub(url)) {
             Some(authorization) => request.header(AUTHORIZATION, authorization),
@@ -163,9 +188,9 @@ impl<'a> Remote<'a> {
     }
 
     fn url(&self, revision: &str, file: &str) -> Url {
-        let mut url = self.at(self.name);
+        let mut url = self.at(&format!("{}{}", if self.kind == Kind::Dataset { "datasets/" } else { "" }, self.name));
         if let Ok(mut path) = url.path_segments_mut() {
-            path.extend(["resolve", revision, file]);
+            path.extend(["resolve", revision]).extend(file.split('/'));
         }
         url
     }
@@ -208,11 +233,11 @@ impl<'a> Remote<'a> {
                 HubError::Invalid(format!("{} has no revision {}", self.name, self.revision))
             }
             (Some("GatedRepo"), _) => denied("it is gated; accept its terms on its page, and set HF_TOKEN"),
-            (Some("RepoNotFound"), StatusCode::NOT_FOUND) => self.no_model(),
-            // From the storage behind the Hub, these statuses say nothing of the model.
+            (Some("RepoNotFound"), StatusCode::NOT_FOUND) => self.missing(),
+            // From the storage behind the Hub, these statuses say nothing of the repository.
             (None, StatusCode::NOT_FOUND) if is_hub => return None,
             (_, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) if is_hub => {
-                denied("check the spelling; if the model is private or gated, set HF_TOKEN to a token that can read it")
+                denied("check the spelling; if it is private or gated, set HF_TOKEN to a token that can read it")
             }
             (_, status) => HubError::Transfer {
                 problem: format!("{}: the server answered {status}", self.doing(file)),

@@ -1,4 +1,4 @@
-//! Why a model could not be fetched or uploaded.
+//! Why something could not be fetched or uploaded.
 
 use std::{
     io,
@@ -6,16 +6,16 @@ use std::{
     time::Duration,
 };
 
-/// Why a model could not be fetched or uploaded. No message holds the token.
+/// Why something could not be fetched or uploaded. No message holds the token.
 #[derive(Debug, thiserror::Error)]
 pub enum HubError {
-    /// A name, revision or variable is wrong, or the model lacks a file that training needs.
+    /// A name, revision or variable is wrong, or the repository lacks a file that training needs.
     #[error("{0}")]
     Invalid(String),
-    /// The model is gated or private. Without a token, the Hub says the same of one that does not exist.
+    /// The repository is gated or private. Without a token, the Hub says the same of one that does not exist.
     #[error("the Hub refuses {name}: {advice}")]
     Denied {
-        /// The model.
+        /// The repository.
         name: String,
         /// What the user can do.
         advice: &'static str,
@@ -29,7 +29,7 @@ pub enum HubError {
         retry_after: Duration,
     },
     /// The cache cannot be read or written.
-    #[error("model cache: {}: {error}", path.display())]
+    #[error("the Hub's cache: {}: {error}", path.display())]
     Cache {
         /// The file or folder.
         path: PathBuf,
