@@ -4,37 +4,45 @@ use bigdecimal::{BigDecimal, Signed, Zero};
 use troupe_environment::Fingerprint;
 use troupe_input::InputError;
 use troupe_proto::Reply;
-use troupe_rows::{Value, json, quote, text::normalized};
+use troupe_rows::{Value, quote, text::normalized};
 use troupe_settings::RunFile;
 
 use crate::{
+    answers::{self, Answers, Written},
     number,
     options::{Matching, Options},
     pattern::Pattern,
 };
 
-/// A row's answer, ready to compare.
+/// A row's accepted answers, ready to compare.
 #[derive(Clone, Debug)]
 pub(crate) enum Answer {
-    /// Any of these, in lower case. Only a JSON number such as `18.0` has two: itself and `18`.
+    /// In lower case. A JSON number such as `18.0` is two: itself and `18`.
     Text(Vec<String>),
-    Number(BigDecimal),
+    Number(Vec<BigDecimal>),
+    /// Each as it is written too.
+    Math(Vec<(String, troupe_maths::Answer)>),
 }
 
 impl Answer {
-    pub fn text(&self) -> String {
+    /// A reply for each.
+    fn texts(&self) -> Vec<String> {
         match self {
-            Self::Text(spellings) => spellings.first().cloned().unwrap_or_default(),
-            Self::Number(number) => number.to_plain_string(),
+            Self::Text(spellings) => spellings.clone(),
+            Self::Number(numbers) => numbers.iter().map(BigDecimal::to_plain_string).collect(),
+            Self::Math(values) => values.iter().map(|(text, _)| text.clone()).collect(),
         }
     }
 
+    pub fn text(&self) -> String {
+        self.texts().into_iter().next().unwrap_or_default()
+    }
+
     pub fn add_to(&self, fingerprint: &mut Fingerprint) {
+        let texts = self.texts();
         match self {
-            Self::Text(spellings) => {
-                spellings.iter().fold(fingerprint.add(&spellings.len().to_string()), |sum, text| sum.add(text))
-            }
-            Self::Number(number) => fingerprint.add(&number.to_plain_string()),
+            Self::Number(_) => fingerprint.add(&texts.join(" ")),
+            _ => texts.iter().fold(fingerprint.add(&texts.len().to_string()), |sum, text| sum.add(text)),
         };
     }
 }
@@ -43,6 +51,7 @@ pub(crate) struct Scoring {
     reply_pattern: Option<Pattern>,
     answer_pattern: Option<Pattern>,
     matching: Matching,
+    lists: Option<bool>,
     tolerance: BigDecimal,
 }
 
@@ -57,13 +66,14 @@ impl Scoring {
             number::parse(&options.tolerance.to_string()).filter(|tolerance| !tolerance.is_negative()).ok_or_else(
                 || run.error("env.options.tolerance", format!("must be 0 or more, not {}", options.tolerance)),
             )?;
-        if options.matching == Matching::Text && !tolerance.is_zero() {
+        if options.matching != Matching::Numeric && !tolerance.is_zero() {
             return Err(run.error("env.options.tolerance", "has no effect without match = \"numeric\""));
         }
         Ok(Self {
             reply_pattern: pattern("env.options.reply_pattern", &options.reply_pattern)?,
             answer_pattern: pattern("env.options.answer_pattern", &options.answer_pattern)?,
             matching: options.matching,
+            lists: options.answer_lists,
             tolerance,
         })
     }
@@ -73,33 +83,62 @@ impl Scoring {
         let matching = match self.matching {
             Matching::Text => "text",
             Matching::Numeric => "numeric",
+            Matching::Math => "math",
         };
         let reply_pattern = self.reply_pattern.as_ref().map_or("", Pattern::as_str);
         fingerprint.add(matching).add(reply_pattern).add(&self.tolerance.to_plain_string());
     }
 
-    /// Reads a row's answer. With `unsure_of_marks`, a number such as `1,500` is refused, not guessed at.
-    /// An error completes the sentence "the answer …".
-    pub fn answer(&self, value: &Value, unsure_of_marks: bool) -> Result<Answer, String> {
-        let (written, plain) = spellings(value)?;
-        let text = &self.narrow(&written)?;
-        if self.matching == Matching::Text {
-            let plain = plain.and_then(|plain| Some(self.narrow(&plain).ok()?.to_lowercase()));
-            let mut spellings: Vec<String> = plain.into_iter().chain([text.to_lowercase()]).collect();
-            spellings.dedup();
-            return Ok(Answer::Text(spellings));
-        }
+    pub fn is_math(&self) -> bool {
+        self.matching == Matching::Math
+    }
+
+    /// The answers in a row's cell. An error completes the sentence "the answer …", as in what follows.
+    pub fn answers(&self, value: &Value) -> Result<Answers, String> {
+        answers::read(value, self.lists, self.matching)
+    }
+
+    /// Reads a row's answers. With `unsure_of_marks`, a number such as `1,500` is refused, not guessed at.
+    pub fn answer(&self, answers: &Answers, unsure_of_marks: bool) -> Result<Answer, String> {
+        let texts = answers.written.iter().map(|written| self.narrow(&written.text));
+        Ok(match self.matching {
+            Matching::Text => {
+                let mut spellings = Vec::new();
+                for (Written { plain, .. }, text) in answers.written.iter().zip(texts) {
+                    let plain = plain.as_ref().and_then(|plain| self.narrow(plain).ok());
+                    spellings.extend(plain.into_iter().chain([text?]).map(|text| text.to_lowercase()));
+                }
+                spellings.dedup();
+                Answer::Text(spellings)
+            }
+            Matching::Numeric => Answer::Number(texts.map(|text| Self::number(&text?, unsure_of_marks)).collect::<Result<_, _>>()?),
+            Matching::Math => {
+                let read = |(written, text): (&Written, Result<String, String>)| {
+                    // In LaTeX, the `e` of a JSON number such as `1e-5` is a letter.
+                    let text = written.plain.clone().filter(|_| self.answer_pattern.is_none()).map_or(text, Ok)?;
+                    if unsure_of_marks && number::parse(&text.replace(',', ".")).is_some() && text.contains(',') {
+                        Self::number(&text, unsure_of_marks)?;
+                    }
+                    let value = troupe_maths::Answer::parse(&text).map_err(|cause| format!("cannot be earned: {cause}"))?;
+                    Ok((text, value))
+                };
+                Answer::Math(answers.written.iter().zip(texts).map(read).collect::<Result<_, String>>()?)
+            }
+        })
+    }
+
+    fn number(text: &str, unsure_of_marks: bool) -> Result<BigDecimal, String> {
         match number::parse(text) {
             Some(_) if unsure_of_marks && number::depends_on_locale(text) => Err(format!(
                 "{} is ambiguous in a table without commas between its cells, where one is often the decimal mark; \
                  write it as 1500 or 1.5 would be, or save the file with commas",
                 quote(text)
             )),
-            Some(number) => Ok(Answer::Number(number)),
+            Some(number) => Ok(number),
             None if number::parse(&text.replace('.', "").replace(',', ".")).is_some() && text.contains(',') => {
                 Err(format!("{} seems to have a decimal comma; write it with a decimal point", quote(text)))
             }
-            None => Err(format!("{} is not a number, which match = \"numeric\" needs", quote(text))),
+            None => Err(format!("{} is not a number, which match = \"numeric\" needs; \"math\" reads more", quote(text))),
         }
     }
 
@@ -132,15 +171,15 @@ impl Scoring {
                 let given = given.trim().to_lowercase();
                 spellings.iter().any(|spelling| normalized(spelling) == normalized(&given))
             }
-            Answer::Number(right) => {
-                number::parse(given.trim()).is_some_and(|given| (given - right).abs() <= self.tolerance)
-            }
+            Answer::Number(numbers) => number::parse(given.trim())
+                .is_some_and(|given| numbers.iter().any(|right| (&given - right).abs() <= self.tolerance)),
+            Answer::Math(values) => values.iter().any(|(_, value)| value.accepts(given)),
         }))
     }
 
-    /// The answer in `value` as its author wrote it.
-    pub fn shown(&self, value: &Value) -> String {
-        spellings(value).and_then(|(written, _)| self.narrow(&written)).unwrap_or_default()
+    /// The answers as their author wrote them.
+    pub fn shown(&self, answers: &Answers) -> Vec<String> {
+        answers.written.iter().filter_map(|written| self.narrow(&written.text).ok()).collect()
     }
 
     /// Whether `reply_pattern` would pick anything out of a reply that is just `answer`.
@@ -156,14 +195,13 @@ impl Scoring {
         self.reply_pattern.as_ref().is_some_and(|pattern| pattern.is_bare)
     }
 
-    /// Whether `answer`, read from `value`, accepts a reply that repeats it.
-    pub fn accepts_itself(&self, answer: &Answer, value: &Value) -> bool {
-        let accepts = |reply: &str| self.accepts(answer, reply) == Ok(true);
-        let as_read = match answer {
-            Answer::Text(spellings) => spellings.iter().any(|text| accepts(text)),
-            Answer::Number(number) => accepts(&number.to_plain_string()),
-        };
-        as_read || spellings(value).is_ok_and(|(written, _)| self.narrow(&written).is_ok_and(|text| accepts(&text)))
+    /// Whether `answer`, read from `answers`, accepts a reply that repeats one of them.
+    pub fn accepts_itself(&self, answer: &Answer, answers: &Answers) -> bool {
+        let Some(pattern) = &self.reply_pattern else { return true };
+        // Comparing values is too slow for a million rows, and is only in doubt if the pattern leaves something out.
+        let is_whole = |reply: &str| self.is_math() && pattern.extract(reply) == Ok(Some(reply));
+        let accepts = |reply: &String| is_whole(reply) || self.accepts(answer, reply) == Ok(true);
+        answer.texts().iter().any(accepts) || self.shown(answers).iter().any(accepts)
     }
 
     /// The part of `written` that a reply must give.
@@ -180,21 +218,5 @@ impl Scoring {
             Some(part) if part.trim().is_empty() => Err(format!("is empty after answer_pattern: {}", quote(written))),
             Some(part) => Ok(part.trim().into()),
         }
-    }
-}
-
-/// A value as text. A JSON number also gets its plain form, since `18.0` is often a program's way to write 18.
-fn spellings(value: &Value) -> Result<(String, Option<String>), String> {
-    let raw = match value {
-        Value::Untyped(text) => return Ok((text.to_string(), None)),
-        Value::Json(raw) => raw,
-    };
-    match raw.as_bytes().first() {
-        Some(b'"') => match serde_json::from_str::<String>(raw) {
-            Ok(text) => Ok((text, None)),
-            Err(error) => Err(format!("is not valid JSON: {}", json::cause(&error))),
-        },
-        Some(b'{' | b'[' | b'n') => Err(format!("is {}, but must be text, a number or a boolean", json::kind(raw))),
-        _ => Ok(((*raw).into(), number::parse(raw).map(|number| number.to_plain_string()))),
     }
 }

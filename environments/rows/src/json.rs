@@ -1,6 +1,6 @@
 //! Rows from JSON: an object a line, an array of objects, or an object that holds one such array.
 
-use std::fmt;
+use std::{borrow::Cow, fmt};
 
 use serde::{
     Deserialize, Deserializer,
@@ -8,15 +8,21 @@ use serde::{
 };
 use serde_json::value::RawValue;
 
-use crate::{Cell, Fields, Flaw, check_unread, find_field, is_field, list, offset, quote};
+use crate::{
+    Fields, Flaw, Found, Value,
+    fields::{find, leads_to},
+    is_prompt_part, list, offset, quote,
+};
 
-pub(crate) fn read(text: &str, fields: Fields) -> Result<Vec<[Cell; 2]>, Flaw> {
+pub(crate) fn read(text: &str, fields: Fields) -> Result<Found, Flaw> {
     let source = Source::new(text);
     let mut values = source.values()?;
     if let [only] = values[..] {
         values = source.unwrap_rows(only, fields)?;
     }
-    values.into_iter().map(|row| source.row(row, fields)).collect()
+    let mut found = Found::default();
+    found.cells.reserve(values.len() * fields.len());
+    values.into_iter().try_for_each(|row| source.row(row, fields, &mut found)).map(|()| found)
 }
 
 /// What sort of value `raw` is, for a message.
@@ -100,43 +106,44 @@ impl<'a> Source<'a> {
         if only.get().starts_with('[') {
             return self.parse(only);
         }
-        let members = self.members(only)?;
-        if members.iter().any(|(name, _)| fields.iter().any(|field| is_field(name, field))) {
+        let Members { names, values } = self.members(only)?;
+        if names.iter().any(|name| fields.iter().any(|field| leads_to(name, field))) {
             return Ok(vec![only]);
         }
         let holds_rows = |value: &str| value.strip_prefix('[').is_some_and(|rest| rest.trim_start().starts_with('{'));
-        let arrays: Vec<_> = members.iter().filter(|(_, value)| holds_rows(value.get())).collect();
+        let arrays: Vec<_> = names.iter().zip(values).filter(|(_, value)| holds_rows(value.get())).collect();
         match arrays[..] {
             [] => Ok(vec![only]),
             [(_, rows)] => self.parse(rows),
             _ => {
-                let names = list(&arrays.iter().map(|(name, _)| name.as_str()).collect::<Vec<_>>());
+                let names = list(&arrays.iter().map(|(name, _)| name.as_ref()).collect::<Vec<_>>());
                 let cause = format!("there are several arrays of rows ({names}); give each a file of its own");
                 Err(Flaw::new(self.line_of(only.get()), cause))
             }
         }
     }
 
-    fn row(&self, row: &'a RawValue, fields: Fields) -> Result<[Cell; 2], Flaw> {
-        let members = self.members(row)?;
-        let names: Vec<&str> = members.iter().map(|(name, _)| name.as_str()).collect();
-        for (name, value) in members.iter().filter(|(name, _)| !fields.iter().any(|field| is_field(name, field))) {
-            check_unread(name, value.get()).map_err(|cause| Flaw::new(self.line_of(value.get()), cause))?;
+    fn row(&self, row: &'a RawValue, fields: Fields, found: &mut Found) -> Result<(), Flaw> {
+        let Members { names, values } = self.members(row)?;
+        for (name, value) in names.iter().zip(&values).filter(|(name, _)| is_prompt_part(name)) {
+            if !fields.iter().any(|field| leads_to(name, field)) {
+                let line = self.line_of(value.get());
+                found.unread(self.text, name, Value::Json(value.get()), line).map_err(|cause| Flaw::new(line, cause))?;
+            }
         }
-        let [first, second] = fields.map(|field| {
-            let place = find_field(&names, field).map_err(|cause| Flaw::new(self.line_of(row.get()), cause))?;
-            let value = members[place].1;
-            Ok(Cell::new(self.text, value.get(), self.line_of(value.get())))
-        });
-        Ok([first?, second?])
+        fields.iter().try_for_each(|field| {
+            let (place, path) = find(&names, field).map_err(|cause| Flaw::new(self.line_of(row.get()), cause))?;
+            let (raw, line) = (values[place].get(), self.line_of(values[place].get()));
+            found.json(self.text, raw, (field, path), line).map_err(|cause| Flaw::new(line, cause))
+        })
     }
 
-    fn members(&self, row: &'a RawValue) -> Result<Vec<(String, &'a RawValue)>, Flaw> {
+    fn members(&self, row: &'a RawValue) -> Result<Members<'a>, Flaw> {
         if !row.get().starts_with('{') {
             let cause = format!("a row must be an object, but {} is {}", quote(row.get()), kind(row.get()));
             return Err(Flaw::new(self.line_of(row.get()), cause));
         }
-        self.parse(row).map(|Members(members)| members)
+        self.parse(row)
     }
 
     fn parse<T: Deserialize<'a>>(&self, value: &'a RawValue) -> Result<T, Flaw> {
@@ -148,11 +155,24 @@ impl<'a> Source<'a> {
 }
 
 /// An object's members as written. A map would hide a repeated name.
-struct Members<'a>(Vec<(String, &'a RawValue)>);
+#[derive(Default)]
+pub(crate) struct Members<'a> {
+    pub names: Vec<Cow<'a, str>>,
+    pub values: Vec<&'a RawValue>,
+}
+
+/// Text that is copied only if it has escapes.
+#[derive(Deserialize)]
+struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
+
+/// The text that the JSON string `raw` stands for.
+pub fn text(raw: &str) -> serde_json::Result<Cow<'_, str>> {
+    serde_json::from_str(raw).map(|Text(text)| text)
+}
 
 impl<'de> Deserialize<'de> for Members<'de> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Self(Vec::new()))
+        deserializer.deserialize_map(Self::default())
     }
 }
 
@@ -164,8 +184,9 @@ impl<'de> Visitor<'de> for Members<'de> {
     }
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
-        while let Some(member) = map.next_entry()? {
-            self.0.push(member);
+        while let Some((Text(name), value)) = map.next_entry()? {
+            self.names.push(name);
+            self.values.push(value);
         }
         Ok(self)
     }

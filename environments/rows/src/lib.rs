@@ -1,4 +1,4 @@
-//! Reads named fields from a JSONL, JSON or CSV file, as people and spreadsheets save them.
+//! Reads named fields from Parquet, JSONL, JSON and CSV files, as people, spreadsheets and programs save them.
 //!
 //! A file gives the rows that its author meant, or a [`Flaw`] with the line to look at. Time is linear in its size,
 //! and the text is held once: a cell is a place in it.
@@ -6,53 +6,65 @@
 //! It must not know how a row becomes a task, or how one is scored.
 
 mod cells;
+mod fields;
 pub mod json;
+pub mod layout;
+pub mod literal;
+mod parquet;
+pub mod source;
 mod spill;
 mod table;
 #[cfg(test)]
 mod tests;
 pub mod text;
 
-use std::{borrow::Cow, fmt::Display, path::Path};
+use std::{borrow::Cow, fmt::Display, io::Read, path::Path};
 
-use troupe_input::{InputError, nearest};
+pub use fields::is_field;
+use flate2::read::MultiGzDecoder;
+use troupe_environment::env_options;
+pub use troupe_hub::Hub;
+use troupe_input::InputError;
+use troupe_settings::RunFile;
 
-/// The two fields that are read from every row.
-pub type Fields<'a> = [&'a str; 2];
+/// The fields that are read from every row. A dot leads into an object or a list, unless a column's name has it.
+pub type Fields<'a> = &'a [&'a str];
 
-/// A file's rows, each with its cells in the order of the fields asked for. There is at least one.
+/// A file's rows, each with its cells in the order of the fields asked for. There may be none.
 #[derive(Debug)]
 pub struct Rows {
     text: String,
-    /// In the order of the file.
-    pub rows: Vec<[Cell; 2]>,
-    /// `None` for JSON.
-    separator: Option<char>,
+    found: Found,
+    width: usize,
+    format: Format,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Format {
+    Json,
+    /// With its separator.
+    Table(char),
+    Parquet,
 }
 
 /// Small, since a file may have tens of millions.
 #[derive(Clone, Debug)]
 pub struct Cell {
+    /// In the file's text, or past its end in [`Found::made`].
     start: usize,
     length: u32,
     line: u32,
 }
 
 impl Cell {
-    /// The cell `part`, which is a slice of `text` and lacks any quotes that a table gave it.
-    fn new(text: &str, part: &str, line: usize) -> Self {
-        let [length, line] = [part.len(), line].map(|count| u32::try_from(count).unwrap_or(u32::MAX));
-        Self { start: offset(text, part), length, line }
-    }
-
-    /// The line on which its row starts in a table, or its value in JSON.
+    /// The line on which its row starts in a table, or its value in JSON. In Parquet, the number of its row.
     pub fn line(&self) -> usize {
         self.line as usize
     }
 }
 
 /// What a cell holds.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum Value<'a> {
     /// From a table, which has no types.
     Untyped(Cow<'a, str>),
@@ -60,22 +72,144 @@ pub enum Value<'a> {
     Json(&'a str),
 }
 
+impl Value<'_> {
+    /// Its text, or its JSON.
+    pub fn written(&self) -> &str {
+        match self {
+            Self::Untyped(text) => text,
+            Self::Json(raw) => raw,
+        }
+    }
+}
+
 impl Rows {
+    /// Reads `fields` from the file at `path`, to which the setting `key` leads. Text is in the options' `encoding`.
+    pub fn read(run: &RunFile, key: &str, path: &Path, encoding: Option<&str>, fields: Fields) -> Result<Self, InputError> {
+        let (mut bytes, mut name) = (env_options::read_file(run, key, path)?, Cow::from(path));
+        let has_extension = |end| path.extension().is_some_and(|own| own.eq_ignore_ascii_case(end));
+        if has_extension("gz") {
+            let packed = std::mem::take(&mut bytes);
+            let unpacked = MultiGzDecoder::new(&*packed).read_to_end(&mut bytes);
+            unpacked.map_err(|error| Flaw::of_file(format!("this cannot be read as gzip: {error}")).in_file(path))?;
+            name = path.with_extension("").into();
+        }
+        let rows = if has_extension("parquet") || parquet::is_parquet(&bytes) {
+            let rows = |found| Self { text: String::new(), found, width: fields.len(), format: Format::Parquet };
+            parquet::read(bytes, fields).map(rows)
+        } else {
+            parse(&name, text::decoded(run, path, bytes, encoding)?, fields)
+        };
+        rows.map_err(|flaw| flaw.in_file(path))
+    }
+
+    /// How many there are.
+    pub fn count(&self) -> usize {
+        self.found.cells.len() / self.width
+    }
+
+    /// The cells of a row.
+    pub fn row(&self, row: usize) -> &[Cell] {
+        &self.found.cells[row * self.width..][..self.width]
+    }
+
+    /// A row's field `tools`, if it holds definitions and was not asked for.
+    pub fn tools(&self, row: usize) -> Option<&Cell> {
+        let tools = &self.found.tools;
+        tools.binary_search_by_key(&(row * self.width), |(first, _)| *first).ok().map(|at| &tools[at].1)
+    }
+
     /// What `cell`, which is one of these rows', holds.
     pub fn value(&self, cell: &Cell) -> Value<'_> {
-        let (before, rest) = self.text.split_at(cell.start);
+        let made = cell.start.checked_sub(self.text.len() + 1);
+        let (before, rest) = made.map_or_else(|| self.text.split_at(cell.start), |at| self.found.made.split_at(at));
         let written = rest.get(..cell.length as usize).unwrap_or(rest);
-        if self.separator.is_some() {
+        if made.is_none() && self.format != Format::Json {
             Value::Untyped(cells::unescaped(written, before.ends_with('"')))
         } else {
             Value::Json(written)
         }
     }
 
+    /// A flaw in `cell`.
+    pub fn flaw(&self, cell: &Cell, cause: impl Display) -> Flaw {
+        if self.format == Format::Parquet { Flaw::of_row(cell.line(), cause) } else { Flaw::new(cell.line(), cause) }
+    }
+
     /// Spreadsheets avoid commas between cells where the decimal mark is one, so `1,500` could then mean either thing.
     pub fn may_have_decimal_commas(&self) -> bool {
-        self.separator.is_some_and(|separator| separator != ',')
+        matches!(self.format, Format::Table(separator) if separator != ',')
     }
+}
+
+/// The cells that have been found in a file's `text`.
+#[derive(Debug, Default)]
+struct Found {
+    cells: Vec<Cell>,
+    /// The rows that have tools, each by the place of its first cell.
+    tools: Vec<(usize, Cell)>,
+    /// The JSON of values that are no slice of the text.
+    made: String,
+}
+
+impl Found {
+    /// The cell `part`, which is JSON, or else a slice of `text` that lacks any quotes that a table gave it.
+    fn cell(&mut self, text: &str, part: &str, line: usize) -> Cell {
+        let [length, line] = [part.len(), line].map(|count| u32::try_from(count).unwrap_or(u32::MAX));
+        if part.is_empty() || text.as_bytes().as_ptr_range().contains(&part.as_ptr()) {
+            return Cell { start: offset(text, part), length, line };
+        }
+        self.made += part;
+        Cell { start: text.len() + 1 + self.made.len() - part.len(), length, line }
+    }
+
+    fn add(&mut self, text: &str, part: &str, line: usize) {
+        let cell = self.cell(text, part, line);
+        self.cells.push(cell);
+    }
+
+    /// Adds `field`, which is at `path` in the JSON `raw`.
+    fn json(&mut self, text: &str, raw: &str, (field, path): (&str, &str), line: usize) -> Result<(), String> {
+        fields::inside(raw, path).map(|part| self.add(text, &part, line)).map_err(|cause| no_field(field, path, &cause))
+    }
+
+    /// Takes in a field that was not asked for, before the others of its row. Tools are kept, and what else looks like
+    /// a part of the prompt is refused.
+    fn unread(&mut self, text: &str, name: &str, value: Value, line: usize) -> Result<(), String> {
+        if !is_prompt_part(name) {
+            return Ok(());
+        }
+        let (written, is_one_of) =
+            (value.written().trim_matches('"'), |fields: &[&str]| fields.iter().any(|field| is_field(name, field)));
+        let is_filled = written.starts_with(['[', '{']) && written.contains(char::is_alphanumeric);
+        // A list of names is the task's own data.
+        if is_field(name, "tools") && is_filled && written.contains('{') {
+            let cell = match value {
+                Value::Untyped(written) => self.cell(text, &serde_json::Value::from(written).to_string(), line),
+                Value::Json(raw) => self.cell(text, raw, line),
+            };
+            self.tools.push((self.cells.len(), cell));
+        } else if is_one_of(&["chat_template_kwargs"]) && is_filled
+            || is_one_of(&["image", "images"])
+                && (is_filled || [".png", ".jpg", ".jpeg", ".webp"].iter().any(|end| written.ends_with(end)))
+            || is_one_of(&["system", "system_prompt"]) && written.split_whitespace().nth(2).is_some()
+        {
+            return Err(format!(
+                "the field `{name}` would be left out of the prompt; put it there, as `prompt_template` can with text, \
+                 or remove it"
+            ));
+        }
+        Ok(())
+    }
+}
+
+/// Whether a field called `name` may be meant for the prompt.
+fn is_prompt_part(name: &str) -> bool {
+    ["tools", "chat_template_kwargs", "image", "images", "system", "system_prompt"].iter().any(|it| is_field(name, it))
+}
+
+/// Says that the column at the start of `field` does not have the rest, which is `path`.
+fn no_field(field: &str, path: &str, cause: &str) -> String {
+    format!("no field `{field}` in `{}`: {cause}", field[..field.len() - path.len()].trim_end_matches('.'))
 }
 
 /// Where `part` starts in `text`, of which it is a slice.
@@ -83,94 +217,48 @@ fn offset(text: &str, part: &str) -> usize {
     part.as_ptr().addr() - text.as_ptr().addr()
 }
 
-/// Refuses a field that is not read, if its `value` looks like a part of the prompt.
-fn check_unread(name: &str, value: &str) -> Result<(), String> {
-    let (value, is_one_of) =
-        (value.trim_matches('"'), |fields: &[&str]| fields.iter().any(|field| is_field(name, field)));
-    let is_filled = || value.starts_with(['[', '{']) && value.contains(char::is_alphanumeric);
-    if is_one_of(&["tools", "chat_template_kwargs"]) && is_filled()
-        || is_one_of(&["image", "images"])
-            && (is_filled() || [".png", ".jpg", ".jpeg", ".webp"].iter().any(|end| value.ends_with(end)))
-        || is_one_of(&["system", "system_prompt"]) && value.split_whitespace().nth(2).is_some()
-    {
-        return Err(format!(
-            "the field `{name}` would be left out of the prompt, which is the messages of one field; put it there, or \
-             remove it"
-        ));
-    }
-    Ok(())
-}
-
-/// What is wrong with a file, and on which line.
+/// What is wrong with a file, and where.
 #[derive(Debug)]
 pub struct Flaw {
-    line: usize,
+    line: Option<usize>,
     cause: String,
 }
 
 impl Flaw {
     /// A flaw on `line`, which counts from 1.
     pub fn new(line: usize, cause: impl Display) -> Self {
-        Self { line, cause: cause.to_string() }
+        Self { line: Some(line), cause: cause.to_string() }
     }
 
-    /// What is wrong, without the line.
-    pub fn cause(self) -> String {
-        self.cause
+    fn of_file(cause: impl Display) -> Self {
+        Self { line: None, cause: cause.to_string() }
+    }
+
+    /// In a file that has no lines.
+    fn of_row(number: usize, cause: impl Display) -> Self {
+        Self::of_file(format!("row {number}: {cause}"))
     }
 
     /// As an error that points into the file at `path`.
     pub fn in_file(self, path: &Path) -> InputError {
-        InputError(format!("{}:{}: {}", path.display(), self.line, self.cause))
+        let line = self.line.map_or(String::new(), |line| format!(":{line}"));
+        InputError(format!("{}{line}: {}", path.display(), self.cause))
     }
 }
 
 /// Reads `fields` from `text`, the content of `path`. An extension that names no format leaves it to the content.
-pub fn parse(path: &Path, text: String, fields: Fields) -> Result<Rows, Flaw> {
-    if text.trim().is_empty() {
-        return Err(Flaw::new(1, "the file is empty"));
-    }
+fn parse(path: &Path, text: String, fields: Fields) -> Result<Rows, Flaw> {
     let is_json = match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
+        _ if text.trim().is_empty() => true,
         Some("csv" | "tsv" | "tab") => false,
         Some("json" | "jsonl" | "ndjson") => true,
         _ => text.trim_start().starts_with(['{', '[']),
     };
-    let (rows, separator) = match is_json {
-        true => (json::read(&text, fields)?, None),
-        false => table::read(&text, fields).map(|(rows, separator)| (rows, Some(separator)))?,
+    let (found, format) = match is_json {
+        true => (if text.trim().is_empty() { Found::default() } else { json::read(&text, fields)? }, Format::Json),
+        false => table::read(&text, fields).map(|(found, separator)| (found, Format::Table(separator)))?,
     };
-    if rows.is_empty() { Err(Flaw::new(1, "the file has no rows")) } else { Ok(Rows { text, rows, separator }) }
-}
-
-/// Whether `name` is `field`, apart from case, surrounding space and how its words are joined.
-fn is_field(name: &str, field: &str) -> bool {
-    fn fold(name: &str) -> impl Iterator<Item = char> {
-        let joined = name.trim().chars().map(|c| if c.is_whitespace() || c == '-' { '_' } else { c });
-        joined.flat_map(char::to_lowercase)
-    }
-    fold(name).eq(fold(field))
-}
-
-/// Where `field` is among `names`. Its exact spelling wins over one that is only alike.
-fn find_field(names: &[&str], field: &str) -> Result<usize, String> {
-    let mut found: Vec<(usize, &str)> =
-        names.iter().copied().enumerate().filter(|(_, name)| is_field(name, field)).collect();
-    if found.iter().any(|(_, name)| *name == field) {
-        found.retain(|(_, name)| *name == field);
-    }
-    match found.as_slice() {
-        [(place, _)] => Ok(*place),
-        [] => {
-            let names: Vec<&str> = names.iter().copied().filter(|name| !name.is_empty()).collect();
-            Err(match nearest(field, names.iter().copied()) {
-                Some(near) => {
-                    format!("no field `{field}`; the fields are {}, and the nearest is {}", list(&names), quote(near))
-                }
-                None => format!("no field `{field}`; the row has no fields"),
-            })
-        }
-        several => Err(format!("{} fields are called `{field}`; rename all but one", several.len())),
-    }
+    Ok(Rows { text, found, width: fields.len(), format })
 }
 
 fn list(names: &[&str]) -> String {

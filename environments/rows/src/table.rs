@@ -3,9 +3,10 @@
 use std::cmp::Reverse;
 
 use crate::{
-    Cell, Fields, Flaw,
+    Fields, Flaw, Found, Value,
     cells::{Place, Records, Written},
-    check_unread, find_field, is_field,
+    fields::{find, inside_text, leads_to},
+    no_field,
     spill::Neighbour,
 };
 
@@ -13,33 +14,35 @@ const SEPARATORS: [char; 4] = [',', ';', '\t', '|'];
 /// How many lines of titles and notes may come before the header.
 const MAX_TITLE_LINES: usize = 50;
 
-struct Header {
+struct Header<'a> {
     /// Up to the last that is not empty.
     names: Vec<String>,
-    places: [usize; 2],
+    /// For each field, its column and the path to it in that.
+    places: Vec<usize>,
+    paths: Vec<&'a str>,
 }
 
-impl Header {
-    fn new(cells: &[Written], line: usize, fields: Fields) -> Result<Self, Flaw> {
+impl<'a> Header<'a> {
+    fn new(cells: &[Written], line: usize, fields: Fields<'a>) -> Result<Self, Flaw> {
         let named = cells.iter().rposition(|cell| !cell.is_blank()).map_or(0, |last| last + 1);
         let names: Vec<String> = cells[..named].iter().map(|cell| cell.value().trim().into()).collect();
-        let listed: Vec<&str> = names.iter().map(String::as_str).collect();
-        let [first, second] = fields.map(|field| find_field(&listed, field).map_err(|cause| Flaw::new(line, cause)));
-        Ok(Self { places: [first?, second?], names })
+        let found = fields.iter().map(|field| find(&names, field).map_err(|cause| Flaw::new(line, cause)));
+        let (places, paths) = found.collect::<Result<_, _>>()?;
+        Ok(Self { names, places, paths })
     }
 }
 
 /// How many of `fields` are named among `cells`.
 fn named_in(cells: &[Written], fields: Fields) -> usize {
-    fields.iter().filter(|field| cells.iter().any(|cell| is_field(&cell.value(), field))).count()
+    fields.iter().filter(|field| cells.iter().any(|cell| leads_to(&cell.value(), field))).count()
 }
 
 /// The rows, and what separates their cells.
-pub(crate) fn read(text: &str, fields: Fields) -> Result<(Vec<[Cell; 2]>, char), Flaw> {
+pub(crate) fn read(text: &str, fields: Fields) -> Result<(Found, char), Flaw> {
     let (top, separator) = find_header(text, fields);
     let mut records = Records::new(top, separator);
     let mut header = Header::new(&records.read()?, top.line, fields)?;
-    let (mut rows, mut neighbours) = (Vec::new(), <[Neighbour; 2]>::default());
+    let (mut found, mut neighbours) = (Found::default(), Vec::from_iter(fields.iter().map(|_| Neighbour::default())));
     while !records.at.rest.is_empty() {
         let (start, cells) = (records.at, records.read()?);
         let (named, line) = (header.names.len(), start.line);
@@ -56,18 +59,25 @@ pub(crate) fn read(text: &str, fields: Fields) -> Result<(Vec<[Cell; 2]>, char),
         for (_, (name, cell)) in
             header.names.iter().zip(&cells).enumerate().filter(|(at, _)| !header.places.contains(at))
         {
-            check_unread(name, &cell.value()).map_err(|cause| Flaw::new(line, cause))?;
+            found.unread(text, name, Value::Untyped(cell.value()), line).map_err(|cause| Flaw::new(line, cause))?;
         }
         if separator == ',' && !header.places.contains(&(named - 1)) {
             let row = (line, &start.rest[..start.rest.len() - records.at.rest.len()]);
-            for (neighbour, place) in neighbours.iter_mut().zip(header.places) {
+            for (neighbour, &place) in neighbours.iter_mut().zip(&header.places) {
                 neighbour.note(row, [cells[place].text, cells[place + 1].text], header.places.contains(&(place + 1)));
             }
         }
-        rows.push(header.places.map(|place| Cell::new(text, cells[place].inside(), line)));
+        for ((field, &place), path) in fields.iter().zip(&header.places).zip(&header.paths) {
+            if path.is_empty() {
+                found.add(text, cells[place].inside(), line);
+            } else {
+                let nested = inside_text(&cells[place].value(), path);
+                found.add(text, &nested.map_err(|cause| Flaw::new(line, no_field(field, path, &cause)))?, line);
+            }
+        }
     }
     neighbours.iter().try_for_each(Neighbour::check)?;
-    Ok((rows, separator))
+    Ok((found, separator))
 }
 
 /// The header and its separator: the first line that, split on one, names the most `fields`. If none does, the

@@ -26,12 +26,15 @@ const ENCODINGS: &str = "such as \"windows-1252\", \"shift_jis\" or \"utf-16le\"
 
 /// Reads `path`, to which the setting `key` leads, in the `encoding` of the options.
 pub fn read(run: &RunFile, key: &str, path: &Path, encoding: Option<&str>) -> Result<String, InputError> {
+    decoded(run, path, env_options::read_file(run, key, path)?, encoding)
+}
+
+pub(crate) fn decoded(run: &RunFile, path: &Path, bytes: Vec<u8>, encoding: Option<&str>) -> Result<String, InputError> {
     let encoding = encoding.map_or(Ok(UTF_8), |label| {
         let python = PYTHON_NAMES.iter().find(|(name, _)| label.replace('_', "-").eq_ignore_ascii_case(name));
         Encoding::for_label_no_replacement(python.map_or(label, |(_, ours)| ours).as_bytes())
             .ok_or_else(|| run.error("env.options.encoding", format!("`{label}` is not an encoding, {ENCODINGS}")))
     })?;
-    let bytes = env_options::read_file(run, key, path)?;
     // One setting serves several files, and a code page would garble one in UTF-8 without an error.
     if encoding.output_encoding() != UTF_8 && text::is_unmarked_utf8(&bytes) {
         let problem =
@@ -52,5 +55,5 @@ pub(crate) fn decode(bytes: Vec<u8>, encoding: &'static Encoding) -> Result<Stri
 
 /// `text` in the form in which it is compared: NFC, so that an accent is the same however it was typed.
 pub fn normalized(text: &str) -> Cow<'_, str> {
-    ComposingNormalizerBorrowed::new_nfc().normalize(text)
+    if text.is_ascii() { text.into() } else { ComposingNormalizerBorrowed::new_nfc().normalize(text) }
 }
