@@ -35,6 +35,49 @@ async fn a_templated_prompt_is_refused_or_taken_as_it_is_wherever_it_is_served()
     }
 }
 
+/// Rows whose prompts have an earlier call, and end with `begun`.
+fn begun_rows(folder: &Folder, begun: &str) {
+    let call = json!({"type": "function", "function": {"name": "look", "arguments": {"at": "door"}}});
+    let row = |n: usize| {
+        let prompt = json!([
+            {"role": "user", "content": n.to_string()},
+            {"role": "assistant", "tool_calls": [call]},
+            {"role": "tool", "content": "Shut."},
+            {"role": "assistant", "content": begun},
+        ]);
+        json!({"prompt": prompt, "answer": ["CUED", "LEFT"]}).to_string()
+    };
+    folder.write("rows.jsonl", String::from_iter((0..5).map(row)));
+}
+
+#[tokio::test]
+async fn the_start_of_a_reply_is_continued_and_is_no_part_of_it() {
+    let folder = cued(Folder::with_dataset());
+    begun_rows(&folder, "It is [cue]");
+    let turn = first_turns(&folder, "out", "").await.remove(0);
+    assert_eq!([&turn["reply"], &turn["tokens"], &turn["reward"]], [&json!("CUED"), &json!(2), &json!(1.0)]);
+    let prompt = &folder.lines("out/episodes/train-000001.jsonl")[0]["prompt"];
+    assert_eq!(prompt[1]["tool_calls"][0]["function"]["arguments"], json!({"at": "door"}));
+    assert_says(&folder.learner("--dry-run").exits_with(0).await, r#""name":"look""#);
+
+    // The thought opens far from the prompt's end.
+    begun_rows(&folder, &format!("<think>{}HMM", "so ".repeat(30)));
+    dictate(&folder, &[("", &["LEFT"]), ("HMM", &["HMM"]), ("LEFT", &[END]), ("</think>", &["LEFT"])], "");
+    let turn = first_turns(&folder, "thought", "--set sampling.max_new_tokens=40").await.remove(0);
+    assert_eq!([&turn["answer"], &turn["reward"]], [&json!("LEFT"), &json!(1.0)], "{turn}");
+}
+
+#[tokio::test]
+async fn a_raw_prompt_needs_no_template_and_its_reply_ends_at_the_end_token() {
+    let folder = cued(Folder::with_dataset());
+    std::fs::remove_file(folder.path("model/chat_template.jinja")).unwrap();
+    let row = |n: usize| json!({"question": n, "answer": "CUED"}).to_string();
+    folder.write("rows.jsonl", String::from_iter((0..5).map(row)));
+    let sets = "--set model.raw_prompts=true --set env.options.prompt_template=Q{question}[cue]";
+    let turn = first_turns(&folder, "out", sets).await.remove(0);
+    assert_eq!([&turn["cut_off"], &turn["tokens"], &turn["reward"]], [&json!(false), &json!(2), &json!(1.0)]);
+}
+
 #[tokio::test]
 async fn an_adapter_brings_its_template_and_is_refused_on_other_weights() {
     let folder = cued(Folder::with_dataset());

@@ -48,6 +48,8 @@ class Template:
     has_system: bool = True
     alternates: bool = False
     source: str = ""
+    reads_calls: bool = True
+    """If not, only its prompts are compared."""
 
 
 TRL = [
@@ -59,6 +61,7 @@ TRL = [
     Template("gemma", GEMMA, has_tools=False, has_system=False, alternates=True),
     Template("gemma3", GEMMA, has_tools=False, alternates=True),
     Template("smollm2", Family(QWEN.closing), has_tools=False),
+    *(Template(name, QWEN, reads_calls=False) for name in ("qwen3_coder", "qwen3_instruct_2507", "mistral_medium_3_5")),
 ]
 
 TAGGED = r"""{% for tool in tools or [] %}{{ tool | tojson }};{% endfor %}
@@ -119,6 +122,20 @@ CONVERSATIONS: list[tuple[list[Json], list[Json], Turns, Json]] = [
     ([say("system", "Be brief."), say("user", "Hi")], [], TALK, {"enable_thinking": False}),
     ([say("user", "Weigh")], [TOOL], WORK, {"enable_thinking": True}),
     ([say("system", "Be brief."), say("user", "Weigh")], [TOOL], WORK, {"enable_thinking": False}),
+]
+
+CALL = {"type": "function", "function": {"name": "weigh", "arguments": {"x": 1.5}}, "id": "abcdefghi"}
+SHOWN = [{"type": "function", "function": {**TOOL, "return": {"type": "string"}}}]
+CALLED = [
+    say("user", "Weigh") | {"tools": SHOWN},
+    say("assistant", "") | {"tool_calls": [CALL]},
+    say("tool", "heavy") | {"tool_call_id": CALL["id"], "name": "weigh"},
+]
+# Prompts that end with the start of the reply, or that have earlier calls.
+PROMPTS = [
+    *([say("user", "Hi"), say("assistant", begun)] for begun in ("It is", "It is \n", "", "<think>\nSo")),
+    CALLED,
+    [*CALLED, say("assistant", "It is")],
 ]
 
 
@@ -183,6 +200,20 @@ def episode(
     }
 
 
+def prompt(tokenizer: Any, messages: list[Json]) -> Json:
+    arguments = {"date_string": "1 May 2020"}
+    is_begun = messages[-1]["role"] == "assistant"
+    ids = tokenizer.apply_chat_template(
+        [{name: it for name, it in message.items() if name != "tools"} for message in messages],
+        tools=messages[0].get("tools"),
+        add_generation_prompt=not is_begun,
+        continue_final_message=is_begun,
+        return_dict=False,
+        **arguments,
+    )
+    return {"messages": messages, "tools": [], "arguments": arguments, "ids": ids, "turns": [], "whole_ids": ids}
+
+
 def record(template: Template) -> Json:
     source = template.source or distribution("trl").locate_file(f"trl/chat_templates/{template.name}.jinja").read_text()
     family = template.family
@@ -197,7 +228,10 @@ def record(template: Template) -> Json:
         "name": template.name,
         "added_tokens": added_tokens,
         "tokenizer_config": {"chat_template": source, **named},
-        "episodes": [episode(template, tokenizer, *conversation) for conversation in CONVERSATIONS],
+        "episodes": [
+            *(episode(template, tokenizer, *it) for it in CONVERSATIONS if template.reads_calls),
+            *(prompt(tokenizer, it) for it in PROMPTS if template.has_tools or "tools" not in it[0]),
+        ],
     }
 
 

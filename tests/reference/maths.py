@@ -103,7 +103,9 @@ def pairs(rows: list[dict[str, Any]], rng: random.Random) -> Iterator[Pair]:
         yield Pair("another row's", answer, other.get("solution") or boxed(other["answer"]))
         candidates = [rng.choice(wrong), answer]
         rng.shuffle(candidates)
-        hedge = rng.choice(["\\boxed{{{}, {}}}", "\\boxed{{{} \\text{{ or }} {}}}", "$\\boxed{{{}}}$ or $\\boxed{{{}}}$"])
+        hedge = rng.choice(
+            ["\\boxed{{{}, {}}}", "\\boxed{{{} \\text{{ or }} {}}}", "$\\boxed{{{}}}$ or $\\boxed{{{}}}$"]
+        )
         yield Pair("hedge", answer, hedge.format(*candidates))
         if "solution" in row:
             yield Pair("worked solution", answer, row["solution"])

@@ -4,7 +4,11 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
 use troupe_chat::{ChatError, checkpoint_template, standalone_template};
-use troupe_model::{Checkpoint, hub::{Hub, Models}, peft};
+use troupe_model::{
+    Checkpoint,
+    hub::{Hub, Models},
+    peft,
+};
 
 use crate::Origin;
 

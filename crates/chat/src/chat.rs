@@ -87,7 +87,8 @@ impl Chat {
         if self.format.raw_prompts {
             return self.raw_prompt(messages);
         }
-        let [fitted, tools] = [Dialect::opening, Dialect::tools].map(|fit| self.escaped(fit(&self.dialect, messages, tools)));
+        let [fitted, tools] =
+            [Dialect::opening, Dialect::tools].map(|fit| self.escaped(fit(&self.dialect, messages, tools)));
         self.vocabulary.encode(&match begun_reply(messages) {
             Some(_) => self.continued(fitted, &tools)?,
             None => self.template.render(&fitted, &tools, true)?,
@@ -165,7 +166,13 @@ impl Chat {
     }
 
     /// The state of a new reply to `context`, whose thought may have `budget` tokens and whose answer has `form`.
-    pub fn guide(&self, context: &[u32], begun: &str, form: Option<Form<'_>>, budget: usize) -> Result<Guide, ChatError> {
+    pub fn guide(
+        &self,
+        context: &[u32],
+        begun: &str,
+        form: Option<Form<'_>>,
+        budget: usize,
+    ) -> Result<Guide, ChatError> {
         // Such a form is that of the thought too.
         let has_thought = matches!(form, Some(Form::Regex(regex)) if regex.contains("/think"));
         let stage = if has_thought { Stage::Answering } else { self.stage_after(context, begun)? };
@@ -220,7 +227,9 @@ impl Chat {
             )));
         };
         if !fields.is_empty() {
-            return Err(ChatError::Templated("under model.raw_prompts a prompt is one text, and this has tools".into()));
+            return Err(ChatError::Templated(
+                "under model.raw_prompts a prompt is one text, and this has tools".into(),
+            ));
         }
         let is_marked = self.format.special_tokens.get("bos_token").is_some_and(|start| content.starts_with(start));
         self.vocabulary.encode_raw(content, !is_marked)

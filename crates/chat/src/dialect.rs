@@ -28,7 +28,8 @@ impl Dialect {
         let tool =
             Tool { name: "probe".into(), description: "A sample.".into(), parameters: json!({"properties": {}}) };
         let call = ToolCall { name: tool.name.clone(), arguments: Map::from_iter([("key".into(), json!(1))]) };
-        let shown = render(&[user(), calling("", std::slice::from_ref(&call)), message("tool", "Done")], &[definition(&tool)]);
+        let shown =
+            render(&[user(), calling("", std::slice::from_ref(&call)), message("tool", "Done")], &[definition(&tool)]);
         let compact: String = shown.split_whitespace().collect();
         let syntax = [
             (Syntax::Hermes, r#"<tool_call>{"name":"probe","arguments":{"key":1}}</tool_call>"#),
@@ -38,8 +39,10 @@ impl Dialect {
         .into_iter()
         .find_map(|(syntax, call)| (compact.contains(call) && shown.contains(&tool.description)).then_some(syntax));
         // Some templates insist on an id of nine characters.
-        let (mut asking, mut answer) = (calling("", &[ToolCall { name: "called".into(), ..call }]), message("tool", "Done"));
-        (asking["tool_calls"][0]["id"], answer["tool_call_id"], answer["name"]) = ("abcdefghi".into(), "abcdefghi".into(), "a".into());
+        let (mut asking, mut answer) =
+            (calling("", &[ToolCall { name: "called".into(), ..call }]), message("tool", "Done"));
+        (asking["tool_calls"][0]["id"], answer["tool_call_id"], answer["name"]) =
+            ("abcdefghi".into(), "abcdefghi".into(), "a".into());
         let history = render(&[user(), asking, answer], &[definition(&tool)]);
         Self {
             shows_calls: ["called", "Done", &tool.description].iter().all(|part| history.contains(part)),
@@ -155,7 +158,8 @@ fn function(wrapped: &Value) -> &Value {
 fn write_calls(message: &mut Message) {
     let fields = std::mem::take(&mut message.fields);
     for call in fields.get("tool_calls").and_then(Value::as_array).into_iter().flatten().map(function) {
-        let (name, arguments, gap) = (&call["name"], &call["arguments"], if message.content.is_empty() { "" } else { "\n" });
+        let (name, arguments, gap) =
+            (&call["name"], &call["arguments"], if message.content.is_empty() { "" } else { "\n" });
         message.content += &format!("{gap}{OPEN_CALL}\n{{\"name\": {name}, \"arguments\": {arguments}}}\n{CLOSE_CALL}");
     }
 }

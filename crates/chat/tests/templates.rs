@@ -21,7 +21,12 @@ fn ids(value: &Value) -> Vec<u32> {
 }
 
 fn messages(list: &Value) -> Vec<Message> {
-    items(list).map(|message| Message::new(text(&message["role"]), text(&message["content"]))).collect()
+    let read = |message: &Value| {
+        let mut fields = message.as_object().unwrap().clone();
+        let [role, content] = ["role", "content"].map(|name| text(&fields.shift_remove(name).unwrap()));
+        Message { role, content, fields }
+    };
+    items(list).map(read).collect()
 }
 
 fn load(template: &Value, arguments: &Value) -> Chat {
@@ -62,6 +67,20 @@ fn compare(chat: &Chat, episode: &Value, name: &str) {
         history.extend(observation);
     }
     same(chat.prompt(&history, &tools).unwrap(), &episode["whole_ids"]);
+}
+
+#[test]
+fn a_template_with_no_tools_gets_earlier_calls_as_text() {
+    let record: Value = serde_json::from_str(include_str!("templates.json")).unwrap();
+    let chat = load(items(&record).find(|template| template["name"] == "strict").unwrap(), &json!({}));
+    let prompt = messages(&json!([
+        {"role": "user", "content": "Go", "tools": [{"name": "f", "description": "Does."}]},
+        {"role": "assistant", "content": "So", "tool_calls": [{"function": {"name": "f", "arguments": {"x": 1}}}]},
+        {"role": "tool", "content": "Done", "name": "f"},
+    ]));
+    let shown = chat.decode(&chat.prompt(&prompt, &[]).unwrap()).unwrap();
+    let call = "Go\nSo\n<tool_call>\n{\"name\": \"f\", \"arguments\": {\"x\":1}}\n</tool_call>\nDone\n";
+    assert!(shown.starts_with("Tools:\nf: Does. {}\n") && shown.ends_with(call), "{shown}");
 }
 
 #[test]

@@ -129,7 +129,8 @@ fn openings(folder: &Path) -> Vec<(Vec<Message>, String)> {
     let mut lines: Vec<Line> = texts.iter().flat_map(|text| text.lines()).flat_map(serde_json::from_str).collect();
     lines.sort_by_key(|line| line.episode);
     let opening = |Line { prompt, turns, .. }| {
-        let prompt = prompt.into_iter().map(|Said { role, content, fields }| Message { role, content, fields }).collect();
+        let prompt =
+            prompt.into_iter().map(|Said { role, content, fields }| Message { role, content, fields }).collect();
         Some((prompt, turns.into_iter().next()?.reply))
     };
     lines.into_iter().filter_map(opening).collect()

@@ -57,7 +57,9 @@ impl Hub {
             let is_cached = cache().commit(revision).is_some_and(|commit| cache().listing(&commit).is_some());
             let remote = Remote::new(self, Kind::Dataset, name, revision)?;
             match remote.listing(is_cached) {
-                Err(HubError::Transfer { .. }) if is_cached && !matches!(cached(), Some(Ok(_))) => remote.listing(false),
+                Err(HubError::Transfer { .. }) if is_cached && !matches!(cached(), Some(Ok(_))) => {
+                    remote.listing(false)
+                }
                 listing => listing,
             }
             .and_then(|listing| open(listing, false))

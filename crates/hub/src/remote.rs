@@ -155,7 +155,9 @@ impl<'a> Remote<'a> {
     pub fn missing(&self) -> HubError {
         let Self { name, revision, .. } = self;
         HubError::Invalid(match self.kind {
-            Kind::Model => format!("the Hub has no model {name} with a {CONFIG} at revision {revision}; check the spelling"),
+            Kind::Model => {
+                format!("the Hub has no model {name} with a {CONFIG} at revision {revision}; check the spelling")
+            }
             Kind::Dataset => format!("the Hub has no dataset {name}; check the spelling"),
         })
     }

@@ -46,13 +46,7 @@ pub trait Models {
 }
 
 impl Models for Hub {
-    fn snapshot(
-        &self,
-        name: &str,
-        revision: &str,
-        files: Files,
-        progress: &mut Progress,
-    ) -> Result<PathBuf, HubError> {
+    fn snapshot(&self, name: &str, revision: &str, files: Files, progress: &mut Progress) -> Result<PathBuf, HubError> {
         names::check(Kind::Model, name, revision)?;
         let cache = self.cache(Kind::Model, name);
         let cached = Snapshot::cached(&cache, revision, files);
@@ -75,27 +69,27 @@ impl Models for Hub {
 }
 
 fn fetch(
-        hub: &Hub,
-        cache: &Cache,
-        name: &str,
-        revision: &str,
-        files: Files,
-        progress: &mut Progress,
-    ) -> Result<PathBuf, HubError> {
-        let remote = Remote::new(hub, Kind::Model, name, revision)?;
-        let commit = if names::is_commit(revision) {
-            revision.to_owned()
-        } else {
-            remote.commit(Snapshot::cached(cache, revision, files).is_some())?
-        };
-        let snapshot = Snapshot::new(cache, commit.clone());
-        snapshot.fill(&remote, files, progress)?;
-        // A newer config.json alone must not hide a whole snapshot from runs without a network.
-        if files == Files::All || Snapshot::cached(cache, revision, Files::All).is_none() {
-            cache.set_commit(revision, &commit)?;
-        }
-        Ok(snapshot.folder())
+    hub: &Hub,
+    cache: &Cache,
+    name: &str,
+    revision: &str,
+    files: Files,
+    progress: &mut Progress,
+) -> Result<PathBuf, HubError> {
+    let remote = Remote::new(hub, Kind::Model, name, revision)?;
+    let commit = if names::is_commit(revision) {
+        revision.to_owned()
+    } else {
+        remote.commit(Snapshot::cached(cache, revision, files).is_some())?
+    };
+    let snapshot = Snapshot::new(cache, commit.clone());
+    snapshot.fill(&remote, files, progress)?;
+    // A newer config.json alone must not hide a whole snapshot from runs without a network.
+    if files == Files::All || Snapshot::cached(cache, revision, Files::All).is_none() {
+        cache.set_commit(revision, &commit)?;
     }
+    Ok(snapshot.folder())
+}
 
 /// The cached files of one commit.
 struct Snapshot<'a> {
@@ -136,8 +130,9 @@ impl<'a> Snapshot<'a> {
             return Ok(());
         }
         let mut fetch = |file: &str| {
-            let found =
-                self.has(file) || !self.cache.is_absent(&self.commit, file) && self.cache.fetch(remote, &self.commit, file, progress)?;
+            let found = self.has(file)
+                || !self.cache.is_absent(&self.commit, file)
+                    && self.cache.fetch(remote, &self.commit, file, progress)?;
             if !found {
                 self.cache.set_absent(&self.commit, file);
             }

@@ -43,7 +43,12 @@ fn message(item: Json) -> Result<Message, String> {
             ("assistant", "tool_calls") => fields.insert(name, calls(value)?),
             ("tool", "tool_call_id" | "name") => fields.insert(name, value),
             _ if ["role", "content"].iter().any(|field| name.trim().eq_ignore_ascii_case(field)) => None,
-            _ => return Err(format!("whose {} would be left out; write it in the `content`, or remove it", quote(&name))),
+            _ => {
+                return Err(format!(
+                    "whose {} would be left out; write it in the `content`, or remove it",
+                    quote(&name)
+                ));
+            }
         };
     }
     fields.retain(|_, value| !is_empty(value));
@@ -64,7 +69,8 @@ fn is_empty(value: &Json) -> bool {
 
 fn part(part: &Json) -> Result<&str, String> {
     let text = part["text"].as_str().filter(|_| part["type"] == "text");
-    let text = text.ok_or_else(|| format!("whose `content` must be text, but has a part of the type {}", part["type"]))?;
+    let text =
+        text.ok_or_else(|| format!("whose `content` must be text, but has a part of the type {}", part["type"]))?;
     let is_other = |(name, value): &(&String, &Json)| !["type", "text"].contains(&name.as_str()) && !is_empty(value);
     match part.as_object().into_iter().flatten().find(is_other) {
         Some((name, _)) => Err(format!("with a part whose {} would be left out", quote(name))),
@@ -87,7 +93,9 @@ fn calls(given: Json) -> Result<Json, String> {
         arguments.is_object().then_some(call)
     };
     let calls: Option<Json> = listed(given).and_then(|calls| calls.into_iter().map(call).collect());
-    calls.ok_or_else(|| "whose `tool_calls` are not a list of calls, each with a `name` and an object of `arguments`".into())
+    calls.ok_or_else(|| {
+        "whose `tool_calls` are not a list of calls, each with a `name` and an object of `arguments`".into()
+    })
 }
 
 /// A list, which like its items may be written as text, since Parquet wants one type for a whole column.

@@ -101,7 +101,10 @@ impl Options {
     pub fn read(run: &RunFile) -> Result<Self, InputError> {
         let options: Self = run.env_options()?;
         if options.train.as_os_str().is_empty() {
-            return Err(run.error("env.options.train", "this setting is required: it names a Parquet, JSON or CSV file, or a dataset on the Hub"));
+            return Err(run.error(
+                "env.options.train",
+                "this setting is required: it names a Parquet, JSON or CSV file, or a dataset on the Hub",
+            ));
         }
         let fraction = options.eval_fraction;
         if !(0.0..1.0).contains(&fraction) {

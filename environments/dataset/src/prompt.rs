@@ -28,7 +28,9 @@ impl Prompts {
             return Err(blame("it takes the place of prompt_field, so set only one of them".into()));
         }
         if let Some(field) = fields.iter().find(|field| is_field(field, &options.answer_field)) {
-            return Err(blame(format!("{{{field}}} would give the answer away; to show those words, write {{{{{field}}}}}")));
+            return Err(blame(format!(
+                "{{{field}}} would give the answer away; to show those words, write {{{{{field}}}}}"
+            )));
         }
         Ok(Self { fields, template: Some(template) })
     }
@@ -45,7 +47,8 @@ impl Prompts {
             None => format!("the prompt (field `{}`) {cause}", self.fields[0]),
         })?;
         if let Some(tools) = tools {
-            let problem = "the field `tools` is not a list of definitions, each with a `name`; rename it if it is other data";
+            let problem =
+                "the field `tools` is not a list of definitions, each with a `name`; rename it if it is other data";
             messages::show_tools(&mut prompt[0], tools.written()).ok_or(problem)?;
         }
         Ok(prompt)
@@ -100,7 +103,9 @@ fn spelt_messages(text: &str) -> Result<Option<Vec<Json>>, String> {
     let is_message = |item: &Json| item.get("role").is_some() && item.get("content").is_some();
     match serde_json::from_str::<Vec<Json>>(literal::to_json(text).as_deref().unwrap_or(text)) {
         Ok(items) => Ok((opens_so || items.first().is_some_and(is_message)).then_some(items)),
-        Err(error) if opens_so => Err(format!("looks like a list of messages but {}, in {}", unreadable(error), quote(text))),
+        Err(error) if opens_so => {
+            Err(format!("looks like a list of messages but {}, in {}", unreadable(error), quote(text)))
+        }
         Err(_) => Ok(None),
     }
 }

@@ -111,7 +111,9 @@ impl Scoring {
                 spellings.dedup();
                 Answer::Text(spellings)
             }
-            Matching::Numeric => Answer::Number(texts.map(|text| Self::number(&text?, unsure_of_marks)).collect::<Result<_, _>>()?),
+            Matching::Numeric => {
+                Answer::Number(texts.map(|text| Self::number(&text?, unsure_of_marks)).collect::<Result<_, _>>()?)
+            }
             Matching::Math => {
                 let read = |(written, text): (&Written, Result<String, String>)| {
                     // In LaTeX, the `e` of a JSON number such as `1e-5` is a letter.
@@ -119,7 +121,8 @@ impl Scoring {
                     if unsure_of_marks && number::parse(&text.replace(',', ".")).is_some() && text.contains(',') {
                         Self::number(&text, unsure_of_marks)?;
                     }
-                    let value = troupe_maths::Answer::parse(&text).map_err(|cause| format!("cannot be earned: {cause}"))?;
+                    let value =
+                        troupe_maths::Answer::parse(&text).map_err(|cause| format!("cannot be earned: {cause}"))?;
                     Ok((text, value))
                 };
                 Answer::Math(answers.written.iter().zip(texts).map(read).collect::<Result<_, String>>()?)
@@ -138,7 +141,9 @@ impl Scoring {
             None if number::parse(&text.replace('.', "").replace(',', ".")).is_some() && text.contains(',') => {
                 Err(format!("{} seems to have a decimal comma; write it with a decimal point", quote(text)))
             }
-            None => Err(format!("{} is not a number, which match = \"numeric\" needs; \"math\" reads more", quote(text))),
+            None => {
+                Err(format!("{} is not a number, which match = \"numeric\" needs; \"math\" reads more", quote(text)))
+            }
         }
     }
 

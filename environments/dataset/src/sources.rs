@@ -29,7 +29,9 @@ pub(crate) fn choose(run: &RunFile, options: &mut Options, hub: &Hub) -> Result<
     let eval = named.or_else(|| options.has_eval().then(|| (key, train.clone())));
 
     let chosen = |key, source: Source, prefix: &str, [subset, split, revision]: [&Option<String>; 3]| {
-        for (name, _) in [("subset", subset), ("split", split), ("revision", revision)].iter().filter(|it| it.1.is_some()) {
+        for (name, _) in
+            [("subset", subset), ("split", split), ("revision", revision)].iter().filter(|it| it.1.is_some())
+        {
             if matches!((&source, *name), (Source::Files(_), _) | (Source::Folder(_), "revision")) {
                 let problem = format!("it is for a dataset on the Hub, and {} is none", source.name().display());
                 return Err(run.error(&format!("env.options.{prefix}{name}"), problem));

@@ -38,7 +38,11 @@ impl Template {
             Written::Text(text) => vec![("user", pieces(text, &mut fields))],
             Written::Messages(messages) => {
                 let read = |said: &Said| Ok((messages::role(&said.role)?, pieces(&said.content, &mut fields)));
-                messages.iter().map(read).collect::<Result<_, String>>().map_err(|cause| format!("it has a message {cause}"))?
+                messages
+                    .iter()
+                    .map(read)
+                    .collect::<Result<_, String>>()
+                    .map_err(|cause| format!("it has a message {cause}"))?
             }
         };
         if fields.is_empty() {
@@ -63,7 +67,10 @@ impl Template {
             }
             Ok(text)
         };
-        self.0.iter().map(|(role, pieces)| Ok(Message::new(*role, pieces.iter().try_fold(String::new(), add)?))).collect()
+        self.0
+            .iter()
+            .map(|(role, pieces)| Ok(Message::new(*role, pieces.iter().try_fold(String::new(), add)?)))
+            .collect()
     }
 }
 

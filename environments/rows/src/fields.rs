@@ -49,7 +49,9 @@ pub(crate) fn find<'a>(names: &[impl AsRef<str>], field: &'a str) -> Result<(usi
     }
     let names: Vec<&str> = names.iter().map(AsRef::as_ref).filter(|name| !name.is_empty()).collect();
     Err(match nearest(field, names.iter().copied()) {
-        Some(near) => format!("no field `{field}`; the fields are {}, and the nearest is {}", list(&names), quote(near)),
+        Some(near) => {
+            format!("no field `{field}`; the fields are {}, and the nearest is {}", list(&names), quote(near))
+        }
         None => format!("no field `{field}`; the row has no fields"),
     })
 }

@@ -128,7 +128,9 @@ impl<'a> Source<'a> {
         for (name, value) in names.iter().zip(&values).filter(|(name, _)| is_prompt_part(name)) {
             if !fields.iter().any(|field| leads_to(name, field)) {
                 let line = self.line_of(value.get());
-                found.unread(self.text, name, Value::Json(value.get()), line).map_err(|cause| Flaw::new(line, cause))?;
+                found
+                    .unread(self.text, name, Value::Json(value.get()), line)
+                    .map_err(|cause| Flaw::new(line, cause))?;
             }
         }
         fields.iter().try_for_each(|field| {

@@ -12,7 +12,8 @@ use crate::list;
 pub const CARDS: [&str; 2] = [".huggingface.yaml", "README.md"];
 /// The formats that are read, by their extensions, from the one that wins a draw.
 pub(crate) const FORMATS: [&[&str]; 4] = [&["parquet"], &["jsonl", "json", "ndjson"], &["csv"], &["tsv"]];
-const NOT_DATA: [&str; 5] = ["README.md", "config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json"];
+const NOT_DATA: [&str; 5] =
+    ["README.md", "config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json"];
 const KEYWORDS: [(&str, &[&str]); 3] = [
     ("train", &["train", "training"]),
     ("validation", &["validation", "valid", "dev", "val"]),
@@ -131,7 +132,8 @@ fn subsets(cards: &[(&str, String)]) -> Result<Vec<Subset>, String> {
 fn choose(subsets: Vec<Subset>, wanted: Option<&str>) -> Result<Subset, String> {
     let (names, count) = (list(&Vec::from_iter(subsets.iter().map(|it| it.config_name.as_str()))), subsets.len());
     let is_default = |it: &Subset| count == 1 || it.config_name == "default" || it.default == Some(true);
-    let mut found = subsets.into_iter().filter(|it| wanted.map_or_else(|| is_default(it), |name| it.config_name == name));
+    let mut found =
+        subsets.into_iter().filter(|it| wanted.map_or_else(|| is_default(it), |name| it.config_name == name));
     match (wanted, found.next_back(), found.next()) {
         (Some(_), Some(subset), _) | (None, Some(subset), None) => Ok(subset),
         (Some(name), ..) => Err(format!("has no subset `{name}`; its subsets are {names}")),
@@ -164,7 +166,8 @@ fn by_name<'a>(matching: impl Fn(&[String]) -> Vec<&'a str>) -> Splits {
             let word = *word;
             places.iter().map(move |place| place.replace('@', word).replace('~', "[-._ 0-9]"))
         };
-        let splits = KEYWORDS.iter().map(|(name, words)| (name.to_string(), Vec::from_iter(words.iter().flat_map(of_word))));
+        let splits =
+            KEYWORDS.iter().map(|(name, words)| (name.to_string(), Vec::from_iter(words.iter().flat_map(of_word))));
         splits.filter(|(_, patterns)| !matching(patterns).is_empty()).collect()
     });
     let found = [sharded].into_iter().chain(keyworded).find(|splits: &Splits| !splits.is_empty());

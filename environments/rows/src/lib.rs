@@ -84,7 +84,13 @@ impl Value<'_> {
 
 impl Rows {
     /// Reads `fields` from the file at `path`, to which the setting `key` leads. Text is in the options' `encoding`.
-    pub fn read(run: &RunFile, key: &str, path: &Path, encoding: Option<&str>, fields: Fields) -> Result<Self, InputError> {
+    pub fn read(
+        run: &RunFile,
+        key: &str,
+        path: &Path,
+        encoding: Option<&str>,
+        fields: Fields,
+    ) -> Result<Self, InputError> {
         let (mut bytes, mut name) = (env_options::read_file(run, key, path)?, Cow::from(path));
         let has_extension = |end| path.extension().is_some_and(|own| own.eq_ignore_ascii_case(end));
         if has_extension("gz") {

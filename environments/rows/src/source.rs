@@ -50,9 +50,13 @@ impl Source {
     /// Its files, in the order of their rows. Those of `hub` are downloaded if its cache lacks them.
     pub fn files(&self, part: Part, hub: &Hub, revision: &str) -> Result<Vec<PathBuf>, String> {
         match self {
-            Self::Files(path) if path.exists() || !path.to_string_lossy().contains(['*', '?', '[']) => Ok(vec![path.clone()]),
+            Self::Files(path) if path.exists() || !path.to_string_lossy().contains(['*', '?', '[']) => {
+                Ok(vec![path.clone()])
+            }
             Self::Files(pattern) => matching(pattern),
-            Self::Folder(folder) => in_folder(folder, part).map_err(|problem| format!("{} {problem}", folder.display())),
+            Self::Folder(folder) => {
+                in_folder(folder, part).map_err(|problem| format!("{} {problem}", folder.display()))
+            }
             // The Hub's client blocks, which the threads of an async runtime forbid.
             Self::Hub(name) => thread::scope(|scope| {
                 let fetching = scope.spawn(|| hub.dataset(name, revision, |dataset| on_hub(dataset, name, part)));
@@ -66,7 +70,8 @@ impl Source {
 /// The files that match `pattern`, sorted. Folders at its start that exist are taken as they are spelt.
 fn matching(pattern: &Path) -> Result<Vec<PathBuf>, String> {
     let folder = pattern.ancestors().find(|folder| folder.is_dir()).unwrap_or(Path::new(""));
-    let whole = Path::new(&Pattern::escape(&folder.to_string_lossy())).join(pattern.strip_prefix(folder).unwrap_or(pattern));
+    let whole =
+        Path::new(&Pattern::escape(&folder.to_string_lossy())).join(pattern.strip_prefix(folder).unwrap_or(pattern));
     let paths = glob::glob_with(&whole.to_string_lossy(), LIKE_A_SHELL)
         .map_err(|error| format!("{} is neither a file nor a glob: {}", pattern.display(), error.msg))?;
     let mut files: Vec<_> = paths.collect::<Result<_, _>>().map_err(|error| error.to_string())?;

@@ -16,11 +16,11 @@ fn read(name: &str, bytes: impl AsRef<[u8]>) -> Result<Vec<(usize, String, Strin
         Value::Untyped(text) => text.into_owned(),
         Value::Json(raw) => serde_json::from_str(raw).unwrap(),
     };
-    Ok(read.rows.iter().map(|[prompt, answer]| (prompt.line(), text(prompt), text(answer))).collect())
+    Ok((0..read.count()).map(|row| read.row(row)).map(|row| (row[0].line(), text(&row[0]), text(&row[1]))).collect())
 }
 
 fn parsed(path: &Path, bytes: &[u8]) -> Result<Rows, Flaw> {
-    parse(path, text::decode(bytes.into(), encoding_rs::UTF_8)?, ["prompt", "answer"])
+    parse(path, text::decode(bytes.into(), encoding_rs::UTF_8)?, &["prompt", "answer"])
 }
 
 fn utf16(text: &str, order: fn(u16) -> [u8; 2]) -> Vec<u8> {
@@ -54,9 +54,6 @@ fn untidy_files_read_like_clean_ones() {
 fn a_broken_file_names_its_line_and_cause() {
     let row = r#"{"prompt": "a", "answer": "b"}"#;
     let files: Vec<(Vec<u8>, &str, &str)> = vec![
-        ("\u{feff} \n".into(), "a.csv:1:", "is empty"),
-        ("prompt,answer\n,\n".into(), "a.csv:1:", "no rows"),
-        ("[]".into(), "a.json:1:", "no rows"),
         (
             "Title, 2026\n\nid;promt;answer\n1;a;b\n".into(),
             "a.csv:3:",
@@ -78,9 +75,7 @@ fn a_broken_file_names_its_line_and_cause() {
         ("prompt,answer,notes\nFive?,5,easy\n3/2?,1,5\n".into(), "a.csv:3:", "a comma seems to split"),
         ("prompt,answer,notes\nWhere?,Paris, Texas\nFive?,5,easy\n".into(), "a.csv:2:", "a comma seems to split"),
         ("prompt,answer,notes\nSo, where?,Paris\nFive?,5,easy\n".into(), "a.csv:2:", "a comma seems to split"),
-        (r#"{"prompt": "a", "answer": "b", "tools": [{"name": "c"}]}"#.into(), "a.jsonl:1:", "`tools` would be left"),
         ("prompt,answer,system\na,b,billing\na,b,You are terse.\n".into(), "a.csv:3:", "`system` would be left"),
-        (r#"{"prompt": "a", "answer": "b", "tools": "[{}, 1]"}"#.into(), "a.jsonl:1:", "`tools` would be left"),
         ("prompt,answer,images\na,b,[]\na,b,['c.png']\n".into(), "a.csv:3:", "`images` would be left"),
         ("prompt,answer\na\0,b\n".into(), "a.csv:2:", "NUL"),
         (format!("[\n{row},\n]").into(), "a.json:3:", "comma comes just before"),
@@ -153,6 +148,21 @@ fn a_declared_separator_may_have_several_bytes() {
     assert_eq!(rows, Ok(vec![(3, "ç\"a".into(), "b§c".into()), (4, "d".into(), "ç".into())]));
 }
 
+#[test]
+fn what_python_prints_is_read_and_other_text_is_not() {
+    for (printed, expected) in [
+        (r#"['a', "it's" , 'x\'"\\\n\xe9\U0001f600',]"#, json!(["a", "it's", "x'\"\\\né😀"])),
+        ("['a' 'b'\n 'c']", json!(["a", "b", "c"])),
+        ("[ 1.  -2.5 1.e-05 nan]", json!([1.0, -2.5, 1e-5, null])),
+        ("{'a': array(['b'], dtype='<U1'), 'c': np.int64(3), 'd': None}", json!({"a": ["b"], "c": 3, "d": null})),
+    ] {
+        assert_eq!(literal::to_json(printed).unwrap().parse::<serde_json::Value>().unwrap(), expected);
+    }
+    for text in ["[a, b]", "['a''b']", "[1, 2)", "[1] + [2]", "{1, 2}", "['a' ... 'z']", "[1/2]", &"[".repeat(9999)] {
+        assert_eq!(literal::to_json(text), None, "{text}");
+    }
+}
+
 /// `text` as some editor saves it.
 fn saved(text: &str, line_end: &str, encoding: usize) -> Vec<u8> {
     let text = text.replace('\n', line_end);
@@ -213,6 +223,13 @@ proptest! {
     }
 
     #[test]
+    fn a_printed_list_is_read_back(items in vec("[a,'\"\\\\ \\]\né]{0,6}", 0..4), gap in select(&[", ", " ", "\n "][..])) {
+        let print = |item: &String| format!("'{}'", item.replace('\\', r"\\").replace('\'', r"\'").replace('\n', r"\n"));
+        let printed = format!("[{}]", Vec::from_iter(items.iter().map(print)).join(gap));
+        prop_assert_eq!(literal::to_json(&printed), Some(json!(items).to_string()));
+    }
+
+    #[test]
     fn a_damaged_file_gives_rows_or_one_of_its_lines(
         (name, text) in select(&[
             ("a.csv", "sep=,\nprompt,answer\n\"é,\n\"\"b\",c\nd,e\n"),
@@ -228,8 +245,8 @@ proptest! {
         }
         let lines = 1..=1 + bytes.iter().filter(|byte| b"\r\n".contains(byte)).count();
         match parsed(Path::new(name), &bytes) {
-            Ok(read) => prop_assert!(read.rows.iter().flatten().all(|cell| lines.contains(&cell.line()))),
-            Err(flaw) => prop_assert!(lines.contains(&flaw.line), "{flaw:?}"),
+            Ok(read) => prop_assert!(read.found.cells.iter().all(|cell| lines.contains(&cell.line()))),
+            Err(flaw) => prop_assert!(flaw.line.is_some_and(|line| lines.contains(&line)), "{flaw:?}"),
         }
     }
 }

@@ -29,7 +29,12 @@ pub fn read(run: &RunFile, key: &str, path: &Path, encoding: Option<&str>) -> Re
     decoded(run, path, env_options::read_file(run, key, path)?, encoding)
 }
 
-pub(crate) fn decoded(run: &RunFile, path: &Path, bytes: Vec<u8>, encoding: Option<&str>) -> Result<String, InputError> {
+pub(crate) fn decoded(
+    run: &RunFile,
+    path: &Path,
+    bytes: Vec<u8>,
+    encoding: Option<&str>,
+) -> Result<String, InputError> {
     let encoding = encoding.map_or(Ok(UTF_8), |label| {
         let python = PYTHON_NAMES.iter().find(|(name, _)| label.replace('_', "-").eq_ignore_ascii_case(name));
         Encoding::for_label_no_replacement(python.map_or(label, |(_, ours)| ours).as_bytes())

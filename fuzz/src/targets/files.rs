@@ -4,6 +4,7 @@ use anyhow::Result;
 use serde_json::json;
 use troupe_environment::{EnvError, Environment, rollout};
 use troupe_proto::{Baseline, Reply, Split, Task};
+use troupe_rows::layout::{Part, files_of};
 
 use super::{
     replies::{assert_scored, block_on},
@@ -47,6 +48,8 @@ pub fn row_seeds() -> Vec<Vec<u8>> {
         ("csv", format!("Title\r\nid,prompt,answer\r\n1,\"{}\",2\r\n", messages.replace('"', "\"\"")).into()),
         ("numeric", "sep=;\nprompt;answer\n\"café\nau lait\";2.5\n".into()),
         ("csv", "prompt,answer,notes\na,1,b\nnotes,answer,prompt\n,\"1,000\",c\n".into()),
+        ("csv", "prompt,answer\n\"[{'role': 'user', 'content': 'a'}]\",['b' 'c']\n".into()),
+        ("json", include_bytes!("../../../tests/fixtures/datasets/calls.jsonl").into()),
         ("", utf_16("prompt\tanswer\n\"Hi\" there\t😀\n")),
     ]
     .map(|(kind, file): (&str, Vec<u8>)| joined([kind.as_bytes(), &file]))
@@ -70,6 +73,40 @@ pub fn rows(input: &[u8]) -> Result<()> {
         let again = environment("dataset", &options, &[(name, &saved)]).expect("UTF-16 is read too");
         assert_eq!(again.describe(), env.describe());
     }
+    Ok(())
+}
+
+pub fn literal_seeds() -> Vec<Vec<u8>> {
+    [r#"['a', "b\x27\n"]"#, "[1. 2.e-3\n nan]", "{'a': array([True], dtype=object), 'b': np.str_('é')}"]
+        .map(Into::into)
+        .into()
+}
+
+/// The input is a cell as pandas may write it. What is read of it is JSON, which is then read as itself.
+pub fn literal(input: &[u8]) -> Result<()> {
+    let spelt = troupe_rows::literal::to_json(str::from_utf8(input)?).ok_or_else(|| anyhow::anyhow!("it is text"))?;
+    serde_json::from_str::<&serde_json::value::RawValue>(&spelt).expect("it is JSON");
+    assert_eq!(troupe_rows::literal::to_json(&spelt), Some(spelt));
+    Ok(())
+}
+
+pub fn layout_seeds() -> Vec<Vec<u8>> {
+    let card =
+        "---\nconfigs:\n- config_name: a\n  data_dir: x\n  data_files:\n  - {split: train, path: ['**/*.csv']}\n---";
+    [[card, "x/a.csv\nx/y/b.csv"], ["", "data/train-00000-of-00001.parquet"], ["# A", "dev.jsonl\nmy_train.jsonl"]]
+        .map(|parts| joined(parts.map(str::as_bytes)))
+        .into()
+}
+
+/// The input is a dataset's README and its files, one a line. A split is some of those, each once, in any listing.
+pub fn layout(input: &[u8]) -> Result<()> {
+    let [card, listing] = parts(input).map(str::from_utf8);
+    let (cards, mut files) = ([("README.md", card?.into())], Vec::from_iter(listing?.lines()));
+    let split = files_of(&files, &cards, Part::default()).map_err(anyhow::Error::msg)?;
+    assert!(!split.is_empty() && split.iter().all(|file| files.contains(file)));
+    assert_eq!(std::collections::BTreeSet::from_iter(&split).len(), split.len());
+    files.reverse();
+    assert_eq!(files_of(&files, &cards, Part::default()), Ok(split));
     Ok(())
 }
 

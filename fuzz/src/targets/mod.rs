@@ -42,6 +42,8 @@ targets! {
     env_options: settings::env_options, settings::env_options_seeds, 1000;
     address: settings::address, settings::address_seeds, 2000;
     rows: files::rows, files::row_seeds, 500;
+    literal: files::literal, files::literal_seeds, 2000;
+    layout: files::layout, files::layout_seeds, 300;
     number: files::number, files::number_seeds, 500;
     pattern: files::pattern, files::pattern_seeds, 300;
     maths: maths::answer, maths::seeds, 1000;

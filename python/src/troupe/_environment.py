@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from ._code import LABEL, code_version
 from ._errors import InputError
-from ._fingerprint import digest, unwrap
+from ._fingerprint import Digested, digest, digest_with_tasks, unwrap
 from ._identity import normal_digest
 from ._turns import Observation, Reply, Rewards, Transcript
 
@@ -121,7 +121,7 @@ class Environment:
         self.opaque = version is None
         tasks = [_checked_tasks(scenario) for scenario in scenarios]
         label = LABEL if str(self.version).startswith(LABEL) else ""
-        self.fingerprint = label + digest([self.name, self.version, self.rewards, self.choices, tasks])
+        self.fingerprint = label + digest_with_tasks([self.name, self.version, self.rewards, self.choices, tasks])
 
     def defines(self, method: str) -> bool:
         """Whether the episode's class overrides `method`."""
@@ -152,7 +152,9 @@ def _checked_tasks(scenario: Scenario) -> object:
     if scenario.weight is not None and not (isfinite(scenario.weight) and scenario.weight >= 0):
         raise InputError(f"{where} has the weight {scenario.weight}, which must be 0 or more")
     # A range may be too long to walk.
-    keys = [it if isinstance(it, range) else [digest(item) for item in it] for it in (train, held_out)]
+    keys = [it if isinstance(it, range | Digested) else [digest(item) for item in it] for it in (train, held_out)]
+    if isinstance(train, Digested) and isinstance(held_out, Digested) and train.is_apart_from(held_out):
+        return [scenario.name, scenario.weight, keys]
     if isinstance(train, range):
         shared = (item for item in held_out if isinstance(item, int) and item in train)
     else:

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
-from ._fingerprint import digest
+from ._fingerprint import Digests, digest
 
 ANSWER_COLUMNS = ("answer", "solution", "ground_truth", "label", "target", "completion")
 """Likeliest first."""
@@ -22,6 +22,11 @@ def normal_digest(item: Any) -> str:
     return digest(_normal(item))
 
 
+def normal_digests(items: list[Any]) -> Digests:
+    """The `normal_digest` of each."""
+    return Digests.of(list(map(_normal, items)))
+
+
 def task_key(item: Any) -> str:
     """Empty for a seed or a numbered row: two numbers may stand for one task, which the learner finds out by play."""
     numbered = isinstance(item, Mapping) and any(_NUMBERING.search(str(column)) for column in item)
@@ -29,9 +34,25 @@ def task_key(item: Any) -> str:
 
 
 def expected(item: Any) -> str:
-    """A row's answer, if it plainly has one."""
-    answers = (item.get(column) for column in ANSWER_COLUMNS) if isinstance(item, Mapping) else ()
-    return next((str(it) for it in answers if isinstance(it, str | int | float)), "")
+    """A row's accepted answers, if it plainly has any."""
+    return " | ".join(_answers(item))
+
+
+def guess(item: Any) -> str:
+    """The first of them."""
+    return next(iter(_answers(item)), "")
+
+
+def _answers(item: Any) -> list[str]:
+    if not isinstance(item, Mapping):
+        return []
+    # verl keeps it in `reward_model`.
+    inner = item["reward_model"].get("ground_truth") if isinstance(item.get("reward_model"), Mapping) else None
+    values = [*map(item.get, ANSWER_COLUMNS), inner]
+    for answers in [*([it] for it in values), *(it for it in values if isinstance(it, list))]:
+        if answers and all(isinstance(it, str | int | float) for it in answers):
+            return list(map(str, answers))
+    return []
 
 
 def _normal(item: Any) -> Any:

@@ -134,12 +134,12 @@ class Play:
 
 def _sendable(messages: list[Message]) -> list[Message]:
     """What the model made the environment say must neither lose the episode nor show a secret."""
-    room, sendable = _LONGEST_ANSWER, []
+    room, sendable = _LONGEST_ANSWER, list[Message]()
     for message in messages:
         text = hide_known(message["content"])
         kept = text if len(text) <= room else f"{text[:room]}… ({len(text)} characters in all)"
         room = max(room - len(text), 0)
-        sendable.append(Message(role=message["role"], content=encodable(kept)))
+        sendable.append(message | {"content": encodable(kept)})
     return sendable
 
 

@@ -63,7 +63,9 @@ fn name(group: &Played) -> String {
 /// Both texts, from a little before they part.
 fn contrast(first: &[Message], other: &[Message]) -> String {
     let [first, other] = [first, other].map(|messages| -> Vec<char> {
-        String::from_iter(messages.iter().map(|it| format!("{}{}\n", it.content, it.written_fields()))).chars().collect()
+        String::from_iter(messages.iter().map(|it| format!("{}{}\n", it.content, it.written_fields())))
+            .chars()
+            .collect()
     });
     let from = first.iter().zip(&other).take_while(|(a, b)| a == b).count().saturating_sub(EXCERPT / 4);
     let [first, other] = [first, other].map(|text| excerpt(text.iter().skip(from).collect::<String>().trim_end()));

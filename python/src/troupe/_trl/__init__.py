@@ -13,7 +13,7 @@ from . import rewards, tasks
 from .episode import MainThread, Setup, TrlEpisode
 from .instances import Pool
 from .rewards import RewardFunction, Scorer
-from .rows import Data
+from .sources import Data, Reading
 
 Factory = Callable[[], Any]
 
@@ -28,6 +28,12 @@ def from_trl(
     environment_factory: Factory | Mapping[str, Factory] | None = None,
     max_tool_calling_iterations: int | None = None,
     eval_fraction: float = 0.2,
+    subset: str | None = None,
+    split: str | None = None,
+    eval_split: str | None = None,
+    revision: str | None = None,
+    prompt_field: str = "prompt",
+    prompt_template: str | Sequence[Mapping[str, str]] | None = None,
     encoding: str = "utf-8",
     tokenizer: Any = None,
     trainer_state: object | None = None,
@@ -41,7 +47,7 @@ def from_trl(
     """An environment that plays and scores as TRL does. The first seven arguments are TRL's own.
 
     Args:
-        train_dataset: A `datasets.Dataset`, a list of dicts or the path of a JSONL file, with a `prompt` column.
+        train_dataset: A `datasets.Dataset`, a list of dicts, a file, a glob, or a dataset's folder or name on the Hub.
         eval_dataset: Held-out rows, or several sets of them by name. Training rows that are among them are left out.
         reward_funcs: Each is called on a batch of one episode.
         reward_weights: One for each function.
@@ -49,7 +55,13 @@ def from_trl(
         environment_factory: A class whose public methods are tools, or several by the `environment` column.
         max_tool_calling_iterations: How many replies' calls are run.
         eval_fraction: The share of `train_dataset` to hold out when there is no `eval_dataset`.
-        encoding: That of a JSONL file which has no byte-order mark.
+        subset: Which subset of a `train_dataset` that is given by its name.
+        split: Which of its splits. By default, "train".
+        eval_split: Its held-out split, or that of `eval_dataset`. For that the default is "test", or the only one.
+        revision: Its branch, tag or commit.
+        prompt_field: The field with the prompt, such as "extra_info.question".
+        prompt_template: Text or messages in which `{field}` stands for a row's field, in place of `prompt_field`.
+        encoding: That of a file which has no byte-order mark.
         tokenizer: One from transformers, to make `completion_ids` from the text. Without it, using them is an error.
         trainer_state: Passed to reward functions as it is. Without it, using that argument is an error.
         fatal_errors: Exceptions of tools that are never the model's fault, and so are never shown to it or scored.
@@ -77,7 +89,10 @@ def from_trl(
     elif environment_factory is not None:
         factories[None] = environment_factory
 
-    scenarios = tasks.scenarios(train_dataset, eval_dataset, eval_fraction, list(factories), encoding)
+    reading = Reading(subset, split, eval_split, revision, prompt_field, prompt_template, encoding)
+    scenarios = tasks.scenarios(
+        train_dataset, eval_dataset, eval_fraction, list(factories), reading, has_tools=bool(tools)
+    )
     standalone = list(tools or ())
     schemas = [Tool.from_function(function) for function in standalone]
     pools = {key: Pool(it, schemas, on_main_thread=main_thread == "all") for key, it in factories.items()}
@@ -98,7 +113,7 @@ def from_trl(
         fatal_errors=tuple(fatal_errors),
         main_thread=main_thread,
         tokenizer=tokenizer,
-        guesses=tasks.guesses([row for scenario in scenarios for row in scenario.train]),
+        guesses=tasks.Guesses(scenarios),
         task_key=task_key if factories else tasks.asked,
     )
     opaque = version is None

@@ -16,6 +16,7 @@ from .._turns import Message, Observation, Reply, Transcript, read_content, read
 from .._worker import MAIN_THREAD, Worker, is_async
 from . import thoughts
 from .instances import Instance, Pool
+from .prompts import opening
 from .rewards import Sample, Scorer
 from .rows import Row
 from .tasks import EMPTY_PROMPT
@@ -74,7 +75,8 @@ class TrlEpisode(Episode):
         if pools := self._setup.pools:
             await self._open(pools[None if None in pools else self._row["environment"]])
         self._sound = True
-        return Observation(read_messages(self._prompt), tools=self._tools, task_key=self._setup.task_key(task.item))
+        messages = opening(self._row, self._prompt)
+        return Observation(messages, tools=self._tools, task_key=self._setup.task_key(task.item))
 
     async def step(self, reply: Reply) -> Observation:
         self._completion.append(_parsed(reply, has_tools=bool(self._tools)))

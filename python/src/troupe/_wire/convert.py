@@ -13,6 +13,7 @@ from .._turns import (
     Choices,
     Form,
     JsonSchema,
+    Message,
     Observation,
     Regex,
     Reply,
@@ -78,9 +79,7 @@ def observation(given: Observation, environment: Environment) -> pb.Observation:
     if unknown := [name for name in given.rewards if name not in environment.rewards]:
         raise ValueError(f"the reward `{unknown[0]}` is not among the environment's: {', '.join(environment.rewards)}")
     return pb.Observation(
-        messages=[
-            pb.Message(role=it["role"], content=encodable(it["content"])) for it in read_messages(given.messages)
-        ],
+        messages=list(map(_message, read_messages(given.messages))),
         rewards=_present(given.rewards, "reward"),
         done=bool(given.done),
         tools=[
@@ -105,6 +104,12 @@ def number(value: Any, what: str) -> float | None:
     if math.isinf(result := float(value)):
         raise ValueError(f"{what} is {result}, which is not finite")
     return None if math.isnan(result) else result
+
+
+def _message(message: Message) -> pb.Message:
+    others = {name: it for name, it in message.items() if name not in ("role", "content")}
+    fields = json.dumps(others, ensure_ascii=False, allow_nan=False, default=str) if others else ""
+    return pb.Message(role=message["role"], content=encodable(message["content"]), fields=encodable(fields))
 
 
 def _present(values: Mapping[str, float | None], kind: str) -> dict[str, float]:

@@ -1,6 +1,14 @@
 //! The `dataset` environment, from a run file to a reward.
 
-use std::{collections::BTreeSet, fs, sync::Arc};
+mod shapes;
+mod sources;
+
+use std::{
+    collections::BTreeSet,
+    fs,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use tempfile::TempDir;
 use troupe_environment::{EnvError, Environment, with_system_prompt};
@@ -19,6 +27,10 @@ fn folder(options: &str, files: &[(&str, &str)]) -> TempDir {
         fs::write(folder.path().join(name), text).unwrap();
     }
     folder
+}
+
+fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/datasets").join(name)
 }
 
 fn open(folder: &TempDir, sets: &[&str]) -> Result<Env, String> {
@@ -196,10 +208,16 @@ fn a_bad_row_names_its_line_and_cause() {
         (&format!("{:?}", "a".repeat(5 << 20)), "1", "", "the limit is 4 MiB"),
         (r#"[{"role": "user"}]"#, "1", "", "no `content`"),
         (r#"[{"role": "system", "content": "hi"}]"#, "1", "", "no user message"),
-        (r#"[{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]"#, "1", "", "ends with an"),
+        (
+            r#"[{"role": "user", "content": "a"}, {"role": "assistant", "tool_calls": [{"name": "b"}]}]"#,
+            "1",
+            "",
+            "no result",
+        ),
         (r#""a""#, r#""""#, "", "answer (field `answer`) is empty"),
         (r#""a""#, "null", "", "is null"),
-        (r#""a""#, "[1]", "", "is a list"),
+        (r#""a""#, "[[1]]", "", "has an item that is a list"),
+        (r#""a""#, "[]", "", "is an empty list"),
         (r#""a""#, r#""x""#, r"answer_pattern = '\d'", "does not match answer_pattern: `x`"),
         (r#""a""#, r#""x""#, r"answer_pattern = '\d*'", "is empty after answer_pattern"),
         (r#""a""#, r#""ten""#, numeric, "`ten` is not a number"),
@@ -211,7 +229,7 @@ fn a_bad_row_names_its_line_and_cause() {
         assert!(error.contains("a.json:4: ") && error.contains(cause), "wanted {cause}, got {error}");
     }
     for (row, cause) in
-        [("a;1,500", "ambiguous"), ("a;1.500", "ambiguous"), ("[{'role': 'user'}];1", "list of messages")]
+        [("a;1,500", "ambiguous"), ("a;1.500", "ambiguous"), ("[{'role': 'user'];1", "list of messages")]
     {
         let error = load("a.csv", &format!("prompt;answer\nb;2\n{row}\n"), numeric).err().unwrap();
         assert!(error.contains("a.csv:3: ") && error.contains(cause), "wanted {cause}, got {error}");
@@ -238,6 +256,10 @@ fn a_bad_option_names_its_line_and_cause() {
         let error = open(&folder, &[]).err().unwrap();
         assert!(error.contains("run.toml:5: ") && error.contains(cause), "wanted {cause}, got {error}");
     }
+    assert!(
+        load("a.jsonl", r#"{"prompt": "a", "answer": 1, "tools": [{}]}"#, "").err().unwrap().contains("`tools` is not")
+    );
+    assert!(load("a.csv", "\u{feff} \n", "").err().unwrap().contains("a.csv:1: it is empty"));
     assert!(open(&folder("", &[]), &[]).err().unwrap().contains("env.options.train: this setting is required"));
 }
 

@@ -1,0 +1,226 @@
+"""The rows of one file or object, which stay where they are until some are asked for."""
+
+import codecs
+import contextlib
+import glob
+import gzip
+import importlib
+import io
+import json
+import re
+import zlib
+from array import array
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import repeat
+from pathlib import Path
+from typing import Any
+
+from .._errors import InputError
+from . import literal
+
+_MARKS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_REMEDY = 'save the file as UTF-8, or name its encoding, as in encoding="cp1252" or encoding="utf-16-le"'
+
+
+class Padded(dict[str, Any]):
+    """A row from Arrow, which gives each object in a list the members of all of them, as None."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some of a dataset's rows."""
+
+    count: int
+    read: Callable[[int, int], Sequence[Any]]
+    """Those from one index to before another."""
+    place: Callable[[int], str]
+    """Where an error says that one is."""
+
+
+def library(name: str, purpose: str) -> Any:
+    """A module that only some data needs."""
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        raise InputError(f"reading {purpose} needs the `datasets` package; run: pip install datasets") from None
+
+
+def of_list(rows: list[Any], name: str) -> Part:
+    return Part(len(rows), lambda start, stop: rows[start:stop], lambda at: f"{name}[{at}]")
+
+
+def of_dataset(dataset: Any, place: Callable[[int], str]) -> Part:
+    """A `datasets.Dataset`."""
+    return Part(len(dataset), lambda start, stop: _rows(dataset[start:stop], Padded), place)
+
+
+def of_file(path: Path, encoding: str) -> Part:
+    """Its extension gives its format, and JSONL is the default."""
+    kind = Path(path.name.lower().removesuffix(".gz")).suffix
+    if kind == ".parquet":
+        return _parquet(path)
+    content = _content(path, encoding)
+    if kind in (".csv", ".tsv", ".tab"):
+        return _table(path, content)
+    return _json(path, content) or _lines(path, content)
+
+
+def _rows(columns: Mapping[str, list[Any]], kind: Callable[[Any], dict[str, Any]]) -> list[dict[str, Any]]:
+    return list(map(kind, map(zip, repeat(list(columns)), zip(*columns.values(), strict=True))))
+
+
+def _content(path: Path, encoding: str) -> bytes:
+    """In UTF-8, with plain line ends."""
+    try:
+        content = gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
+        encoding = next((name for mark, name in _MARKS.items() if content.startswith(mark)), encoding)
+        if codecs.lookup(encoding).name != "utf-8":
+            content = content.decode(encoding).encode()
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+    except LookupError:
+        raise InputError(f"encoding is {encoding!r}, which is not one that Python knows") from None
+    except UnicodeDecodeError as error:
+        before = io.StringIO(error.object[: error.start].decode(encoding, "replace"), newline=None).read()
+        line = before.count("\n") + 1
+        raise InputError(f"{path}:{line}: this is not {encoding} text; {_REMEDY}") from None
+    if b"\r" in content:
+        content = content.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    # A line at a time, since as text a file may take four times the memory.
+    for number, raw in enumerate(() if content.isascii() else io.BytesIO(content), 1):
+        try:
+            raw.decode()
+        except UnicodeDecodeError:
+            raise InputError(f"{path}:{number}: this is not {encoding} text; {_REMEDY}") from None
+    if (at := content.find(b"\0")) >= 0:
+        raise InputError(f"{path}:{_line(content, at)}: this has a NUL, which text does not; {_REMEDY}")
+    return content
+
+
+def _line(content: bytes, at: int) -> int:
+    return content.count(b"\n", 0, at) + 1
+
+
+def _json(path: Path, content: bytes) -> Part | None:
+    """A file that is one array of rows, or one object that holds one."""
+    if re.match(rb"(\xef\xbb\xbf)?\s*\[\s*[{\]]", content) or (path.suffix == ".json" and not _is_lines(content)):
+        with contextlib.suppress(ValueError, RecursionError):
+            whole = json.loads(content)
+            members = whole.values() if isinstance(whole, dict) and "prompt" not in whole else [whole]
+            arrays = [it for it in members if isinstance(it, list) and all(isinstance(row, dict) for row in it[:1])]
+            return of_list(arrays[0], str(path)) if len(arrays) == 1 else None
+    return None
+
+
+def _is_lines(content: bytes) -> bool:
+    return bool(re.match(rb"\s*\{.*\}\s*\n\s*\{", content))
+
+
+def _lines(path: Path, content: bytes) -> Part:
+    starts, end = array("Q"), 0
+    for raw in io.BytesIO(content):
+        if raw[0] == 123 or _bare(raw.decode()):
+            starts.append(end)
+        end += len(raw)
+    starts.append(end)
+
+    def place(at: int) -> str:
+        return f"{path}:{_line(content, starts[at])}"
+
+    def read(start: int, stop: int) -> list[Any]:
+        rows: list[Any] = []
+        try:
+            # Unlike `splitlines`, this does not break at the Unicode separators that a JSON string may hold.
+            rows.extend(
+                map(json.loads, filter(None, map(_bare, content[starts[start] : starts[stop]].decode().split("\n"))))
+            )
+        except (ValueError, RecursionError) as error:
+            cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+            hint = "write one JSON object a line, or give the file the extension of its format"
+            raise InputError(f"{place(start + len(rows))}: this is not JSONL ({cause}); {hint}") from None
+        return rows
+
+    return Part(len(starts) - 1, read, place)
+
+
+def _bare(line: str) -> str:
+    """Any line may have a byte-order mark, since joining files leaves them between."""
+    return line.lstrip("\ufeff").strip()
+
+
+@contextlib.contextmanager
+def blaming(name: object) -> Iterator[None]:
+    """`datasets` and pyarrow have many kinds of error for a bad file or name."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"cannot read {name}: {error.__cause__ or error!s:.1000}") from None
+
+
+def _parquet(path: Path) -> Part:
+    datasets, parquet = library("datasets", "Parquet"), library("pyarrow.parquet", "Parquet")
+    with blaming(path):
+        # Spark writes parts with no rows, which `datasets` refuses.
+        if not parquet.read_metadata(path).num_rows:
+            return of_list([], str(path))
+        return of_dataset(datasets.Dataset.from_parquet(glob.escape(str(path))), lambda at: f"{path}: row {at + 1}")
+
+
+def _table(path: Path, content: bytes) -> Part:
+    arrow, csv, compute = (library(name, "CSV") for name in ("pyarrow", "pyarrow.csv", "pyarrow.compute"))
+    header = io.BytesIO(content.lstrip()[: 1 << 20]).readline()
+    if not header:
+        return of_list([], str(path))
+    parsing = csv.ParseOptions(delimiter=max(",;\t|", key=header.decode().count), newlines_in_values=True)
+    with blaming(path):
+        names = csv.open_csv(io.BytesIO(header + b"\n"), parse_options=parsing).schema.names
+        as_text = csv.ConvertOptions(
+            column_types=dict.fromkeys(names, "string"), null_values=[""], strings_can_be_null=True
+        )
+        reading = csv.ReadOptions(use_threads=False, block_size=8 << 20)
+        table = csv.read_csv(arrow.BufferReader(content), reading, parsing, as_text)
+    # pandas gives its index no name.
+    names = [name.strip() or f"Unnamed: {at}" for at, name in enumerate(names)]
+    if len(set(names)) < len(names):
+        raise InputError(f"{path}:1: two columns have one name; they are {names!r:.200}")
+
+    def fit(column: Any, pattern: str, which: Callable[[Any], Any] = compute.all) -> bool:
+        return bool(which(compute.match_substring_regex(column, pattern)).as_py())
+
+    def typed(column: Any) -> Any:
+        """As `datasets` types it, except that neither `007` nor a long integer loses digits."""
+        whole = r"-?(0|[1-9]\d{0,17})"
+        if fit(column, f"^{whole}$"):
+            return column.cast("int64")
+        if fit(column, r"^-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]?\d{1,2})?$"):
+            return column.cast("float64")
+        return column.cast("bool") if fit(column, "^(True|False|true|false|TRUE|FALSE)$") else column
+
+    columns = {name: it if name == "prompt" else typed(it) for name, it in zip(names, table.columns, strict=True)}
+    # pandas printed these from lists or dicts. JSON is left as text, as `datasets` leaves it, and so is `[1, 2]`.
+    printed = {
+        name
+        for name, it in columns.items()
+        if it.type == "string" and fit(it, r"(?s)^[\[{].*[\]}]$") and fit(it, "^[^\"]*'", compute.any)
+    } - {"prompt"}
+
+    def read(start: int, stop: int) -> list[dict[str, Any]]:
+        values = {name: column[start:stop].to_pylist() for name, column in columns.items()}
+        values |= {name: list(map(literal.read, values[name])) for name in printed}
+        values |= {name: list(map(_prompt, values[name])) for name in values.keys() & {"prompt"}}
+        return _rows(values, dict)
+
+    return Part(table.num_rows, read, lambda at: f"{path}: row {at + 1}")
+
+
+def _prompt(text: str | None) -> Any:
+    """Messages, if it spells them. A list that is never closed is left for the check to refuse, not taken as text."""
+    if text is None or not text.lstrip().startswith("["):
+        return text
+    items = literal.read(text)
+    if isinstance(items, list) and items and isinstance(items[0], dict) and "role" in items[0]:
+        return items
+    return [text] if re.match(r"""\s*\[\s*\{\s*['"](role|content)['"]\s*:""", text) else text

@@ -1,0 +1,44 @@
+"""Lists and objects that are written as text: in JSON, or as pandas and numpy print them to a table."""
+
+import ast
+import contextlib
+import functools
+import json
+import re
+from typing import Any
+
+# A string, or the end of one of numpy's arrays, which may hold one.
+_PARTS = re.compile(r"""('[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*"|,\s*dtype=(?:'[^']*'|\w+)\))""", re.DOTALL)
+_WORDS = {"None": "null", "nan": "null", "True": "true", "False": "false", "np.True_": "true", "np.False_": "false"}
+
+
+def read(value: Any) -> Any:
+    """The list or dict that `value` spells, such as `["a"]`, `['a', 'b']` or `['a' 'b']`. Or else `value` itself."""
+    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
+        return value
+    for as_json in (str, _as_json) if '"' in value else (_as_json,):
+        with contextlib.suppress(ValueError, SyntaxError, RecursionError):
+            return json.loads(as_json(value), strict=False)
+    return value
+
+
+def _as_json(printed: str) -> str:
+    parts = _PARTS.split(printed.strip())
+    parts[::2], parts[1::2] = map(_between, parts[::2]), map(_string, parts[1::2])
+    return "".join(parts)
+
+
+def _string(quoted: str) -> str:
+    if quoted.startswith(","):
+        return ""
+    return json.dumps(ast.literal_eval(quoted)) if "\\" in quoted or '"' in quoted else f'"{quoted[1:-1]}"'
+
+
+@functools.lru_cache(maxsize=1024)
+def _between(text: str) -> str:
+    """What is between two strings, which `S` stands for."""
+    text = re.sub(r"(?:array|np\.\w+)\(|\)", "", text)
+    text = re.sub(r"[A-Za-z][\w.]*", lambda word: _WORDS.get(word[0], word[0]), text)
+    # numpy leaves out the zero of `1.0`, and puts only space between items.
+    text = re.sub(r"(?<=\d)\.(?!\d)", ".0", text)
+    return re.sub(r"(?<=[\w\]}])\s+(?=[\w\[{-])", ",", f"S{text}S")[1:-1]
