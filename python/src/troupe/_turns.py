@@ -135,7 +135,7 @@ def read_messages(given: object) -> list[Message]:
     """Checks a prompt or an observation's messages. What the protocol cannot carry is refused, not dropped."""
     if isinstance(given, str):
         return [{"role": "user", "content": given}]
-    if not isinstance(given, list | Sequence):
+    if not isinstance(given, (list, Sequence)):
         raise InputError(f"expected text or a list of messages, but got {given!r:.80}")
     return list(map(_read_message, given))
 

@@ -2,7 +2,6 @@
 
 import codecs
 import contextlib
-import glob
 import gzip
 import importlib
 import io
@@ -161,12 +160,11 @@ def blaming(name: object) -> Iterator[None]:
 
 
 def _parquet(path: Path) -> Part:
-    datasets, parquet = library("datasets", "Parquet"), library("pyarrow.parquet", "Parquet")
-    with blaming(path):
-        # Spark writes parts with no rows, which `datasets` refuses.
-        if not parquet.read_metadata(path).num_rows:
-            return of_list([], str(path))
-        return of_dataset(datasets.Dataset.from_parquet(glob.escape(str(path))), lambda at: f"{path}: row {at + 1}")
+    datasets, arrow, parquet = (library(name, "Parquet") for name in ("datasets", "pyarrow", "pyarrow.parquet"))
+    # `load_dataset` would take twice the memory, and copy the file to its cache.
+    with blaming(path), parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+        table = arrow.Table.from_batches(file.iter_batches(4096, use_threads=False), file.schema_arrow)
+        return of_dataset(datasets.Dataset(table, fingerprint="unused"), lambda at: f"{path}: row {at + 1}")
 
 
 def _table(path: Path, content: bytes) -> Part:

@@ -1,7 +1,6 @@
 """Lists and objects that are written as text: in JSON, or as pandas and numpy print them to a table."""
 
 import ast
-import contextlib
 import functools
 import json
 import re
@@ -9,6 +8,7 @@ from typing import Any
 
 # A string, or the end of one of numpy's arrays, which may hold one.
 _PARTS = re.compile(r"""('[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*"|,\s*dtype=(?:'[^']*'|\w+)\))""", re.DOTALL)
+_DECODER = json.JSONDecoder(strict=False)
 _WORDS = {"None": "null", "nan": "null", "True": "true", "False": "false", "np.True_": "true", "np.False_": "false"}
 
 
@@ -16,10 +16,17 @@ def read(value: Any) -> Any:
     """The list or dict that `value` spells, such as `["a"]`, `['a', 'b']` or `['a' 'b']`. Or else `value` itself."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
-    for as_json in (str, _as_json) if '"' in value else (_as_json,):
-        with contextlib.suppress(ValueError, SyntaxError, RecursionError):
-            return json.loads(as_json(value), strict=False)
+    # Most cells need only other quotes.
+    for as_json in (str if '"' in value or "\\" in value else _requoted, _as_json):
+        try:
+            return _DECODER.decode(as_json(value))
+        except (ValueError, SyntaxError, RecursionError):
+            continue
     return value
+
+
+def _requoted(printed: str) -> str:
+    return printed.replace("'", '"')
 
 
 def _as_json(printed: str) -> str:

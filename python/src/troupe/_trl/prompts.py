@@ -44,7 +44,7 @@ def maker(reading: Reading) -> Callable[[Row], Any] | None:
 def opening(row: Row, prompt: Any) -> list[Message]:
     """What the model reads of `prompt`, which is the row's with whatever an environment added."""
     messages = read_messages(prompt)
-    if type(row) is Padded and any(len(it) > 2 for it in messages):
+    if type(row) is Padded and sum(map(len, messages)) > 2 * len(messages):
         messages = read_messages(_unpadded(prompt))
     if messages and _has_tools(row):
         messages[0]["tools"] = read_tools(_unpadded(row["tools"]) if type(row) is Padded else row["tools"])
@@ -53,9 +53,12 @@ def opening(row: Row, prompt: Any) -> list[Message]:
 
 def checked_key(row: Row, *, has_environment: bool, has_tools: bool) -> bytes | None:
     """The row's key, if it has a prompt. An environment's `reset` may supply that, or the rest of it."""
+    prompt = row.get("prompt")
     if not _SPECIAL_COLUMNS.isdisjoint(row):
         _check_columns(row, has_tools=has_tools)
-    if (prompt := row.get("prompt")) is None and has_environment:
+    elif type(prompt) is str and prompt.strip():
+        return key([{"role": "user", "content": prompt}])
+    if prompt is None and has_environment:
         return None
     if "prompt" not in row:
         columns = ", ".join(map(repr, row)) or "none"

@@ -99,7 +99,7 @@ class Table:
         given, rows = part.read(start, stop), []
         try:
             for row in given:
-                if not isinstance(row, dict | Mapping):
+                if not isinstance(row, (dict, Mapping)):
                     raise InputError(f"a row must be an object with named columns, but got {row!r:.80}")
                 row = Padded(row) if type(row) is Padded else dict(row)
                 if self._make_prompt:
