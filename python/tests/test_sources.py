@@ -3,15 +3,18 @@
 import gzip
 import io
 import json
+import random
 import sys
 
 import datasets
+import numpy
 import pytest
 
 import hub
 from harness import ROOT, lines
 from support import Client, said
 from troupe import InputError, from_trl
+from troupe._trl import literal
 
 FIXTURES = ROOT / "tests/fixtures/datasets"
 
@@ -52,10 +55,45 @@ def test_a_tables_cells_keep_their_meaning(tmp_path):
         ["1", 2, "007", "12345678901234567890", 2.5, "None", "[1, 2]", '["a"]'],
         ["[a]\nb", None, "8", "1", 3.0, "NA", "[0, 1]", "[]"],
     ]
-    for broken, words in [("a,1,000\n", "Expected 2 columns"), ("\"[{'role': 'user'\",1\n", "row 1: a message needs")]:
-        path.write_text("prompt,answer\n" + broken)
-        with pytest.raises(InputError, match=words):
-            trl(path)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "prompt, answer\n\"a, b\", \"['c', 'd']\"\n",
+        "\ufeffExport, May\n\nprompt;answer;\n \na, b;['c' 'd'];\n;;\n\ufeffprompt;answer;\n",
+        "sep=|\r\nprompt|answer\r\na, b|['c', 'd']",
+    ],
+)
+def test_an_untidy_table_reads_like_a_clean_one(tmp_path, text):
+    (tmp_path / "rows.csv").write_bytes(text.encode())
+    assert rows(tmp_path / "rows.csv") == [{"prompt": "a, b", "answer": ["c", "d"]}]
+
+
+@pytest.mark.parametrize(
+    ("broken", "words"),
+    [
+        ("a,1,000", "3 cells but the header has 2"),
+        ('a,"b\nc,d', "a quote is not closed"),
+        ("answer,prompt", "another order"),
+        ("\"[{'role': 'user'\",1", "a message needs"),
+    ],
+)
+def test_a_broken_table_names_its_line(tmp_path, broken, words):
+    (tmp_path / "rows.csv").write_text(f'prompt,answer\n"a\nb",1\n{broken}\n')
+    with pytest.raises(InputError, match=rf"rows\.csv:4: .*{words}"):
+        trl(tmp_path / "rows.csv")
+
+
+def test_what_python_and_numpy_print_is_read_back():
+    rng = random.Random(2)
+    for _ in range(500):
+        words = ["".join(rng.choices("a'\" \\,)]\né\x07", k=rng.randrange(5))) for _ in range(rng.randrange(1, 30))]
+        array, nested = numpy.array(words), {"a": numpy.array(words), "b": None, "c": numpy.array([1.0, -2.5])}
+        assert literal.read(str(words)) == literal.read(str(array)) == literal.read(str(list(array))) == words
+        assert literal.read(str(nested)) == {"a": words, "b": None, "c": [1, -2.5]}
+    for text in ("[a, b]", "[1, 2)", "[(1), 2]", "{1, 2}", "['a' ... 'z']", "[" * 9999):
+        assert literal.read(text) is text
 
 
 def test_a_glob_is_sorted_and_a_name_with_brackets_is_a_file(tmp_path):

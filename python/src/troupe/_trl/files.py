@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from .._errors import InputError
-from . import literal
+from .tables import Csv
 
 _MARKS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 _REMEDY = 'save the file as UTF-8, or name its encoding, as in encoding="cp1252" or encoding="utf-16-le"'
@@ -61,7 +61,8 @@ def of_file(path: Path, encoding: str) -> Part:
         return _parquet(path)
     content = _content(path, encoding)
     if kind in (".csv", ".tsv", ".tab"):
-        return _table(path, content)
+        table = Csv(str(path), content)
+        return Part(len(table), lambda start, stop: _rows(table.read(start, stop), dict), table.place)
     return _json(path, content) or _lines(path, content)
 
 
@@ -165,60 +166,3 @@ def _parquet(path: Path) -> Part:
     with blaming(path), parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
         table = arrow.Table.from_batches(file.iter_batches(4096, use_threads=False), file.schema_arrow)
         return of_dataset(datasets.Dataset(table, fingerprint="unused"), lambda at: f"{path}: row {at + 1}")
-
-
-def _table(path: Path, content: bytes) -> Part:
-    arrow, csv, compute = (library(name, "CSV") for name in ("pyarrow", "pyarrow.csv", "pyarrow.compute"))
-    header = io.BytesIO(content.lstrip()[: 1 << 20]).readline()
-    if not header:
-        return of_list([], str(path))
-    parsing = csv.ParseOptions(delimiter=max(",;\t|", key=header.decode().count), newlines_in_values=True)
-    with blaming(path):
-        names = csv.open_csv(io.BytesIO(header + b"\n"), parse_options=parsing).schema.names
-        as_text = csv.ConvertOptions(
-            column_types=dict.fromkeys(names, "string"), null_values=[""], strings_can_be_null=True
-        )
-        reading = csv.ReadOptions(use_threads=False, block_size=8 << 20)
-        table = csv.read_csv(arrow.BufferReader(content), reading, parsing, as_text)
-    # pandas gives its index no name.
-    names = [name.strip() or f"Unnamed: {at}" for at, name in enumerate(names)]
-    if len(set(names)) < len(names):
-        raise InputError(f"{path}:1: two columns have one name; they are {names!r:.200}")
-
-    def fit(column: Any, pattern: str, which: Callable[[Any], Any] = compute.all) -> bool:
-        return bool(which(compute.match_substring_regex(column, pattern)).as_py())
-
-    def typed(column: Any) -> Any:
-        """As `datasets` types it, except that neither `007` nor a long integer loses digits."""
-        whole = r"-?(0|[1-9]\d{0,17})"
-        if fit(column, f"^{whole}$"):
-            return column.cast("int64")
-        if fit(column, r"^-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]?\d{1,2})?$"):
-            return column.cast("float64")
-        return column.cast("bool") if fit(column, "^(True|False|true|false|TRUE|FALSE)$") else column
-
-    columns = {name: it if name == "prompt" else typed(it) for name, it in zip(names, table.columns, strict=True)}
-    # pandas printed these from lists or dicts. JSON is left as text, as `datasets` leaves it, and so is `[1, 2]`.
-    printed = {
-        name
-        for name, it in columns.items()
-        if it.type == "string" and fit(it, r"(?s)^[\[{].*[\]}]$") and fit(it, "^[^\"]*'", compute.any)
-    } - {"prompt"}
-
-    def read(start: int, stop: int) -> list[dict[str, Any]]:
-        values = {name: column[start:stop].to_pylist() for name, column in columns.items()}
-        values |= {name: list(map(literal.read, values[name])) for name in printed}
-        values |= {name: list(map(_prompt, values[name])) for name in values.keys() & {"prompt"}}
-        return _rows(values, dict)
-
-    return Part(table.num_rows, read, lambda at: f"{path}: row {at + 1}")
-
-
-def _prompt(text: str | None) -> Any:
-    """Messages, if it spells them. A list that is never closed is left for the check to refuse, not taken as text."""
-    if text is None or not text.lstrip().startswith("["):
-        return text
-    items = literal.read(text)
-    if isinstance(items, list) and items and isinstance(items[0], dict) and "role" in items[0]:
-        return items
-    return [text] if re.match(r"""\s*\[\s*\{\s*['"](role|content)['"]\s*:""", text) else text

@@ -25,6 +25,12 @@ def read(value: Any) -> Any:
     return value
 
 
+def messages(value: Any) -> Any:
+    """The list of messages that `value` spells, or else `value` itself."""
+    items = read(value)
+    return items if isinstance(items, list) and items and isinstance(items[0], dict) and "role" in items[0] else value
+
+
 def _requoted(printed: str) -> str:
     return printed.replace("'", '"')
 

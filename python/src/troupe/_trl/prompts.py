@@ -25,7 +25,7 @@ def maker(reading: Reading) -> Callable[[Row], Any] | None:
     """What gives a row its `prompt`, unless it has its own."""
     template, field = reading.prompt_template, reading.prompt_field
     if template is None:
-        return None if field == "prompt" else lambda row: _messages_or_text(_field(row, field))
+        return None if field == "prompt" else lambda row: literal.messages(_field(row, field))
     if field != "prompt":
         raise InputError("prompt_template takes the place of prompt_field, so pass only one of them")
     try:
@@ -111,11 +111,6 @@ def _unpadded(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {name: _unpadded(it) for name, it in value.items() if it is not None}
     return list(map(_unpadded, value)) if isinstance(value, list) else value
-
-
-def _messages_or_text(value: Any) -> Any:
-    items = literal.read(value)
-    return items if isinstance(items, list) and items and isinstance(items[0], dict) and "role" in items[0] else value
 
 
 def _fill(template: str, row: Row) -> str:
