@@ -1,6 +1,10 @@
 """The real learner trains the tiny model on servers written in Python."""
 
+import shutil
+
 import pytest
+import tokenizers
+from transformers import AutoTokenizer
 
 from harness import ROOT, TINY_LLAMA, lines
 
@@ -159,6 +163,28 @@ env = troupe.from_trl(train_dataset=rows, reward_funcs=lambda **_: [1])
     server, short = spawn(script(source)), ("--set", "train.steps=1", "--set", "eval.every=0")
     assert "model.raw_prompts" in learner(server, "--out", "refused", *short, code=2)
     learner(server, "--out", "raw", *short, "--set", "model.raw_prompts=true")
+
+
+def test_a_base_model_trains_on_raw_prompts_with_the_tokens_that_trl_gives_it(spawn, script, learner, tmp_path):
+    base = shutil.copytree(TINY_LLAMA, tmp_path / "base", ignore=shutil.ignore_patterns("chat_template.*"))
+    backend = tokenizers.Tokenizer.from_file(str(base / "tokenizer.json"))
+    start = ("<|endoftext|>", backend.token_to_id("<|endoftext|>"))
+    backend.post_processor = tokenizers.processors.TemplateProcessing(f"{start[0]} $A", special_tokens=[start])
+    backend.save(str(base / "tokenizer.json"))
+    source = """
+rows = [{"n": n} for n in range(5)]
+def is_text(completions, **_): return [isinstance(it, str) for it in completions]
+env = troupe.from_trl(train_dataset=rows, prompt_template="Q: {n}\\nA:", reward_funcs=is_text)
+"""
+    server = spawn(script(source))
+    flags = ("--out", "out", "--set", f"model.name={base}", "--set", "train.steps=1", "--set", "eval.every=0")
+    assert "model.raw_prompts" in learner(server, *flags, code=2)
+    learner(server, *flags, "--set", "model.raw_prompts=true")
+    [step], ids = (
+        lines(tmp_path / "out/metrics.jsonl"),
+        AutoTokenizer.from_pretrained(base)(text="Q: 1\nA:")["input_ids"],
+    )
+    assert ids[0] == start[1] and (step["prompt_tokens_mean"], step["reward_mean"]) == (len(ids), 1)
 
 
 @pytest.mark.parametrize(("name", "shown"), [("sums", "What is"), ("shelf", "The order is"), ("guess", "my number")])

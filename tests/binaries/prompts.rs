@@ -1,6 +1,7 @@
 //! Prompts get one template, the right one, and a size that memory can bear.
 
 use serde_json::json;
+use troupe_proto::Observation;
 
 use crate::{
     dictated::{END, dictate, first_turns, template},
@@ -8,6 +9,8 @@ use crate::{
     scripted::{Answer, Scripted, Stage},
     support::{Folder, assert_says},
 };
+
+const WHOLE_REPLIES: &str = "[env]\nname = 'dataset'\noptions.train = 'rows.jsonl'\n";
 
 /// Its model says `CUED` only after `[cue]`, which its template lacks.
 fn cued(folder: Folder) -> Folder {
@@ -52,7 +55,7 @@ fn begun_rows(folder: &Folder, begun: &str) {
 
 #[tokio::test]
 async fn the_start_of_a_reply_is_continued_and_is_no_part_of_it() {
-    let folder = cued(Folder::with_dataset());
+    let folder = cued(Folder::new(WHOLE_REPLIES));
     begun_rows(&folder, "It is [cue]");
     let turn = first_turns(&folder, "out", "").await.remove(0);
     assert_eq!([&turn["reply"], &turn["tokens"], &turn["reward"]], [&json!("CUED"), &json!(2), &json!(1.0)]);
@@ -68,8 +71,26 @@ async fn the_start_of_a_reply_is_continued_and_is_no_part_of_it() {
 }
 
 #[tokio::test]
+async fn the_start_of_a_reply_leaves_the_history_with_its_turn() {
+    // The context has room for one of these, and not for two.
+    let long: &'static str = "~".repeat(400).leak();
+    let server = Scripted::serve_with(Observation::say("assistant", long), move |call| match call.turn {
+        1 => Answer::Continue(0.0, "Go on."),
+        2 => Answer::Continue(0.0, long),
+        _ => Answer::Done(1.0),
+    })
+    .await;
+    let folder = cued(Folder::with_environment(&server.url));
+    for (out, history) in [("context_limit", ""), ("done", "--set sampling.history=1")] {
+        first_turns(&folder, out, &format!("--set sampling.max_context=700 --set sampling.max_turns=3 {history}"))
+            .await;
+        assert_eq!(folder.lines(&format!("{out}/episodes/train-000001.jsonl"))[0]["stop_reason"], out);
+    }
+}
+
+#[tokio::test]
 async fn a_raw_prompt_needs_no_template_and_its_reply_ends_at_the_end_token() {
-    let folder = cued(Folder::with_dataset());
+    let folder = cued(Folder::new(WHOLE_REPLIES));
     std::fs::remove_file(folder.path("model/chat_template.jinja")).unwrap();
     let row = |n: usize| json!({"question": n, "answer": "CUED"}).to_string();
     folder.write("rows.jsonl", String::from_iter((0..5).map(row)));

@@ -44,7 +44,7 @@ pub enum Answer {
 #[derive(Clone)]
 pub struct Stage {
     pub scenario: &'static str,
-    /// Its form holds for every turn.
+    /// Its form holds for every turn, and an assistant's message is the start of the first reply.
     pub opening: Observation,
     /// From the task, and how many episodes started before.
     pub prompt: fn(&Task, usize) -> String,
@@ -167,6 +167,9 @@ impl Environment for Scripted {
         let _place = place.ok_or_else(|| EnvError::Failed("the server is full".into()))?;
         let mut opening =
             stage.opening.clone().then("user", (stage.prompt)(task, starts.fetch_add(1, Ordering::Relaxed)));
+        if opening.messages[0].role == "assistant" {
+            opening.messages.rotate_left(1);
+        }
         opening.form = stage.menu.map(|menu| ReplyForm::choices(menu(task))).or(opening.form);
         Ok((Box::new(Play { shared: Arc::clone(&self.shared), task: task.clone(), turn: 0, _place }), opening))
     }

@@ -125,7 +125,8 @@ CONVERSATIONS: list[tuple[list[Json], list[Json], Turns, Json]] = [
 ]
 
 CALL = {"type": "function", "function": {"name": "weigh", "arguments": {"x": 1.5}}, "id": "abcdefghi"}
-SHOWN = [{"type": "function", "function": {**TOOL, "return": {"type": "string"}}}]
+NUMBER = {"type": "object", "properties": {"x": {"type": "number"}}}
+SHOWN = [{"type": "function", "function": {**TOOL, "parameters": NUMBER, "return": {"type": "string"}}}]
 CALLED = [
     say("user", "Weigh") | {"tools": SHOWN},
     say("assistant", "") | {"tool_calls": [CALL]},

@@ -126,7 +126,8 @@ impl Dataset {
         let (row, failed) = (data.row(rows[task.seed as usize]), |error: InputError| EnvError::Failed(error.0));
         let (messages, answer) = (row.prompt().map_err(failed)?, row.answer(&self.scoring).map_err(failed)?);
         let (task_key, expected) = (split::key(&messages).to_string(), row.expected(&self.scoring));
-        let question = Question { scoring: self.scoring.clone(), answer, train: self.train.clone() };
+        let lead = self.scoring.lead(&messages).into();
+        let question = Question { scoring: self.scoring.clone(), answer, lead, train: self.train.clone() };
         Ok((question, Observation { messages, task_key, expected, ..Observation::default() }))
     }
 }
@@ -155,12 +156,15 @@ fn fingerprint(scoring: &Scoring, splits: [&Tasks; 2]) -> Result<Fingerprint, In
 struct Question {
     scoring: Arc<Scoring>,
     answer: Answer,
+    /// Read before the reply.
+    lead: String,
     train: Arc<Tasks>,
 }
 
 #[tonic::async_trait]
 impl Episode for Question {
-    async fn step(&mut self, reply: Reply) -> Result<Observation, EnvError> {
+    async fn step(&mut self, mut reply: Reply) -> Result<Observation, EnvError> {
+        reply.text.insert_str(0, &self.lead);
         let (scoring, answer) = (self.scoring.clone(), self.answer.clone());
         let scored = tokio::task::spawn_blocking(move || scoring.score(&answer, &reply)).await;
         Ok(match scored.map_err(|error| EnvError::Failed(error.to_string()))? {

@@ -3,7 +3,7 @@
 use bigdecimal::{BigDecimal, Signed, Zero};
 use troupe_environment::Fingerprint;
 use troupe_input::InputError;
-use troupe_proto::Reply;
+use troupe_proto::{Message, Reply};
 use troupe_rows::{Value, quote, text::normalized};
 use troupe_settings::RunFile;
 
@@ -91,6 +91,14 @@ impl Scoring {
 
     pub fn is_math(&self) -> bool {
         self.matching == Matching::Math
+    }
+
+    /// A `\boxed{` that the start of the reply in `prompt` leaves open, without which the rest is no expression.
+    pub fn lead<'a>(&self, prompt: &'a [Message]) -> &'a str {
+        let begun =
+            prompt.last().filter(|last| last.role == "assistant" && self.is_math() && self.reply_pattern.is_none());
+        let boxed = begun.and_then(|begun| Some(&begun.content[begun.content.rfind(r"\boxed{")?..]));
+        boxed.filter(|boxed| boxed.matches('{').count() > boxed.matches('}').count()).unwrap_or_default()
     }
 
     /// The answers in a row's cell. An error completes the sentence "the answer …", as in what follows.

@@ -257,7 +257,10 @@ fn a_bad_option_names_its_line_and_cause() {
         assert!(error.contains("run.toml:5: ") && error.contains(cause), "wanted {cause}, got {error}");
     }
     assert!(
-        load("a.jsonl", r#"{"prompt": "a", "answer": 1, "tools": [{}]}"#, "").err().unwrap().contains("`tools` is not")
+        load("a.jsonl", r#"{"prompt": "a", "answer": 1, "tools": [{"a": 1}]}"#, "")
+            .err()
+            .unwrap()
+            .contains("`tools` is not")
     );
     assert!(load("a.csv", "\u{feff} \n", "").err().unwrap().contains("a.csv:1: it is empty"));
     assert!(open(&folder("", &[]), &[]).err().unwrap().contains("env.options.train: this setting is required"));

@@ -153,6 +153,12 @@ async fn mathematical_answers_are_compared_by_value_after_any_patterns() {
         let env = with_answer(answer, options);
         assert!(pays(&env, right).await && !pays(&env, wrong).await, "{answer}");
     }
+    let begun = |start: &str| {
+        let prompt = json!([{"role": "user", "content": "?"}, {"role": "assistant", "content": start}]);
+        load("a.jsonl", &json!({"prompt": prompt, "answer": 0.5}).to_string(), "match = 'math'").unwrap()
+    };
+    assert!(pays(&begun(r"It is $\boxed{"), r"\frac{1}{2}}$, as 1 + 1 is 2.").await);
+    assert!(!pays(&begun(r"Is it \boxed{0.5}? "), "No.").await);
     let unearned = load("a.jsonl", r#"{"prompt": "?", "answer": "\\boxed{}"}"#, "match = 'math'").err().unwrap();
     assert!(unearned.contains("a.jsonl:1: the answer (field `answer`) cannot be earned"), "{unearned}");
 }
