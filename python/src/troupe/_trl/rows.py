@@ -15,7 +15,6 @@ from .._fingerprint import Digested, Digests
 from .._identity import normal_digests
 from .files import Padded, Part
 from .prompts import Row as Row
-from .sources import Data as Data
 
 _BATCH = 512
 

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._environment import Environment, Task
@@ -39,6 +39,7 @@ def description(environment: Environment) -> pb.Description:
         baselines=[pb.BASELINE_RANDOM, *([pb.BASELINE_HEURISTIC] if environment.defines("heuristic") else [])],
         choices=environment.choices,
         opaque=environment.opaque,
+        has_scorer=environment.scorer is not None,
     )
 
 
@@ -47,6 +48,13 @@ def read_task(environment: Environment, task: pb.Task) -> Task:
     if task.split not in (pb.SPLIT_TRAIN, pb.SPLIT_EVAL):
         raise LookupError("the task names no split")
     return environment.task(task.scenario, "train" if task.split == pb.SPLIT_TRAIN else "eval", task.seed)
+
+
+def read_message(message: pb.Message) -> Message:
+    """With its other fields, such as `tool_calls`."""
+    read: Message = {"role": message.role, "content": message.content}
+    read.update(json.loads(message.fields or "{}"))
+    return read
 
 
 def read_reply(reply: pb.Reply) -> Reply:
@@ -74,10 +82,10 @@ def reply(chosen: Reply) -> pb.Reply:
     )
 
 
-def observation(given: Observation, environment: Environment) -> pb.Observation:
+def observation(given: Observation, declared: Sequence[str]) -> pb.Observation:
     """Leaves out the rewards and metrics that are missing."""
-    if unknown := [name for name in given.rewards if name not in environment.rewards]:
-        raise ValueError(f"the reward `{unknown[0]}` is not among the environment's: {', '.join(environment.rewards)}")
+    if unknown := [name for name in given.rewards if name not in declared]:
+        raise ValueError(f"the reward `{unknown[0]}` is not among the environment's: {', '.join(declared)}")
     return pb.Observation(
         messages=list(map(_message, read_messages(given.messages))),
         rewards=_present(given.rewards, "reward"),
