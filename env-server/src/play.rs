@@ -83,7 +83,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 
 fn show(observation: &Observation) {
     observation.baseline_reply.iter().for_each(|reply| say!("{}", reply.text));
-    observation.messages.iter().for_each(|message| say!("\n{}", message.shown()));
+    observation.messages.iter().for_each(|message| say!("\n[{}]\n{}", message.role, message.text()));
     observation.rewards.iter().for_each(|(name, value)| say!("({name} {value:+.3})"));
     if !observation.tools.is_empty() {
         say!("\nCall a tool as NAME {{\"argument\": value}}:");

@@ -39,10 +39,10 @@ impl Message {
         Self { role: role.into(), content: content.into(), fields: String::new() }
     }
 
-    /// Its role, text and other fields, for a person to read.
-    pub fn shown(&self) -> String {
+    /// Its content and then any other fields, for a person or a judge to read.
+    pub fn text(&self) -> String {
         let gap = if self.content.is_empty() || self.fields.is_empty() { "" } else { "\n" };
-        format!("[{}]\n{}{gap}{}", self.role, self.content, self.fields)
+        format!("{}{gap}{}", self.content, self.fields)
     }
 }
 

@@ -230,3 +230,5 @@ def test_a_dataset_on_the_hub_has_the_rows_that_datasets_finds_there(folder):
                 count = client.describe().scenarios[0].train_tasks
                 assert [said(client.start(seed).opening)[0][1] for seed in range(count)] == prompts, (name, split)
                 client.channel.close()
+    cached = "import troupe; troupe.from_trl(train_dataset='owner/folders', eval_split='test', reward_funcs=len)"
+    folder.run(sys.executable, "-c", cached, HF_HOME=str(folder.path / "peer"))

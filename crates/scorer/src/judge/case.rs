@@ -71,7 +71,7 @@ fn exchange(turn: &Exchange) -> impl Iterator<Item = Said> {
 }
 
 fn said(message: &Message) -> Said {
-    (message.role.clone(), message.content.clone())
+    (message.role.clone(), message.text())
 }
 
 /// The value as JSON in which no text spells a special token, such as `<|im_end|>` or `[INST]`. The judge's server

@@ -71,10 +71,9 @@ def _split(name: str, reading: Reading, *, is_eval: bool) -> Part:
     datasets = files.library("datasets", f"the dataset {name}")
     given = reading.eval_split if is_eval else reading.split
     with files.blaming(f"the dataset {name}"):
-        splits = [
-            str(it)
-            for it in datasets.load_dataset_builder(name, reading.subset, revision=reading.revision).config.data_files
-        ]
+        builder = datasets.load_dataset_builder(name, reading.subset, revision=reading.revision)
+        # Offline, it knows only the splits in its cache.
+        splits = list(map(str, builder.config.data_files or builder.info.splits))
         split = given or ("train" if not is_eval else splits[0] if len(splits) == 1 else "test")
         if split not in splits:
             raise InputError(f"{name} has no split `{split}`; its splits are {', '.join(f'`{it}`' for it in splits)}")
