@@ -132,3 +132,16 @@ def test_a_thought_is_shown_apart_from_the_answer(page: Page, tmp_path: Path) ->
     expect(page.locator(".thought pre")).to_have_text(["<think>It is 4</think>", "<think>It is 4, or"])
     expect(page.locator(".reply > :last-child")).to_have_text(["4", "No answer followed the thought.", "5"])
     expect(page.locator(".expected")).to_have_count(0)
+
+
+def test_a_prompt_shows_its_tools_and_earlier_calls(page: Page, tmp_path: Path) -> None:
+    prompt = [
+        {"role": "user", "content": "Look.", "tools": [{"name": "look", "description": "Looks.", "parameters": {}}]},
+        {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "look", "arguments": {"at": 1}}}]},
+        {"role": "tool", "content": "Shut.", "name": "look"},
+    ]
+    episode = {"step": 1, "group": "g", "prompt": prompt, "turns": [{"reply": "5"}]}
+    write_records(tmp_path / "run/episodes/train-000001.jsonl", [episode])
+    write_records(tmp_path / "run/metrics.jsonl", [{"step": 1}])
+    show(page, tmp_path, tmp_path / "run")
+    expect(page.locator(".prompt pre")).to_have_text(["look Looks. {}", "Look.", 'look {"at":1}', "Shut."])
