@@ -47,7 +47,7 @@ struct StoredTurn {
 
 /// What an environment made of an episode.
 struct Outcome {
-    prompt: Vec<Message>,
+    prompt: Vec<troupe_episode::Message>,
     rewards: BTreeMap<String, f64>,
 }
 
@@ -69,11 +69,10 @@ impl Outcome {
 
 impl Stored {
     fn record(&self, has_judge: bool) -> Outcome {
-        let prompt = self.prompt.iter().map(|message| Message::new(&message.role, &message.content)).collect();
         let mut rewards = self.rewards.clone();
         // The learner adds one, and a judge is neither free nor steady enough to be asked again.
         rewards.retain(|name, _| name != reward::GIVING_UP && !(has_judge && name == JUDGE));
-        Outcome { prompt, rewards }
+        Outcome { prompt: self.prompt.clone(), rewards }
     }
 
     fn task(&self) -> Task {
@@ -148,7 +147,8 @@ pub(crate) fn change(setup: &Setup, transcripts: &[String], with_prompts: bool) 
         scorers.score_served(&mut group, Patience::Brief).await.ok()?;
         let place = stored.iter().filter(is_needed).position(|other| ptr::eq(other, episode))?;
         let Transcript { prompt, rewards, .. } = group.episodes.swap_remove(place);
-        Some(Outcome { prompt, rewards })
+        let stored = |Message { role, content, fields }| troupe_episode::Message::new(role, content, &fields);
+        Some(Outcome { prompt: prompt.into_iter().map(stored).collect(), rewards })
     };
     let (replay, has_judge) = (|episode| setup.host.runtime.block_on(replay(episode)), scorers.judge.is_some());
     info!("replaying stored episodes, to see that their rewards are as they were");

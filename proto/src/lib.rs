@@ -36,7 +36,13 @@ impl From<play_request::Request> for PlayRequest {
 impl Message {
     /// A message from `role`.
     pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
-        Self { role: role.into(), content: content.into() }
+        Self { role: role.into(), content: content.into(), fields: String::new() }
+    }
+
+    /// Its content and then any other fields, for a person or a judge to read.
+    pub fn text(&self) -> String {
+        let gap = if self.content.is_empty() || self.fields.is_empty() { "" } else { "\n" };
+        format!("{}{gap}{}", self.content, self.fields)
     }
 }
 

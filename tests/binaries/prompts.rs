@@ -1,6 +1,7 @@
 //! Prompts get one template, the right one, and a size that memory can bear.
 
 use serde_json::json;
+use troupe_proto::Observation;
 
 use crate::{
     dictated::{END, dictate, first_turns, template},
@@ -8,6 +9,8 @@ use crate::{
     scripted::{Answer, Scripted, Stage},
     support::{Folder, assert_says},
 };
+
+const WHOLE_REPLIES: &str = "[env]\nname = 'dataset'\noptions.train = 'rows.jsonl'\n";
 
 /// Its model says `CUED` only after `[cue]`, which its template lacks.
 fn cued(folder: Folder) -> Folder {
@@ -33,6 +36,67 @@ async fn a_templated_prompt_is_refused_or_taken_as_it_is_wherever_it_is_served()
         assert_says(&folder.learner("--out refused").exits_with(2).await, "set model.chat_template");
         assert_eq!(first_turns(&folder, "raw", "--set model.raw_prompts=true").await[0]["reply"], "CUED");
     }
+}
+
+/// Rows whose prompts have an earlier call, and end with `begun`.
+fn begun_rows(folder: &Folder, begun: &str) {
+    let call = json!({"type": "function", "function": {"name": "look", "arguments": {"at": "door"}}});
+    let row = |n: usize| {
+        let prompt = json!([
+            {"role": "user", "content": n.to_string()},
+            {"role": "assistant", "tool_calls": [call]},
+            {"role": "tool", "content": "Shut."},
+            {"role": "assistant", "content": begun},
+        ]);
+        json!({"prompt": prompt, "answer": ["CUED", "LEFT"]}).to_string()
+    };
+    folder.write("rows.jsonl", String::from_iter((0..5).map(row)));
+}
+
+#[tokio::test]
+async fn the_start_of_a_reply_is_continued_and_is_no_part_of_it() {
+    let folder = cued(Folder::new(WHOLE_REPLIES));
+    begun_rows(&folder, "It is [cue]");
+    let turn = first_turns(&folder, "out", "").await.remove(0);
+    assert_eq!([&turn["reply"], &turn["tokens"], &turn["reward"]], [&json!("CUED"), &json!(2), &json!(1.0)]);
+    let prompt = &folder.lines("out/episodes/train-000001.jsonl")[0]["prompt"];
+    assert_eq!(prompt[1]["tool_calls"][0]["function"]["arguments"], json!({"at": "door"}));
+    assert_says(&folder.learner("--dry-run").exits_with(0).await, r#""name":"look""#);
+
+    // The thought opens far from the prompt's end.
+    begun_rows(&folder, &format!("<think>{}HMM", "so ".repeat(30)));
+    dictate(&folder, &[("", &["LEFT"]), ("HMM", &["HMM"]), ("LEFT", &[END]), ("</think>", &["LEFT"])], "");
+    let turn = first_turns(&folder, "thought", "--set sampling.max_new_tokens=40").await.remove(0);
+    assert_eq!([&turn["answer"], &turn["reward"]], [&json!("LEFT"), &json!(1.0)], "{turn}");
+}
+
+#[tokio::test]
+async fn the_start_of_a_reply_leaves_the_history_with_its_turn() {
+    // The context has room for one of these, and not for two.
+    let long: &'static str = "~".repeat(400).leak();
+    let server = Scripted::serve_with(Observation::say("assistant", long), move |call| match call.turn {
+        1 => Answer::Continue(0.0, "Go on."),
+        2 => Answer::Continue(0.0, long),
+        _ => Answer::Done(1.0),
+    })
+    .await;
+    let folder = cued(Folder::with_environment(&server.url));
+    for (out, history) in [("context_limit", ""), ("done", "--set sampling.history=1")] {
+        first_turns(&folder, out, &format!("--set sampling.max_context=700 --set sampling.max_turns=3 {history}"))
+            .await;
+        assert_eq!(folder.lines(&format!("{out}/episodes/train-000001.jsonl"))[0]["stop_reason"], out);
+    }
+}
+
+#[tokio::test]
+async fn a_raw_prompt_needs_no_template_and_its_reply_ends_at_the_end_token() {
+    let folder = cued(Folder::new(WHOLE_REPLIES));
+    std::fs::remove_file(folder.path("model/chat_template.jinja")).unwrap();
+    let row = |n: usize| json!({"question": n, "answer": "CUED"}).to_string();
+    folder.write("rows.jsonl", String::from_iter((0..5).map(row)));
+    let sets = "--set model.raw_prompts=true --set env.options.prompt_template=Q{question}[cue]";
+    let turn = first_turns(&folder, "out", sets).await.remove(0);
+    assert_eq!([&turn["cut_off"], &turn["tokens"], &turn["reward"]], [&json!(false), &json!(2), &json!(1.0)]);
 }
 
 #[tokio::test]

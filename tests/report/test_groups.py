@@ -143,3 +143,16 @@ def test_a_judges_reasons_are_shown_as_text_under_their_episodes(page: Page, tmp
         write_records(path, [it | {"reasons": {"judge": f"<b>Reason {step}.</b>"}} for it in lines(path)])
     show(page, tmp_path, run)
     expect(page.locator(".detail .reasons pre")).to_have_text(["<b>Reason 0.</b>", "<b>Reason 1.</b>"])
+
+
+def test_a_prompt_shows_its_tools_and_earlier_calls(page: Page, tmp_path: Path) -> None:
+    prompt = [
+        {"role": "user", "content": "Look.", "tools": [{"name": "look", "description": "Looks.", "parameters": {}}]},
+        {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "look", "arguments": {"at": 1}}}]},
+        {"role": "tool", "content": "Shut.", "name": "look"},
+    ]
+    episode = {"step": 1, "group": "g", "prompt": prompt, "turns": [{"reply": "5"}]}
+    write_records(tmp_path / "run/episodes/train-000001.jsonl", [episode])
+    write_records(tmp_path / "run/metrics.jsonl", [{"step": 1}])
+    show(page, tmp_path, tmp_path / "run")
+    expect(page.locator(".prompt pre")).to_have_text(["look Looks. {}", "Look.", 'look {"at":1}', "Shut."])

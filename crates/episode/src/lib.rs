@@ -101,6 +101,21 @@ pub struct Message {
     pub role: String,
     /// The text.
     pub content: String,
+    /// Any others, such as `tool_calls`, as transformers spells them.
+    #[serde(flatten)]
+    pub fields: serde_json::Map<String, serde_json::Value>,
+}
+
+impl Message {
+    /// One whose other `fields` are a JSON object, or are none if they are not.
+    pub fn new(role: String, content: String, fields: &str) -> Self {
+        Self { role, content, fields: serde_json::from_str(fields).unwrap_or_default() }
+    }
+
+    /// The other fields as a JSON object, or nothing if there are none.
+    pub fn written_fields(&self) -> String {
+        if self.fields.is_empty() { String::new() } else { serde_json::Value::from(self.fields.clone()).to_string() }
+    }
 }
 
 /// What the player said.

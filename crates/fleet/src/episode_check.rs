@@ -101,7 +101,7 @@ fn turn(turn: Turn) -> ours::Turn {
 }
 
 fn messages(messages: Vec<Message>) -> Vec<ours::Message> {
-    messages.into_iter().map(|Message { role, content }| ours::Message { role, content }).collect()
+    messages.into_iter().map(|Message { role, content, fields }| ours::Message::new(role, content, &fields)).collect()
 }
 
 fn is_log_prob(value: &f32) -> bool {

@@ -67,7 +67,7 @@ class ScoreService:
 
 def _finished(episode: pb.Transcript) -> Finished:
     def messages(given: Any) -> list[Message]:
-        return [Message(role=it.role, content=it.content) for it in given]
+        return list(map(convert.read_message, given))
 
     turns = [(convert.read_reply(it.reply), messages(it.observation)) for it in episode.turns]
     rewards, metrics = dict(sorted(episode.rewards.items())), dict(sorted(episode.metrics.items()))

@@ -12,10 +12,11 @@ from .._errors import describe, log
 from .._game import Game, Move, Outcome, Record
 from .._group import Ending, Finished
 from .._tools import Tool
-from .._turns import Message, Observation, Reply, Transcript, read_content, read_messages
+from .._turns import Message, Observation, Reply, Transcript, read_content
 from .._worker import MAIN_THREAD, Worker, is_async
 from . import memo
 from .instances import Instance, Pool
+from .prompts import opening
 from .rewards import Functions, MainThread
 from .rows import Row
 from .samples import Sample, text_of
@@ -74,7 +75,7 @@ class TrlEpisode(Episode):
         if pool := self._setup.pool(self._row):
             await self._open(pool)
         self._sound = True
-        messages = read_messages(_prompt(self._row, self._addition))
+        messages = opening(self._row, _prompt(self._row, self._addition))
         return Observation(messages, tools=self._tools, task_key=self._setup.task_key(task.item))
 
     async def step(self, reply: Reply) -> Observation:

@@ -13,6 +13,7 @@ from .._turns import (
     Choices,
     Form,
     JsonSchema,
+    Message,
     Observation,
     Regex,
     Reply,
@@ -49,6 +50,13 @@ def read_task(environment: Environment, task: pb.Task) -> Task:
     return environment.task(task.scenario, "train" if task.split == pb.SPLIT_TRAIN else "eval", task.seed)
 
 
+def read_message(message: pb.Message) -> Message:
+    """With its other fields, such as `tool_calls`."""
+    read: Message = {"role": message.role, "content": message.content}
+    read.update(json.loads(message.fields or "{}"))
+    return read
+
+
 def read_reply(reply: pb.Reply) -> Reply:
     """Arguments that Python cannot read are the model's fault, like any other call that cannot be parsed."""
     said = Reply(reply.text, reply.cut_off, thought=reply.thought, whole=reply.whole)
@@ -79,9 +87,7 @@ def observation(given: Observation, declared: Sequence[str]) -> pb.Observation:
     if unknown := [name for name in given.rewards if name not in declared]:
         raise ValueError(f"the reward `{unknown[0]}` is not among the environment's: {', '.join(declared)}")
     return pb.Observation(
-        messages=[
-            pb.Message(role=it["role"], content=encodable(it["content"])) for it in read_messages(given.messages)
-        ],
+        messages=list(map(_message, read_messages(given.messages))),
         rewards=_present(given.rewards, "reward"),
         done=bool(given.done),
         tools=[
@@ -106,6 +112,12 @@ def number(value: Any, what: str) -> float | None:
     if math.isinf(result := float(value)):
         raise ValueError(f"{what} is {result}, which is not finite")
     return None if math.isnan(result) else result
+
+
+def _message(message: Message) -> pb.Message:
+    others = {name: it for name, it in message.items() if name not in ("role", "content")}
+    fields = json.dumps(others, ensure_ascii=False, allow_nan=False, default=str) if others else ""
+    return pb.Message(role=message["role"], content=encodable(message["content"]), fields=encodable(fields))
 
 
 def _present(values: Mapping[str, float | None], kind: str) -> dict[str, float]:
