@@ -135,7 +135,7 @@ def flaky():
 class Remote:
     def reset(self, **_): flaky()
     def get_reward(self): return flaky()
-async def judge(**_): return [flaky()]
+async def judge(prompts, **_): return [flaky()] * len(prompts)
 env = troupe.from_trl(train_dataset=rows, environment_factory=Remote, reward_funcs=judge)
 """
     learner(spawn(script(DIGITS + source)), "--out", "out", "--set", "train.steps=3", "--set", "eval.every=0")
@@ -147,7 +147,7 @@ def test_an_edited_helper_is_a_new_run_and_so_is_an_edited_data_file(spawn, scri
     source = """
 import pathlib
 def points(): return %d * int(pathlib.Path(__file__).with_name("scale").read_text())
-env = troupe.from_trl(train_dataset=rows, reward_funcs=lambda **_: [points()])
+env = troupe.from_trl(train_dataset=rows, reward_funcs=lambda prompts, **_: [points()] * len(prompts))
 """
     for factor, scale in [(1, 1), (1, 1), (20, 1), (20, 3)]:
         (tmp_path / "scale").write_text(str(scale))
@@ -158,7 +158,7 @@ env = troupe.from_trl(train_dataset=rows, reward_funcs=lambda **_: [points()])
 def test_a_prompt_that_has_been_templated_is_refused_unless_prompts_are_raw(spawn, script, learner):
     source = """
 rows = [{"prompt": f"<|im_start|>user\\nSay {n}.<|im_end|>\\n<|im_start|>assistant\\nSure:"} for n in range(9)]
-env = troupe.from_trl(train_dataset=rows, reward_funcs=lambda **_: [1])
+env = troupe.from_trl(train_dataset=rows, reward_funcs=lambda prompts, **_: [1] * len(prompts))
 """
     server, short = spawn(script(source)), ("--set", "train.steps=1", "--set", "eval.every=0")
     assert "model.raw_prompts" in learner(server, "--out", "refused", *short, code=2)

@@ -210,3 +210,13 @@ def test_check_finds_a_judge_that_is_down_or_pays_for_nothing(folder, judge):
 def test_play_shows_the_verdict(folder, judge):
     said = folder.spawn("env-server", "play", "--config", "run.toml").exits_with(0, "123\n")
     assert "judge: 0.630" in said and "[judge]\n<b>'123'" in said
+
+
+def test_rows_need_no_answers_if_a_judge_scores_them(folder, judge, train):
+    (folder.path / "rows.csv").write_text("prompt\n" + "".join(f'"Say {n}, please."\n' for n in range(20)))
+    assert 'set answer_field = ""' in train().exits_with(2)
+    assert "random" in train("env.options.answer_field=").exits_with(0)
+    assert {name for line in episodes(folder) for name in line["rewards"]} == {"judge"}
+    assert all(len(case_of(it)["task"]) == 1 for it in judge.requests)
+    (folder.path / "run.toml").write_text((folder.path / "run.toml").read_text().partition("[judge]")[0])
+    assert "nothing gives a reward" in train("env.options.answer_field=").exits_with(2)

@@ -439,6 +439,13 @@ table! {
     }
 }
 
+impl Settings {
+    /// Whether it has `[scorer]` or `[judge]`.
+    pub fn has_scorers(&self) -> bool {
+        self.scorer != Scorer::default() || self.judge.url.is_some()
+    }
+}
+
 impl Env {
     /// Whether it is one of Troupe's own, which `options` and `system_prompt` reach.
     pub fn is_built_in(&self) -> bool {

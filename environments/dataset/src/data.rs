@@ -30,7 +30,7 @@ pub(crate) struct Data {
 
 struct File {
     path: PathBuf,
-    /// The cells of each are those of its prompt, and then its answer.
+    /// The cells of each are those of its prompt, and then its answer if there are any.
     rows: Rows,
     /// How many rows come before it.
     first: usize,
@@ -53,10 +53,18 @@ impl Data {
         paths: Vec<PathBuf>,
         (options, prompts, scoring): (&Options, &Arc<Prompts>, &Scoring),
     ) -> Result<Self, InputError> {
-        let fields = Vec::from_iter(prompts.fields().iter().chain([&options.answer_field]).map(String::as_str));
+        let answer = options.has_answers().then_some(&options.answer_field);
+        let fields = Vec::from_iter(prompts.fields().iter().chain(answer).map(String::as_str));
         let (mut files, mut first) = (Vec::new(), 0);
         for path in paths {
-            let rows = Rows::read(run, key, &path, options.encoding.as_deref(), &fields)?;
+            let rows =
+                Rows::read(run, key, &path, options.encoding.as_deref(), &fields).map_err(|InputError(cause)| {
+                    let is_needless =
+                        run.settings.has_scorers() && cause.contains(&format!("no field `{}`", options.answer_field));
+                    InputError(
+                        cause + if is_needless { ". If the rows have no answers, set answer_field = \"\"" } else { "" },
+                    )
+                })?;
             let shows_point = |row| scoring.shows_decimal_point(&rows.value(&rows.row(row)[fields.len() - 1]));
             let unsure_of_marks = rows.may_have_decimal_commas() && !(0..rows.count()).any(shows_point);
             let count = rows.count();
@@ -94,7 +102,7 @@ impl Data {
         let mut finds_any = false;
         for row in (0..self.len()).map(|row| self.row(row)) {
             row.prompt()?;
-            let answers = row.answers(scoring)?;
+            let Some(answers) = row.answers(scoring)? else { continue };
             let answer = row.read(&answers, scoring)?;
             if !scoring.accepts_itself(&answer, &answers) {
                 out_of_reach.add(row);
@@ -157,21 +165,23 @@ impl<'a> Row<'a> {
     pub fn prompt(self) -> Result<Vec<Message>, InputError> {
         let (rows, prompts) = (&self.file.rows, &self.data.prompts);
         let (cells, tools) = (rows.row(self.index), rows.tools(self.index));
-        let values: Vec<Value> = cells[..cells.len() - 1].iter().map(|cell| rows.value(cell)).collect();
+        let values: Vec<Value> = cells[..prompts.fields().len()].iter().map(|cell| rows.value(cell)).collect();
         prompts.read(&values, tools.map(|cell| rows.value(cell))).map_err(|cause| self.error(&cells[0], cause))
     }
 
-    pub fn answer(self, scoring: &Scoring) -> Result<Answer, InputError> {
-        self.read(&self.answers(scoring)?, scoring)
+    pub fn answer(self, scoring: &Scoring) -> Result<Option<Answer>, InputError> {
+        self.answers(scoring)?.map(|answers| self.read(&answers, scoring)).transpose()
     }
 
     /// The answer, for a person to read.
     pub fn expected(self, scoring: &Scoring) -> String {
-        self.answers(scoring).map(|answers| scoring.shown(&answers).join(" | ")).unwrap_or_default()
+        self.answers(scoring).ok().flatten().map(|answers| scoring.shown(&answers).join(" | ")).unwrap_or_default()
     }
 
-    fn answers(self, scoring: &Scoring) -> Result<Answers, InputError> {
-        scoring.answers(&self.file.rows.value(self.answer_cell())).map_err(|cause| self.bad_answer(&cause))
+    fn answers(self, scoring: &Scoring) -> Result<Option<Answers>, InputError> {
+        let read =
+            || scoring.answers(&self.file.rows.value(self.answer_cell())).map_err(|cause| self.bad_answer(&cause));
+        (!self.data.answer_field.is_empty()).then(read).transpose()
     }
 
     fn read(self, answers: &Answers, scoring: &Scoring) -> Result<Answer, InputError> {

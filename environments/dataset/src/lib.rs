@@ -105,7 +105,8 @@ fn build_with(run: &RunFile, hub: &Hub) -> Result<Arc<dyn Environment>, InputErr
     let (train_tasks, eval_tasks) = (train.rows.len() as u64, eval.rows.len() as u64);
     let scenario = Scenario { train_tasks, eval_tasks, ..tasks::generated(SCENARIO) };
     let fingerprint = fingerprint(&scoring, [&train, &eval])?;
-    let mut description = tasks::describe(NAME, [scenario], &[REWARD], &fingerprint);
+    let mut description =
+        tasks::describe(NAME, [scenario], if options.has_answers() { &[REWARD] } else { &[] }, &fingerprint);
     description.baselines = vec![Baseline::Random.into()];
     description.warnings.clone_from(&train.data.warnings);
     description.warnings.extend(eval.data.warnings.iter().filter(|it| !train.data.warnings.contains(it)).cloned());
@@ -147,7 +148,7 @@ fn fingerprint(scoring: &Scoring, splits: [&Tasks; 2]) -> Result<Fingerprint, In
                     fingerprint.add(fields);
                 }
             }
-            row.answer(scoring)?.add_to(&mut fingerprint);
+            row.answer(scoring)?.iter().for_each(|answer| answer.add_to(&mut fingerprint));
         }
     }
     Ok(fingerprint)
@@ -155,7 +156,7 @@ fn fingerprint(scoring: &Scoring, splits: [&Tasks; 2]) -> Result<Fingerprint, In
 
 struct Question {
     scoring: Arc<Scoring>,
-    answer: Answer,
+    answer: Option<Answer>,
     /// Read before the reply.
     lead: String,
     train: Arc<Tasks>,
@@ -165,7 +166,9 @@ struct Question {
 impl Episode for Question {
     async fn step(&mut self, mut reply: Reply) -> Result<Observation, EnvError> {
         reply.text.insert_str(0, &self.lead);
-        let (scoring, answer) = (self.scoring.clone(), self.answer.clone());
+        let (scoring, Some(answer)) = (self.scoring.clone(), self.answer.clone()) else {
+            return Ok(Observation::end());
+        };
         let scored = tokio::task::spawn_blocking(move || scoring.score(&answer, &reply)).await;
         Ok(match scored.map_err(|error| EnvError::Failed(error.to_string()))? {
             Ok(correct) => Observation::end().reward(REWARD, correct.into()),
@@ -173,9 +176,13 @@ impl Episode for Question {
         })
     }
 
-    /// Guesses the answer of any training row.
+    /// Guesses the answer of any training row or, where there are none, repeats its prompt.
     fn baseline(&mut self, policy: Baseline, rng: &mut Rng) -> Option<Reply> {
         let row = (policy == Baseline::Random).then(|| *rng.pick(&self.train.rows))?;
-        Some(Reply::text(self.train.data.row(row).answer(&self.scoring).ok()?.text()))
+        let row = self.train.data.row(row);
+        Some(match row.answer(&self.scoring).ok()? {
+            Some(answer) => Reply::text(answer.text()),
+            None => Reply::text(row.prompt().ok()?.pop()?.content),
+        })
     }
 }

@@ -46,7 +46,8 @@ pub(crate) struct Options {
     pub prompt_field: String,
     /// Text or messages in which `{field}` stands for a row's field, in place of `prompt_field`.
     pub prompt_template: Option<template::Written>,
-    /// The field with the answer, such as `reward_model.ground_truth`.
+    /// The field with the answer, such as `reward_model.ground_truth`. `""` leaves the rewards to
+    /// [a judge or a scorer](guides/scorers.md).
     pub answer_field: String,
     /// Whether an answer that looks like a list is [a list of accepted answers](guides/dataset.md#answers).
     /// Default: by how it is written.
@@ -98,6 +99,10 @@ impl Default for Options {
 }
 
 impl Options {
+    pub fn has_answers(&self) -> bool {
+        !self.answer_field.is_empty()
+    }
+
     pub fn read(run: &RunFile) -> Result<Self, InputError> {
         let options: Self = run.env_options()?;
         if options.train.as_os_str().is_empty() {
@@ -105,6 +110,10 @@ impl Options {
                 "env.options.train",
                 "this setting is required: it names a Parquet, JSON or CSV file, or a dataset on the Hub",
             ));
+        }
+        if !options.has_answers() && !run.settings.has_scorers() {
+            let problem = "with no answers nothing gives a reward; name their field, or add [judge] or [scorer]";
+            return Err(run.error("env.options.answer_field", problem));
         }
         let fraction = options.eval_fraction;
         if !(0.0..1.0).contains(&fraction) {
