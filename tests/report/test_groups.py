@@ -9,6 +9,8 @@ from playwright.sync_api import Page, expect
 from report_pages import caption, chart, click_dot, open_group, show
 from report_runs import groups, write_records
 
+from harness import lines
+
 
 def evaluated(run: Path, rewards: list[list[float]]) -> Path:
     """A run with an evaluation at every step, in which task `n` earns the `n`th list of rewards."""
@@ -145,3 +147,12 @@ def test_a_prompt_shows_its_tools_and_earlier_calls(page: Page, tmp_path: Path) 
     write_records(tmp_path / "run/metrics.jsonl", [{"step": 1}])
     show(page, tmp_path, tmp_path / "run")
     expect(page.locator(".prompt pre")).to_have_text(["look Looks. {}", "Look.", 'look {"at":1}', "Shut."])
+
+
+def test_a_judges_reasons_are_shown_as_text_under_their_episodes(page: Page, tmp_path: Path) -> None:
+    run = evaluated(tmp_path / "run", [[0.25, 0.75]])
+    for step in (0, 1):
+        path = run / f"episodes/eval-{step:06}.jsonl"
+        write_records(path, [it | {"reasons": {"judge": f"<b>Reason {step}.</b>"}} for it in lines(path)])
+    show(page, tmp_path, run)
+    expect(page.locator(".detail .reasons pre")).to_have_text(["<b>Reason 0.</b>", "<b>Reason 1.</b>"])

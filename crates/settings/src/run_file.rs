@@ -1,6 +1,7 @@
 //! Reads a run file, layers the overrides on it, and remembers where each setting came from.
 
 use std::{
+    cmp::Ordering,
     env,
     fmt::Display,
     path::{Path, PathBuf, absolute},
@@ -32,9 +33,14 @@ pub struct RunFileArgs {
 impl RunFileArgs {
     /// Layers defaults, the file, `TROUPE_*` variables and `--set`, in that order.
     pub fn load(&self) -> Result<RunFile, InputError> {
+        self.load_from(text::read(&self.config)?, &[])
+    }
+
+    /// The same from the `text` that the file had when it was read, with `more` of `--set`.
+    pub fn load_from(&self, text: String, more: &[String]) -> Result<RunFile, InputError> {
         let variables =
             env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
-        RunFile::load(&self.config, variables, &self.overrides)
+        RunFile::parse(&self.config, text, variables, &[&self.overrides, more].concat())
     }
 }
 
@@ -66,6 +72,15 @@ impl RunFile {
         variables: impl IntoIterator<Item = (String, String)>,
         sets: &[String],
     ) -> Result<Self, InputError> {
+        Self::parse(path, text::read(path)?, variables, sets)
+    }
+
+    fn parse(
+        path: &Path,
+        text: String,
+        variables: impl IntoIterator<Item = (String, String)>,
+        sets: &[String],
+    ) -> Result<Self, InputError> {
         let mut overrides = Vec::new();
         for (name, value) in variables {
             if let Some(key) = name.strip_prefix(VARIABLE_PREFIX).filter(|key| !CREDENTIALS.contains(key)) {
@@ -77,14 +92,10 @@ impl RunFile {
                 set.split_once('=').ok_or_else(|| InputError(format!("--set {set}: write it as KEY=VALUE")))?;
             overrides.push(Override { key: key.trim().into(), value: value.into(), origin: "--set".into() });
         }
-        let mut file = Self {
-            settings: Settings::default(),
-            path: path.into(),
-            text: text::read(path)?,
-            overrides,
-            env_key: "env".into(),
-        };
+        let mut file =
+            Self { settings: Settings::default(), path: path.into(), text, overrides, env_key: "env".into() };
         file.settings = file.deserialize("", file.layer()?)?;
+        file.choose_servers()?;
         file.settings.validate().map_err(|(key, problem)| file.error(&key, problem))?;
         Ok(file)
     }
@@ -132,6 +143,24 @@ impl RunFile {
             (None, None) => self.path.display().to_string(),
         };
         InputError(format!("{origin}: {key}: {problem}"))
+    }
+
+    /// A table is served by its `urls` or by its `python`. One that an override gives replaces the other.
+    fn choose_servers(&mut self) -> Result<(), InputError> {
+        for table in ["env", "scorer"] {
+            let [by_urls, by_python] = ["urls", "python"]
+                .map(|name| self.overrides.iter().rposition(|given| given.key == format!("{table}.{name}")));
+            let Settings { env, scorer, .. } = &mut self.settings;
+            let (urls, python) =
+                if table == "env" { (&mut env.urls, &mut env.python) } else { (&mut scorer.urls, &mut scorer.python) };
+            match by_urls.cmp(&by_python) {
+                _ if urls.is_empty() || python.is_none() => {}
+                Ordering::Greater => *python = None,
+                Ordering::Less => urls.clear(),
+                Ordering::Equal => return Err(self.error(&format!("{table}.python"), "give this or `urls`, not both")),
+            }
+        }
+        Ok(())
     }
 
     fn written(&self, key: &str) -> String {

@@ -24,6 +24,15 @@ fn later_layers_win() {
 }
 
 #[test]
+fn an_override_chooses_between_a_python_file_and_servers() {
+    let env = load("env.python = 'a.py'", &[], &["env.urls=a:1"]).unwrap().settings.env;
+    assert_eq!((env.python, env.urls.len()), (None, 1));
+    let scorer = load("scorer.urls = 'a:1'", &[], &["scorer.python=a.py"]).unwrap().settings.scorer;
+    assert_eq!((scorer.python.as_deref(), scorer.urls.len()), (Some("a.py"), 0));
+    assert!(load("env = { python = 'a.py', urls = 'a:1' }", &[], &[]).unwrap_err().0.contains("not both"));
+}
+
+#[test]
 fn errors_name_the_line_the_setting_and_the_cause() {
     for (text, expected) in [
         (

@@ -2,6 +2,7 @@
 
 mod chat;
 mod files;
+mod judge;
 mod maths;
 mod model;
 mod openenv;
@@ -39,6 +40,7 @@ targets! {
     tool_calls: chat::tool_calls, chat::tool_call_seeds, 300;
     reply_form: chat::reply_form, chat::reply_form_seeds, 200;
     run_file: settings::run_file, settings::run_file_seeds, 1000;
+    axis: settings::axis, settings::axis_seeds, 2000;
     env_options: settings::env_options, settings::env_options_seeds, 1000;
     address: settings::address, settings::address_seeds, 2000;
     rows: files::rows, files::row_seeds, 500;
@@ -51,6 +53,7 @@ targets! {
     bril: files::bril, files::bril_seeds, 500;
     replies: replies::play, replies::seeds, 500;
     shell: replies::shell, replies::shell_seeds, 30;
+    verdict: judge::verdict, judge::seeds, 2000;
     openenv_frame: openenv::frame, openenv::frame_seeds, 150;
     openenv_form: openenv::form, openenv::form_seeds, 150;
 }
