@@ -213,8 +213,7 @@ def test_so_does_one_that_compares_environments(serve, tmp_path):
     row, options = {"prompt": CHAT, "start": 5}, {"environment_factory": Abacus, "reward_funcs": share}
     calls = [("add", {"amount": amount}) for amount in (1, 2, 12)]
     theirs = group_through_trl(tmp_path, row, [[call_text(it), "Done."] for it in calls], **options)
-    # One instance plays them all, one after another.
-    client = serve(from_trl(train_dataset=[row], eval_fraction=0, max_episodes=1, **options))
+    client = serve(from_trl(train_dataset=[row], eval_fraction=0, **options))
     group = client.play_group([lambda stream, call=it: stream.use(call) and stream.say("Done.") for it in calls])
     ours = [it.rewards["share"] for it in client.scores(group)]
     assert ours == pytest.approx([it["share"] for it in theirs]) == [17 / 34, 11 / 34, 6 / 34]

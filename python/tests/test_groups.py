@@ -1,8 +1,10 @@
 """Reward functions get a whole group, from any server, in their own environment or on top of another."""
 
-import pickle
-import sqlite3
+import itertools
+import tempfile
 import threading
+from pathlib import Path
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -50,17 +52,13 @@ def test_a_server_with_other_code_refuses_the_group(serve):
     assert caught.value.code() == grpc.StatusCode.ABORTED
 
 
-def test_a_memo_cannot_run_code(serve, tmp_path):
-    class Call:
-        def __reduce__(self):
-            return open, (str(tmp_path / "made"), "w")
+def test_a_function_that_needs_two_completions_can_be_evaluated(serve):
+    def unusual(completions, **_):
+        return [sum(it != other for other in completions) / (len(completions) - 1) for it in completions]
 
-    client = serve(trl(relative))
-    (stream,) = client.play_group("a")
-    stream.transcript.memo = pickle.dumps(Call())
-    with pytest.raises(grpc.RpcError, match="a memo names"):
-        client.scores([stream])
-    assert not (tmp_path / "made").exists()
+    client = serve(trl(unusual))
+    assert rewards(client.scores(client.play_group("aab")), "unusual") == [0.5, 0.5, 1]
+    assert rewards(client.scores(client.play_group("a")), "unusual") == [0]
 
 
 def test_groups_can_be_scored_side_by_side(serve):
@@ -83,14 +81,13 @@ def test_a_group_hears_that_it_waits_for_the_main_thread(serve, monkeypatch):
     assert [list(call)[-1].episodes[0].rewards for call in (first, second)] == [{"<lambda>": 1}] * 2
 
 
-def notebook(folder):
+def notebook(folder, answer=lambda: "Written."):
     class Notebook:
         def __init__(self):
-            self.database, self.path = sqlite3.connect(":memory:", check_same_thread=False), str(folder / "page")
-            self.key = "sk-" + "0123456789" * 3
+            self.page = Path(tempfile.mkdtemp(dir=folder), "page")
 
         def reset(self, **_):
-            self.words = set()
+            self.page.write_text("")
 
         def write(self, word: str) -> str:
             """Writes.
@@ -98,18 +95,11 @@ def notebook(folder):
             Args:
                 word: What.
             """
-            self.words.add(word)
-            (folder / "page").write_text(word)
-            self.database.execute(f"pragma user_version = {len(word)}")
-            return "Written."
+            self.page.write_text(word)
+            return answer()
 
-        @property
-        def size(self):
-            return sum(map(len, self.words))
-
-        def __del__(self):
-            if not hasattr(self, "database"):
-                (folder / "cleaned-by-a-copy").touch()
+        def get_reward(self):
+            return self.page.exists()
 
     return Notebook
 
@@ -118,40 +108,61 @@ def written(*words):
     return [lambda stream, word=it: stream.use(("write", {"word": word})) and stream.say("Done.") for it in words]
 
 
-def test_copies_stand_in_for_instances_only_where_they_earn_the_same(serve, tmp_path, caplog, monkeypatch):
-    monkeypatch.setenv("MY_API_KEY", "sk-" + "0123456789" * 3)
+def longest(**given):
+    """It compares what only the instances have, and then tears their pages out."""
+    pages = [it.page for it in SimpleNamespace(**given).environments]
+    sizes = [len(it.read_text()) for it in pages]
+    for page in pages:
+        page.unlink()
+    return [it / max(sizes) for it in sizes]
 
-    def compares(**given):
-        return [it.size / max(other.size for other in given["environments"]) for it in given["environments"]]
 
-    def queries(environments, **_):
-        return [it.database.execute("pragma user_version").fetchone()[0] for it in environments]
+@pytest.mark.parametrize("lost", ["none", "to a limit", "with their server"])
+def test_a_function_gets_each_instance_as_its_episode_left_it(serve, tmp_path, monkeypatch, lost):
+    calls = []
+    if lost == "to a limit":
+        monkeypatch.setattr("troupe._trl.kept._LEAST", 2)
+        monkeypatch.setattr("troupe._trl.kept._PER_OPEN_EPISODE", 0)
 
-    def reads_a_file(environments, **_):
-        return [len((tmp_path / it.path).read_text()) for it in environments]
+    def start():
+        return serve(trl(longest, environment_factory=notebook(tmp_path, lambda: calls.append(1) or ""), version="1"))
 
-    client = serve(trl([compares, queries, reads_a_file], environment_factory=notebook(tmp_path), max_episodes=1))
+    client = start()
     group = client.play_group(written("a", "abcd", "ab"))
-    scores = client.scores(group)
-    assert rewards(scores, "compares") == [0.25, 1, 0.5]
-    assert rewards(scores, "queries") == rewards(scores, "reads_a_file") == [1, 4, 2]
-    assert caplog.text.count("scores each episode alone") == 2 and "`compares`" not in caplog.text
-    assert b"sk-" not in group[0].transcript.memo and not (tmp_path / "cleaned-by-a-copy").exists()
+    scores = (start() if lost == "with their server" else client).scores(group)
+    assert rewards(scores, "longest") == [0.25, 1, 0.5] and rewards(scores, "Notebook") == [0, 0, 0]
+    assert len(calls) == {"none": 3, "to a limit": 4, "with their server": 6}[lost]
 
 
-def test_a_failure_on_the_group_is_not_replaced_by_the_episodes_own_scores(serve, tmp_path):
-    def fails_together(environments, **_):
-        (only,) = environments
-        return [only.size]
+def test_instances_are_used_again_once_their_group_is_scored(serve, tmp_path):
+    client = serve(trl(longest, environment_factory=notebook(tmp_path)))
+    for _ in range(5):
+        assert rewards(client.scores(client.play_group(written("a", "ab"))), "longest") == [0.5, 1]
+    assert len(list(tmp_path.iterdir())) == 2
 
-    client = serve(trl(fails_together, environment_factory=notebook(tmp_path)))
-    with pytest.raises(grpc.RpcError, match="too many values"):
-        client.scores(client.play_group(written("a", "b")))
+
+def test_an_instance_that_cannot_be_rebuilt_is_not_scored(serve, tmp_path):
+    serials = itertools.count()
+    client = serve(trl(longest, environment_factory=notebook(tmp_path, lambda: str(next(serials)))))
+    group = client.play_group(written("a", "ab"))
+    client.scores(group)
+    with pytest.raises(grpc.RpcError, match="Seed `reset` from the row"):
+        client.scores(group)
+
+
+def test_under_max_episodes_an_instance_is_scored_as_its_episode_ends(serve, tmp_path, caplog):
+    client = serve(trl([longest, relative], environment_factory=notebook(tmp_path), max_episodes=1))
+    replies = [
+        lambda stream, it=it: stream.use(("write", {"word": "w"}), prose=it) and stream.say("") for it in ("a", "ab")
+    ]
+    scores = client.scores(client.play_group(replies))
+    assert (rewards(scores, "longest"), rewards(scores, "relative")) == ([1, 1], [0.5, 1])
+    assert len(list(tmp_path.iterdir())) == 1 and "`longest` scores each episode alone" in caplog.text
 
 
 def test_instances_that_a_function_did_not_name_are_an_error_to_use(serve, tmp_path):
     def sly(**given):
-        return [it.size for it in given["environments ".strip()]]
+        return [it.page for it in given["environments ".strip()]]
 
     client = serve(trl(sly, environment_factory=notebook(tmp_path)))
     with pytest.raises(grpc.RpcError, match="declare a parameter `environments`"):

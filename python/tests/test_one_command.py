@@ -211,3 +211,11 @@ def test_a_reply_that_kills_the_server_costs_only_its_own_group(folder, project)
 def test_a_reward_cannot_take_the_name_of_the_environments(folder, project):
     project("import troupe\ndef correct(**_): return []\nscorer = troupe.Scorer(correct)", DATASET)
     assert "`correct` has the name of one" in train(folder, "out").exits_with(2)
+
+
+@pytest.mark.parametrize("ending", ["pass", "os._exit(1)"])
+def test_what_the_file_started_ends_with_it(folder, project, ending):
+    start = 'import subprocess\nprint(subprocess.Popen(["sleep", "600"]).pid, file=open("pids", "w"), flush=True)\n'
+    project(RANK + start + ending + ENV)
+    folder.run("learner", "--config", "run.toml", "--dry-run", code=0 if ending == "pass" else 2)
+    until(lambda: not is_running(*pids(folder)))

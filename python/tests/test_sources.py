@@ -122,6 +122,13 @@ def test_a_template_or_a_nested_field_makes_the_prompt(serve):
     assert rows([row], prompt_field="m.a.b") == [row | {"prompt": "dot"}] and "prompt" not in row
     with pytest.raises(InputError, match=r"train_dataset\[0\]: it has no field `k`; the fields are 'n'"):
         trl([row], prompt_template="{m.k}")
+    with pytest.raises(InputError, match="give the answer away"):
+        trl([row | {"answer": 2}], prompt_template=r"{q} Write \boxed{answer}.")
+
+
+def test_a_cell_that_says_prompt_is_no_header(tmp_path):
+    (tmp_path / "rows.csv").write_text("question,kind\nOne?,reply\nTwo?,prompt\n")
+    assert [it["prompt"] for it in rows(tmp_path / "rows.csv", prompt_field="question")] == ["One?", "Two?"]
 
 
 @pytest.mark.parametrize("source", [FIXTURES / "verl.parquet", "owner/name"])

@@ -220,3 +220,15 @@ def test_rows_need_no_answers_if_a_judge_scores_them(folder, judge, train):
     assert all(len(case_of(it)["task"]) == 1 for it in judge.requests)
     (folder.path / "run.toml").write_text((folder.path / "run.toml").read_text().partition("[judge]")[0])
     assert "nothing gives a reward" in train("env.options.answer_field=").exits_with(2)
+
+
+def test_a_group_that_always_outlasts_a_gateway_is_shortened_and_a_passing_500_is_not(folder, judge, train):
+    (folder.path / "rows.csv").write_text("prompt,answer\n" + "".join(f"Say {n}.,{'x' * 3000}\n" for n in range(20)))
+    brief = ("train.steps=1", "eval.every=0")
+    judge.fault = lambda _: len(judge.requests) == 1 and refusal(500, "The model took too long; please retry")
+    train(*brief, out="passing").exits_with(0)
+    judge.fault = lambda request: len(request["messages"][1]["content"]) > 2000 and refusal(504, "Gateway Time-out")
+    train(*brief).exits_with(0)
+    for out, shortened in [("passing", 0), ("out", 1)]:
+        (step,) = folder.lines(f"{out}/metrics.jsonl")
+        assert (step["groups_failed"], step["metrics"]["judge/shortened"]) == (0, shortened)

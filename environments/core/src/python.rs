@@ -8,7 +8,7 @@ use std::{
     process::{Child, Command, Stdio},
     sync::mpsc::{self, Receiver, TryRecvError},
     thread::{self, JoinHandle},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use tokio::sync::watch;
@@ -31,8 +31,6 @@ except ImportError as error:
 sys.exit(main(*sys.argv[1:]))
 "#;
 const POLL: Duration = Duration::from_millis(20);
-/// Beyond the time in which the child ends itself, which a call that holds Python's lock can prevent.
-const GRACE: Duration = Duration::from_secs(10);
 const GET_PYTHON: &str = "install Python 3.11 or later, as with `apt install python3` or `uv venv --seed --python 3.12`, \
                           or name it in env.interpreter";
 
@@ -158,7 +156,7 @@ impl Supervisor {
         relay(child.stdout.take(), say.clone())
             .and(relay(child.stderr.take(), say))
             .map_err(|error| error.to_string())?;
-        let (mut has_served, mut cause, mut status, mut ending) = (false, None, None, None::<Instant>);
+        let (mut has_served, mut cause, mut status) = (false, None, None);
         let status = loop {
             match lines.recv_timeout(POLL) {
                 Ok(line) => match self.hear(&line) {
@@ -171,11 +169,9 @@ impl Supervisor {
                 Err(_) => {}
             }
             status = child.try_wait().map_err(|error| error.to_string())?;
+            // The end of its input is its cue. A process that it forked then ends whatever is left of it.
             if self.is_stopped() {
                 drop(child.stdin.take());
-                if ending.get_or_insert_with(Instant::now).elapsed() > GRACE {
-                    break child.kill().and_then(|()| child.wait()).map_err(|error| error.to_string())?;
-                }
             }
         };
         if has_served {

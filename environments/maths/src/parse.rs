@@ -113,6 +113,10 @@ impl Parser {
             if self.eat(MODULO) {
                 quantity.unit = Some(format!("mod {}", self.script()?));
             }
+            // Only the first word: `5 cm squared` is an area.
+            if matches!(&self.rest[..], [.., Token::Word(word)] if words::alters(word)) {
+                return None;
+            }
             while let Some(word) = self.word() {
                 if let Some(exponent) = words::scale(&word) {
                     quantity.samples = quantity.samples.map(|number| number.shifted(exponent));

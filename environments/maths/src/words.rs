@@ -20,6 +20,27 @@ pub fn scale(word: &str) -> Option<i32> {
     })
 }
 
+/// Whether a word after a number makes another number of it, which is not worked out.
+pub fn alters(word: &str) -> bool {
+    const PARTS: [&str; 12] = [
+        "half",
+        "halve",
+        "third",
+        "fourth",
+        "fifth",
+        "sixth",
+        "seventh",
+        "eighth",
+        "ninth",
+        "tenth",
+        "hundredth",
+        "thousandth",
+    ];
+    let word = word.to_lowercase();
+    // `quarters` are more often coins.
+    matches!(&*word, "squared" | "cubed" | "factorial") || PARTS.contains(&word.trim_end_matches('s'))
+}
+
 /// The one name of a unit that has several spellings.
 pub fn unit(word: &str) -> Option<&'static str> {
     let word = word.to_lowercase();

@@ -48,7 +48,7 @@ fn numbers_are_compared_by_value() {
 fn a_unit_may_be_left_out_but_not_changed() {
     let table = r"
         5 \text{ cm} ;; 5 ; 5cm ; 5 \mathrm{~cm} ; 5 \text{ centimetres} ;; 5 \text{ km} ; 50
-        18 ;; \$18 ; 18 eggs ; 18 \text{ m/s} ; 18\text{ cm}^2 ; 18^{\circ} ;; 18 \text{ million} ; 18m ; 18 \text{ or more}
+        18 ;; \$18 ; 18 eggs ; 18 \text{ m/s} ; 18\text{ cm}^2 ; 18^{\circ} ;; 18 \text{ million} ; 18 \text{ hundredths} ; 18 \text{ squared} ; 18m ; 18 \text{ or more}
         50% ;; 50 ; 0.5 ; 50 percent ;; 0.5\% ; 5000
         90^\circ ;; 90 ; 90° ; 90 \text{ degrees} ;; 90 \text{ radians}
         3 \pmod{7} ;; 3 ; n \equiv 3 \pmod 7 ;; 3 \pmod{8}

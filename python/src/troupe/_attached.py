@@ -10,7 +10,6 @@ import os
 import shlex
 import signal
 import sys
-import threading
 import time
 import traceback
 from pathlib import Path
@@ -33,10 +32,9 @@ _GRACE_SECONDS = 8
 class _Parent(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
-        self._events, cue = os.fdopen(os.dup(1), "w", buffering=1), os.dup(0)
+        self._events = os.fdopen(os.dup(1), "w", buffering=1)
         os.dup2(2, 1)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        threading.Thread(target=self._follow, args=[cue], name="troupe-parent", daemon=True).start()
 
     def tell(self, kind: str, text: str) -> None:
         self._events.write(json.dumps([kind, text.encode(errors="replace").decode()]) + "\n")
@@ -47,16 +45,27 @@ class _Parent(logging.Handler):
         except OSError:  # The parent has gone.
             return
 
-    @staticmethod
-    def _follow(cue: int) -> None:
-        os.read(cue, 1)
-        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
-        time.sleep(_GRACE_SECONDS)
-        os.killpg(0, signal.SIGKILL)
+
+def _fork_watchdog() -> None:
+    """It ends the server and all that it started. As a process, it works though the server has hung or crashed."""
+    server = os.getpid()
+    if os.fork():
+        return
+    try:
+        os.closerange(1, 3)
+        os.read(0, 1)
+        deadline = time.monotonic() + _GRACE_SECONDS
+        if os.getppid() == server:
+            os.kill(server, signal.SIGTERM)
+        while os.getppid() == server and time.monotonic() < deadline:
+            time.sleep(0.01)
+    finally:
+        os.killpg(server, signal.SIGKILL)
 
 
 def main(kind: str, target: str, bind: str, fingerprint: str) -> int:
     """Serves the `kind` of thing that `target` names. After a crash, it must have the `fingerprint` that it had."""
+    _fork_watchdog()
     parent, token = _Parent(), Token(os.environ.pop("TROUPE_TOKEN"))
     log.addHandler(parent)
     log.setLevel(logging.INFO)

@@ -116,6 +116,12 @@ impl Ranking {
             ranking.notes.push(format!(
                 "The sets differ in {apart}, so their rewards do not compare and have no lift between them."
             ));
+            let seed = |set: &[(&Entrant, _)]| set.first().and_then(|(run, _)| run.settings.get("seed").cloned());
+            if sets.iter().any(|set| seed(set) != seed(&sets[0])) {
+                ranking
+                    .notes
+                    .push("`seed` chooses a dataset's held-out rows, unless `eval` or `eval_split` names them.".into());
+            }
         }
         for set in &sets {
             let shared = Exposure::shared(&set.iter().map(|(_, it)| &it.exposure).collect::<Vec<_>>());

@@ -18,8 +18,9 @@ const PATH: &str = "/chat/completions";
 /// What makes a verdict repeatable and well formed. Some models refuse some of these, and do without.
 const OPTIONAL: [&str; 3] = ["temperature", "seed", "response_format"];
 /// Servers share no status or code for it, so it is known by their words.
-const TOO_LONG: [&str; 7] =
-    ["context length", "context size", "context window", "model length", "too long", "too large", "token count"];
+const OVER_CONTEXT: [&str; 4] = ["context length", "context size", "context window", "model length"];
+/// From a server that blames itself, these may be about time.
+const TOO_MUCH: [&str; 3] = ["too long", "too large", "token count"];
 
 pub(super) struct Client {
     http: reqwest::Client,
@@ -42,7 +43,7 @@ pub(super) enum Trouble {
     Denied(String),
     /// It blames the request.
     Rejected(String),
-    /// It blames itself, perhaps wrongly.
+    /// It blames itself or ran out of time, which a long request may cause.
     Broken(String),
     Unreadable(String),
     CutOff,
@@ -162,7 +163,8 @@ impl Client {
             413 => Trouble::TooLong(said),
             // One request may be over a limit on tokens a minute, which no wait would mend.
             429 if words.contains("too large") => Trouble::TooLong(said),
-            400 | 422 | 500 if TOO_LONG.iter().any(|it| words.contains(it)) => Trouble::TooLong(said),
+            400 | 422 | 500 if OVER_CONTEXT.iter().any(|it| words.contains(it)) => Trouble::TooLong(said),
+            400 | 422 if TOO_MUCH.iter().any(|it| words.contains(it)) => Trouble::TooLong(said),
             400 | 422 if let Some(refused) = sent.iter().find(|name| words.contains(**name)) => {
                 let mut optional = self.optional.lock();
                 if let Some(at) = optional.iter().position(|name| name == refused) {
@@ -170,8 +172,8 @@ impl Client {
                 }
                 Trouble::Reworded
             }
-            402 | 408 | 409 | 429 | 502.. => Trouble::Busy(said, asked),
-            300..500 | 501 => Trouble::Rejected(said),
+            402 | 409 | 429 | 503 | 529 => Trouble::Busy(said, asked),
+            300..408 | 409..500 | 501 => Trouble::Rejected(said),
             // Some gateways report an outage in a successful answer.
             _ if status.is_success() && answer.get("error").is_none() => Trouble::Unreadable(said),
             _ => Trouble::Broken(said),

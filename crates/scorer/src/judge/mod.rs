@@ -77,10 +77,10 @@ impl Judge {
         // It is held through the pauses, so that a server which is busy gets fewer calls.
         let _place = self.room.acquire().await;
         let (mut pauses, mut budget) = (Pauses::new(patience, &self.reminder), self.settings.max_characters);
-        let (mut late, mut useless, mut passed, mut failed) = (0, 0, 0, 0);
+        let (mut late, mut useless, mut garbled, mut passed, mut failed) = (0, 0, 0, 0, 0);
         loop {
             // The order outlasts a passing fault, and changes when the same question may keep getting the same answer.
-            let case = Case::new(&group.episodes, seed::derive("judge", &[group.seed, useless / 2]), budget);
+            let case = Case::new(&group.episodes, seed::derive("judge", &[group.seed, garbled / 2]), budget);
             let limit = Duration::from_secs_f64(self.settings.timeout_seconds) * (1 << late.min(3));
             let trouble = match self.ask(&case, limit, taken).await {
                 Ok(scores) => return Ok(scores),
@@ -100,16 +100,27 @@ impl Judge {
                     return Err(Miss::Refused(format!("{problem}. Check judge.url, judge.model and judge.options")));
                 }
                 Trouble::Busy(_, asked) => pauses.after(problem, asked).await?,
-                Trouble::Late(_) => {
-                    late += 1;
-                    pauses.after(problem, Duration::ZERO).await?;
-                }
-                Trouble::Rejected(_) | Trouble::Broken(_) | Trouble::Unreadable(_) | Trouble::CutOff => {
+                Trouble::Late(_)
+                | Trouble::Rejected(_)
+                | Trouble::Broken(_)
+                | Trouble::Unreadable(_)
+                | Trouble::CutOff => {
+                    late += u32::from(matches!(trouble, Trouble::Late(_)));
                     useless += 1;
+                    garbled += u64::from(matches!(trouble, Trouble::Unreadable(_) | Trouble::CutOff));
                     budget = shorter.filter(|_| trouble == Trouble::CutOff).unwrap_or(budget);
                     if useless % CONTROL_EVERY == 0 {
                         match self.ask(&Case::trivial(), limit, taken).await {
-                            Ok(_) => (passed, pauses) = (passed + 1, Pauses::new(patience, &self.reminder)),
+                            Ok(_) => {
+                                pauses = Pauses::new(patience, &self.reminder);
+                                // The group's length may be what is wrong, and must not be what drops it.
+                                match shorter
+                                    .filter(|_| !matches!(trouble, Trouble::Unreadable(_) | Trouble::Rejected(_)))
+                                {
+                                    Some(shorter) => budget = shorter,
+                                    None => passed += 1,
+                                }
+                            }
                             Err(Trouble::Unreadable(_) | Trouble::CutOff) => failed += 1,
                             Err(_) => {}
                         }

@@ -54,7 +54,8 @@ pub fn read_verdict(answer: &str, count: usize) -> Result<Vec<(f64, String)>, St
     }
     let entry = |id: usize| {
         let entry = verdict.get(&id.to_string()).unwrap_or(&Value::Null);
-        let score = entry["score"].as_f64().filter(|score| (0.0..=BEST.into()).contains(score));
+        // A fraction below 1 is on the rubric's own scale.
+        let score = entry["score"].as_f64().filter(|score| *score == 0.0 || (1.0..=BEST.into()).contains(score));
         let score = score.ok_or_else(|| format!("transcript {id} has no score from 0 to {BEST}"))?;
         let reason = entry["reason"].as_str().unwrap_or_default().trim().chars().take(4 * LONGEST_REASON);
         Ok((score / f64::from(BEST), reason.collect()))
@@ -85,6 +86,7 @@ mod tests {
             format!(r#"{{{one}, "2": {{"score": -1}}}}"#),
             format!(r#"{{{one}, "2": {{"score": null}}}}"#),
             format!(r#"{{{one}, "2": 5}}"#),
+            format!(r#"{{{one}, "2": {{"score": 0.9}}}}"#),
             format!("It says {{{one}, {two}}}, but I say {{{one}, {two}}}"),
             format!("<think>{{{one}, {two}}}"),
         ] {

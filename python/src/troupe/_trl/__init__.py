@@ -6,12 +6,14 @@ from typing import Any
 
 from .._code import code_version
 from .._environment import Environment
-from .._errors import InputError
+from .._errors import InputError, log
 from .._identity import task_key
 from .._tools import Tool
 from . import rewards, tasks
-from .episode import Setup, TrlEpisode, score_group
+from .episode import Setup, TrlEpisode
+from .group import score_group
 from .instances import Pool
+from .kept import Kept
 from .rewards import Functions, MainThread, RewardFunction
 from .sources import Data, Reading
 
@@ -96,6 +98,9 @@ def from_trl(
     names = rewards.distinct([*scoring.names, *(kind.__name__ for kind in kinds)])
     if not names:
         raise InputError("nothing gives a reward; pass reward_funcs, or an environment_factory that has `get_reward`")
+    readers = scoring.readers if factories else []
+    for reader in readers if max_episodes else ():
+        log.warning("under max_episodes no instance can wait for its group, so `%s` scores each episode alone", reader)
     setup = Setup(
         rewards=scoring,
         functions={schema.name: function for schema, function in zip(schemas, standalone, strict=True)},
@@ -107,6 +112,7 @@ def from_trl(
         main_thread=main_thread,
         guesses=tasks.Guesses(scenarios),
         task_key=task_key if factories else tasks.asked,
+        kept=Kept() if readers and max_episodes is None else None,
     )
     opaque = version is None
     if version is None:

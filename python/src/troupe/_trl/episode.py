@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from random import Random
@@ -10,12 +11,13 @@ from typing import Any
 from .._environment import Episode, Task
 from .._errors import describe, log
 from .._game import Game, Move, Outcome, Record
-from .._group import Ending, Finished
+from .._group import Ending
+from .._secrets import hide_known
 from .._tools import Tool
 from .._turns import Message, Observation, Reply, Transcript, read_content
 from .._worker import MAIN_THREAD, Worker, is_async
-from . import memo
 from .instances import Instance, Pool
+from .kept import Kept
 from .prompts import opening
 from .rewards import Functions, MainThread
 from .rows import Row
@@ -24,6 +26,8 @@ from .tasks import EMPTY_PROMPT
 
 # An instance's own connection may be what is broken, so one is begun again only so often in an episode.
 _RESETS = 4
+# Of a result in a memo, which has to fit in one message with its episode.
+_LARGEST = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,8 @@ class Setup:
     main_thread: MainThread
     guesses: Sequence[str]
     task_key: Callable[[Row], str]
+    kept: "Kept[TrlEpisode] | None"
+    """Only if the reward functions are to read a whole group's instances."""
     record: Record = field(default_factory=Record)
     """For episodes that have no environment."""
     reported: set[tuple[str, type]] = field(default_factory=set)
@@ -69,13 +75,15 @@ class TrlEpisode(Episode):
         self._addition: str | None = None
         self._turns: list[tuple[Reply, list[dict[str, Any]]]] = []
         self._rounds = self._calls = self._failures = self._resets = 0
+        self._is_kept = False
+        self._count_open(1)
 
     async def start(self, task: Task) -> Observation:
         self._row = task.item
         if pool := self._setup.pool(self._row):
             await self._open(pool)
         self._sound = True
-        messages = opening(self._row, _prompt(self._row, self._addition))
+        messages = opening(self._row, prompt_of(self._row, self._addition))
         return Observation(messages, tools=self._tools, task_key=self._setup.task_key(task.item))
 
     async def step(self, reply: Reply) -> Observation:
@@ -96,39 +104,53 @@ class TrlEpisode(Episode):
         return Observation([Message(role="tool", content=text_of(it["content"])) for it in results])
 
     async def score(self, transcript: Transcript) -> Observation:
-        """Only what needs the instance is scored here. The reward functions wait for the group."""
-        setup, environment, self._sound = self._setup, self._environment(), False
-        rewards: dict[str, float | None] = {}
-        live: dict[str, float | None] = {}
-        metrics: dict[str, float] = {}
-        attributes = {}
-        if environment is not None:
-            sample = Sample(self._row, _prompt(self._row, self._addition), self._turns, bool(self._tools), environment)
-            # Before any function has run, as each will run again on the copy.
-            own = getattr(environment, "__dict__", {}) if setup.rewards.read_environments else {}
-            attributes = {name: copy.deepcopy(it) for name, it in own.items() if memo.can_carry(it)}
-            live, metrics = await setup.rewards.score_live(sample, self._worker)
-            if name := setup.own_rewards.get(type(environment)):
-                rewards[name] = (await self._game.act(Move("get_reward"))).value
-        if self._tools:
-            metrics |= {"tools/calls": self._calls, "tools/failures": self._failures}
-        # The transcript has the text of each result, but neither its tool nor that it was a list.
-        results = [
-            {key: it for key, it in result.items() if key == "name" or (type(it) is list and memo.can_carry(it))}
-            for _, answers in self._turns
-            for result in answers
-        ]
-        note = {"addition": self._addition, "results": results, "attributes": attributes, "live": live}
+        """The reward functions wait for the group. What needs an instance that cannot wait is scored here."""
+        metrics: dict[str, float] = (
+            {"tools/calls": self._calls, "tools/failures": self._failures} if self._tools else {}
+        )
+        if self._setup.kept is not None:
+            self._is_kept = True
+            token, oldest = self._setup.kept.keep(self)
+            if oldest:
+                await oldest.release(sound=True)
+            return Ending(metrics=metrics, memo=token.encode())
+        self._sound = False
+        alone, logged = await self._setup.rewards.score_alone(self.sample(), self._worker)
+        rewards = await self.own_reward()
         self._sound = True
-        return Ending(rewards=rewards, metrics=metrics, memo=memo.write(note))
+        results = [_beyond_text(result) for _, answers in self._turns for result in answers]
+        memo = json.dumps({"addition": self._addition, "results": results, "alone": alone})
+        return Ending(rewards=rewards, metrics=logged | metrics, memo=memo.encode())
+
+    def sample(self) -> Sample:
+        """With its instance."""
+        prompt = prompt_of(self._row, self._addition)
+        return Sample(self._row, prompt, self._turns, bool(self._tools), self._environment())
+
+    async def own_reward(self) -> dict[str, float | None]:
+        """That of `get_reward`, if there is one."""
+        name = self._setup.own_rewards.get(type(self._environment()))
+        return {name: (await self._game.act(Move("get_reward"))).value} if name else {}
 
     async def random(self, transcript: Transcript, rng: Random) -> Any:
         """Guesses a training row's answer, if rows have one and there are no tools."""
         return rng.choice(self._setup.guesses) if self._setup.guesses and not self._tools else None
 
     async def close(self) -> None:
+        if self._is_kept:
+            self._count_open(-1)
+        else:
+            await self.release(sound=self._sound)
+
+    async def release(self, *, sound: bool) -> None:
+        """Lets its instance go."""
+        self._count_open(0 if self._is_kept else -1)
         self._own_thread.stop()
-        await self._give_back(sound=self._sound)
+        await self._give_back(sound=sound)
+
+    def _count_open(self, change: int) -> None:
+        if self._setup.kept is not None:
+            self._setup.kept.count_open(change)
 
     def _environment(self) -> Any:
         return self._borrowed[1].value if self._borrowed else None
@@ -195,25 +217,19 @@ class TrlEpisode(Episode):
             )
 
 
-async def score_group(setup: Setup, task: Task, group: Sequence[Finished]) -> list[Observation]:
-    """Calls the reward functions on episodes of `task`, wherever they were played."""
-    pool = setup.pool(task.item)
-
-    def sample(episode: Finished) -> Sample:
-        note = memo.read(episode.memo)
-        results = iter(note["results"])
-        turns = [(reply, [{**it, **next(results)} for it in answers]) for reply, answers in episode.turns]
-        environment = pool and pool.copy_of(note["attributes"])
-        prompt = _prompt(task.item, note["addition"])
-        return Sample(task.item, prompt, turns, bool(pool.tools if pool else setup.tools), environment, note["live"])
-
-    return await setup.rewards.score(list(map(sample, group)))
-
-
-def _prompt(row: Row, addition: str | None) -> Any:
+def prompt_of(row: Row, addition: str | None) -> Any:
     """With what `reset` gave."""
     prompt: Any = EMPTY_PROMPT if row.get("prompt") is None else row["prompt"]
     if addition is None or isinstance(prompt, str):
         return prompt if addition is None else prompt + addition
     *earlier, last = prompt
     return [*earlier, {**last, "content": read_content(last["content"]) + addition}]
+
+
+def _beyond_text(result: Mapping[str, Any]) -> dict[str, Any]:
+    """A transcript has the text of a result, but neither its tool nor that it was a list."""
+    with contextlib.suppress(TypeError, ValueError):
+        text = json.dumps(result["content"]) if type(result["content"]) is list else ""
+        if 0 < len(text) <= _LARGEST and hide_known(text) == text:
+            return {"name": result["name"], "content": result["content"]}
+    return {"name": result["name"]}

@@ -1,10 +1,8 @@
 """The instances of an `environment_factory`, which are made once and reset often."""
 
-import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 from .._errors import InputError
@@ -63,20 +61,6 @@ class Pool:
         else:
             await instance.worker.drain()
             self._retire(instance.worker)
-
-    def copy_of(self, attributes: Mapping[str, Any]) -> object:
-        """An object of the instances' class that has only these attributes."""
-        try:
-            instance: object = object.__new__(self._copies)
-        except TypeError:  # Its class has a built-in base.
-            instance = SimpleNamespace()
-        vars(instance).update(attributes)
-        return instance
-
-    @functools.cached_property
-    def _copies(self) -> type:
-        # A copy must not clean up what its original still holds.
-        return type(self.kind.__name__, (self.kind,), {"__del__": lambda _: None})
 
     def _retire(self, worker: Worker) -> None:
         if not self._on_main_thread:

@@ -14,7 +14,7 @@ _DEEPEST = 12
 
 
 def mentions(function: Callable[..., Any], text: re.Pattern[str], parameter: str | None = None) -> bool:
-    """Whether `text` is in a function's code, or in its constants and helpers, or any takes `parameter`."""
+    """Whether `text` is in a function's code, or in its constants and helpers, or any uses `parameter`."""
     # An object's attribute counts once some code has named it, since one class may hold several rewards.
     pending: list[tuple[str, Any]] = [("", function)]
     names = {"", "class", "base", "func", "__wrapped__"}
@@ -26,7 +26,7 @@ def mentions(function: Callable[..., Any], text: re.Pattern[str], parameter: str
         for value in level.values():
             if type(value) is str and text.search(value):
                 return True
-            if type(value) is FunctionType and parameter in value.__code__.co_varnames + value.__code__.co_cellvars:
+            if type(value) is FunctionType and parameter in _names(value):
                 return True
             pending += _used(value, names)
     return False
@@ -47,3 +47,9 @@ def _used(value: Any, names: set[str]) -> list[tuple[str, Any]]:
     if issubclass(kind, FunctionType | functools.partial | re.Pattern):
         return [("", part) for _, part in _reach.held(value)]
     return [*_reach.held(value), *([("", kind.__call__)] if callable(value) else [])]
+
+
+def _names(function: FunctionType) -> set[str]:
+    return {
+        it for code in _reach.codes(function.__code__) for it in code.co_varnames + code.co_cellvars + code.co_names
+    }

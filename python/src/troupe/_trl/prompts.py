@@ -32,10 +32,13 @@ def maker(reading: Reading) -> Callable[[Row], Any] | None:
         messages = read_messages(template)
     except InputError as error:
         raise InputError(f"prompt_template: {error}") from None
-    if not any(found[1] for it in messages for found in _BRACES.finditer(it["content"])):
+    named = {found[1] for it in messages for found in _BRACES.finditer(it["content"]) if found[1]}
+    if not named:
         raise InputError(
             'prompt_template names no field, so every prompt would be the same; write one as in "{question}"'
         )
+    if "answer" in named:
+        raise InputError("prompt_template: {answer} would give the answer away; to show those words, write {{answer}}")
     if isinstance(template, str):
         return lambda row: _fill(template, row)
     return lambda row: [{**it, "content": _fill(it["content"], row)} for it in messages]

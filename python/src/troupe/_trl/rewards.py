@@ -13,7 +13,7 @@ from typing import Any, Literal, get_args
 
 from .._errors import InputError, log
 from .._fingerprint import unwrap
-from .._game import Game, Move, Record
+from .._game import Game, Move, OutageError, Record
 from .._turns import Observation
 from .._wire.convert import number
 from .._worker import MAIN_THREAD, Worker, is_async
@@ -53,16 +53,16 @@ class Functions:
         self._tokenizer, self._trainer_state, self._main_thread = tokenizer, trainer_state, main_thread
         self._record = Record()
         self._tagged = [name for name, it in self._functions.items() if thoughts.names_tags(it)]
-        self._live = [name for name, it in self._functions.items() if mentions(it, _ENVIRONMENTS, "environments")]
-        self.read_environments = bool(self._live)
-        self._alone: set[str] = set()
+        self.readers = [name for name, it in self._functions.items() if mentions(it, _ENVIRONMENTS, "environments")]
+        """Those that read `environments`."""
         for name in self._tagged:
             log.info("`%s` names the tags of a thought, so its completions keep their thoughts", name)
 
-    async def score_live(self, sample: Sample, own: Worker) -> tuple[dict[str, float | None], dict[str, float]]:
+    async def score_alone(self, sample: Sample, own: Worker) -> tuple[dict[str, float | None], dict[str, float]]:
         """The values and metrics of the functions that read `environments`, while the instance is the episode's."""
         logged, worker = _Logged(list), self._worker(own)
-        values = {name: (await self._call(name, [sample], worker, logged))[0] for name in self._live}
+        names = self.readers if sample.environment is not None else []
+        values = {name: (await self._call(name, [sample], worker, logged))[0] for name in names}
         return values, _means(logged)
 
     async def score(self, group: Sequence[Sample]) -> list[Observation]:
@@ -70,8 +70,9 @@ class Functions:
         logged, own = _Logged(list), Worker()
 
         async def call(name: str) -> list[float | None]:
-            method = self._call_on_copies if name in group[0].live else self._call
-            return await method(name, group, self._worker(own), logged)
+            if name in group[0].alone:
+                return [it.alone[name] for it in group]
+            return await self._call(name, group, self._worker(own), logged)
 
         # As in TRL: the synchronous ones in order, and then the others together.
         later = [name for name, function in self._functions.items() if is_async(function)]
@@ -93,36 +94,19 @@ class Functions:
                 metrics |= {} if weight == 1 else {f"{name}/unweighted": value}
         return Observation(rewards=rewards, metrics=metrics)
 
-    async def _call_on_copies(
-        self, name: str, group: Sequence[Sample], worker: Worker, logged: _Logged
-    ) -> list[float | None]:
-        """The instances have moved on. Copies of their data stand in, if each alone earns what its instance did."""
-
-        async def attempt(batch: Sequence[Sample]) -> list[float | None] | Exception:
-            try:
-                return await self._call(name, batch, worker, _Logged(list))
-            except Exception as error:
-                return error
-
-        live = [it.live[name] for it in group]
-        if len(group) == 1 or (together := await attempt(group)) == live:
-            return live
-        for sample, value in zip(group, live, strict=True):
-            if await attempt([sample]) != [value]:
-                if name not in self._alone:
-                    self._alone.add(name)
-                    log.warning(
-                        "`%s` is noisy, or needs more of an environment than its plain attributes, so it scores each "
-                        "episode alone. If it compares completions, keep what it reads in numbers, text, lists and "
-                        "dicts. This is logged once.",
-                        name,
-                    )
-                return live
-        if isinstance(together, Exception):
-            raise together
-        return together
-
     async def _call(self, name: str, batch: Sequence[Sample], worker: Worker, logged: _Logged) -> list[float | None]:
+        try:
+            output = await self._output(name, batch, worker, logged)
+        except Exception as error:
+            if len(batch) > 1 or isinstance(error, OutageError):
+                raise
+            # TRL never gives a batch of one. A greedy evaluation there has equal completions.
+            with contextlib.suppress(Exception):
+                return _rewards(await self._output(name, [*batch, *batch], worker, logged), name, 2)[:1]
+            raise
+        return _rewards(output, name, len(batch))
+
+    async def _output(self, name: str, batch: Sequence[Sample], worker: Worker, logged: _Logged) -> Any:
         uses: list[UnavailableError] = []
         # On a worker, since tokenizing a group would hold up the server.
         ids = None if self._tokenizer is None else await worker.call(lambda: [it.ids(self._tokenizer) for it in batch])
@@ -139,7 +123,7 @@ class Functions:
         for metric, value in figures:
             with contextlib.suppress(TypeError, ValueError, OverflowError):
                 logged[metric] += filter(math.isfinite, [float(value)])
-        return _rewards(output, name, len(batch))
+        return output
 
     def _arguments(
         self, name: str, batch: Sequence[Sample], ids: list[list[int]] | None, uses: list[UnavailableError]
@@ -159,7 +143,7 @@ class Functions:
         arguments["trainer_state"] = Unavailable("trainer_state", uses) if state is None else state
         if batch[0].environment is not None:
             absent = Unavailable("environments", uses)
-            arguments["environments"] = [it.environment if name in self._live else absent for it in batch]
+            arguments["environments"] = [it.environment if name in self.readers else absent for it in batch]
         return arguments
 
 

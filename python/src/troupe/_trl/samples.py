@@ -22,8 +22,9 @@ class Sample:
     """Each reply, and the messages that answered it."""
     has_tools: bool
     environment: object | None = None
-    live: Mapping[str, float | None] = field(default_factory=dict)
-    """What the functions that read `environments` gave while the instance was this episode's."""
+    """Its instance. Once that has gone, anything that says that it had one."""
+    alone: Mapping[str, float | None] = field(default_factory=dict)
+    """What the functions that read `environments` gave it alone, if its instance could not be kept."""
 
     def completion(self, *, tagged: bool) -> Any:
         """It is `tagged` for a function that names the tags of a thought."""

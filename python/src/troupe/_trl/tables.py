@@ -99,15 +99,17 @@ class Csv:
 
 
 def _header(content: bytes) -> tuple[int, str]:
-    """Its offset and separator. It is the first line that names a `prompt` column, or else the first that has words."""
+    """Its offset and separator. It is the first line that has words, unless that is only a title above `prompt`."""
     stream, found = io.BytesIO(content), []
     stream.seek(len(codecs.BOM_UTF8) if content.startswith(codecs.BOM_UTF8) else 0)
     for line in map(bytes.decode, islice(stream, _MOST_TITLES + 1)):
         separator = max(",;\t|", key=line.count)
         if re.search(r"\w", line) and not line.startswith("sep="):
-            is_named = "prompt" in (it.strip('" \n') for it in line.split(separator))
-            found.append((not is_named, stream.tell() - len(line.encode()), separator))
-    return min(found, default=(True, len(content), ","))[1:]
+            cells = [it for cell in line.split(separator) if (it := cell.strip('" \n'))]
+            found.append((cells, stream.tell() - len(line.encode()), separator))
+    # A title is narrower than its table. In a row as wide as the first, `prompt` is just a word.
+    headers = [it for it in found if "prompt" in it[0] and (it is found[0] or len(it[0]) > len(found[0][0]))]
+    return (headers or found or [([], len(content), ",")])[0][1:]
 
 
 def _prompt(text: str) -> Any:
