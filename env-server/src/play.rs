@@ -76,7 +76,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
             played.metrics.extend(metrics);
         }
     }
-    say!("\nReturn: {:.3}", played.total());
+    say!("\nReturn: {:.3}", played.total() + 0.0);
     played.rewards.iter().chain(&played.metrics).for_each(|(name, value)| say!("  {name}: {value:.3}"));
     Ok(())
 }

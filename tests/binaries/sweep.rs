@@ -174,3 +174,13 @@ async fn several_adapters_of_any_shape_score_as_each_did_in_its_own_run() {
     fs::write(folder.path("alone/adapter/chat_template.jinja"), "{{ messages[0].content }}").unwrap();
     assert_says(&eval("alone/adapter").exits_with(2).await, "evaluate them apart");
 }
+
+#[tokio::test]
+async fn runs_of_different_seeds_hold_out_the_same_rows_and_are_paired() {
+    let folder = Folder::with_dataset();
+    folder
+        .start("learner", "sweep --config run.toml --over seed=1,2 --set train.steps=1 --out seeds")
+        .exits_with(0)
+        .await;
+    assert_eq!(folder.json("seeds/ranking.json")["sets"].as_array().unwrap().len(), 1);
+}

@@ -421,7 +421,7 @@ table! {
         url: Option<String> = None,
         /// The model's name on that server.
         model: Option<String> = None,
-        /// What a good episode is: text, or a `.md` or `.txt` file.
+        /// What a good episode is: text, or the name of a file that has it.
         rubric: Option<String> = None,
         /// The variable that holds the API key, if the server needs one.
         key_variable: String = "JUDGE_API_KEY".into(),

@@ -32,7 +32,11 @@ pub(crate) fn read(value: &Value, lists: Option<bool>, matching: Matching) -> Re
         Value::Json(raw) => scalar(raw)?,
         Value::Untyped(text) => Written { text: text.to_string(), plain: None },
     };
-    let spelt = literal::to_json(&one.text).filter(|spelt| spelt.starts_with('['));
+    // Python prints a tuple or a set of texts as it does a list, but for the brackets.
+    let is_tuple = |[open, close]: &[&str; 2]| one.text.starts_with(open) && one.text.ends_with(close);
+    let relisted =
+        [["('", ")"], ["{'", "}"]].iter().any(is_tuple).then(|| format!("[{}]", &one.text[1..one.text.len() - 1]));
+    let spelt = literal::to_json(relisted.as_ref().unwrap_or(&one.text)).filter(|spelt| spelt.starts_with('['));
     let guess = match (spelt, lists) {
         (None, _) | (_, Some(false)) => None,
         (Some(spelt), Some(true)) => return list(&spelt, None),

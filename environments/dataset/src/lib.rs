@@ -96,7 +96,8 @@ fn build_with(run: &RunFile, hub: &Hub) -> Result<Arc<dyn Environment>, InputErr
             (rows, Tasks { rows: (0..eval.len()).collect(), data: eval })
         }
         None => {
-            let (train, rows) = split::hold_out(&data, options.eval_fraction, run.settings.seed)?;
+            let (train, rows) =
+                split::hold_out(&data, options.eval_fraction, options.eval_seed.unwrap_or(run.settings.seed))?;
             (train, Tasks { data: data.clone(), rows })
         }
     };

@@ -39,6 +39,9 @@ pub(crate) struct Options {
     /// The share of `train` to hold out when there is no `eval`. 0 needs `eval.every = 0`.
     #[schemars(range(min = 0), extend("exclusiveMaximum" = 1))]
     pub eval_fraction: f64,
+    /// Chooses which rows those are.
+    /// Default: `seed`.
+    pub eval_seed: Option<u64>,
     /// The encoding of files that have no byte-order mark, such as `windows-1252` or `utf-16le`.
     /// Default: UTF-8.
     pub encoding: Option<String>,
@@ -85,6 +88,7 @@ impl Default for Options {
             eval_split: None,
             eval_revision: None,
             eval_fraction: 0.2,
+            eval_seed: None,
             encoding: None,
             prompt_field: "prompt".into(),
             prompt_template: None,

@@ -60,8 +60,13 @@ impl Answer {
 }
 
 fn is_equal(answer: &[Token], reply: &[Token]) -> bool {
-    if is_spelt_alike(answer, reply) {
+    if is_spelt_alike(answer, reply) || choice(reply).is_some_and(|choice| is_spelt_alike(answer, choice)) {
         return true;
+    }
+    // `2024-01-05` is a date, and no difference.
+    if matches!(answer, [Token::Number(year), Token::Symbol('-'), Token::Number(_), Token::Symbol('-'), Token::Number(_)] if year.len() == 4)
+    {
+        return false;
     }
     // As a product of variables, `ABC` would equal `CBA`.
     if letters(answer).is_some_and(|letters| letters.len() > 2) {
@@ -73,6 +78,17 @@ fn is_equal(answer: &[Token], reply: &[Token]) -> bool {
 
 fn is_spelt_alike(answer: &[Token], reply: &[Token]) -> bool {
     answer == reply || letters(answer).is_some_and(|answer| Some(answer) == letters(reply))
+}
+
+/// The `(B)` of `(B) 42`, unless another letter could be a second choice.
+fn choice(tokens: &[Token]) -> Option<&[Token]> {
+    let is_label = |token: &Token| letters(std::slice::from_ref(token)).is_some_and(|it| it.len() == 1);
+    match tokens {
+        [Token::Symbol('('), label, Token::Symbol(')'), rest @ ..] if is_label(label) && !rest.iter().any(is_label) => {
+            Some(&tokens[..3])
+        }
+        _ => None,
+    }
 }
 
 /// The letters, in lower case, of what is only words, or a choice such as `(C)`.

@@ -48,6 +48,8 @@ fn numbers_are_compared_by_value() {
 fn a_unit_may_be_left_out_but_not_changed() {
     let table = r"
         5 \text{ cm} ;; 5 ; 5cm ; 5 \mathrm{~cm} ; 5 \text{ centimetres} ;; 5 \text{ km} ; 50
+        B ;; \textbf{(B) } 42 ;; \textbf{(C) } 42 ; (B) or (C) ; (B) (C)
+        2024-01-05 ;; 2024-01-05 ;; 2024-05-01 ; 2018
         18 ;; \$18 ; 18 eggs ; 18 \text{ m/s} ; 18\text{ cm}^2 ; 18^{\circ} ;; 18 \text{ million} ; 18 \text{ hundredths} ; 18 \text{ squared} ; 18m ; 18 \text{ or more}
         50% ;; 50 ; 0.5 ; 50 percent ;; 0.5\% ; 5000
         90^\circ ;; 90 ; 90° ; 90 \text{ degrees} ;; 90 \text{ radians}

@@ -81,6 +81,9 @@ fn matching(pattern: &Path) -> Result<Vec<PathBuf>, String> {
 }
 
 fn in_folder(folder: &Path, part: Part) -> Result<Vec<PathBuf>, String> {
+    if ["state.json", "dataset_dict.json"].iter().any(|name| folder.join(name).exists()) {
+        return Err("was written by `save_to_disk`; save it with `to_parquet` instead".into());
+    }
     let paths = matching(&folder.join("**/*")).map_err(|problem| format!("cannot be used: {problem}"))?;
     let files: Vec<_> = paths.iter().filter_map(|path| path.strip_prefix(folder).ok()?.to_str()).collect();
     let cards = CARDS.iter().filter_map(|&name| Some((name, text::read(&folder.join(name)).ok()?)));

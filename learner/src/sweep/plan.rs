@@ -61,8 +61,19 @@ pub(super) fn runs(file: &RunFileArgs, text: &str, axes: &[Axis]) -> Result<Vec<
 fn plan(file: &RunFileArgs, text: &str, mut row: Vec<(&str, &str)>) -> Result<Planned, InputError> {
     let mut sets: Vec<_> = row.iter().map(|(key, value)| format!("{key}={value}")).collect();
     let keys = || row.iter().map(|(key, _)| *key);
-    let settings =
-        file.load_from(text.into(), &sets).map_err(|error| InputError(blame_over(error.0, keys())))?.settings;
+    let load =
+        |sets: &[String]| file.load_from(text.into(), sets).map_err(|error| InputError(blame_over(error.0, keys())));
+    let mut settings = load(&sets)?.settings;
+    // Runs can be paired only if they hold out the same rows, which `seed` would else choose.
+    let env = &settings.env;
+    if keys().any(|key| key == "seed")
+        && env.name == "dataset"
+        && env.is_built_in()
+        && !env.options.contains_key("eval_seed")
+    {
+        sets.push(format!("env.options.eval_seed={}", load(&[]).map_or(0, |run| run.settings.seed)));
+        settings = load(&sets)?.settings;
+    }
     let is_the_servers = |key: &str| key.starts_with("env.options") || key == "env.system_prompt";
     if let Some((key, _)) = row.iter().find(|(key, _)| is_the_servers(key) && !settings.env.urls.is_empty()) {
         return Err(InputError(format!(

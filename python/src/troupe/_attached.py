@@ -81,6 +81,7 @@ def main(kind: str, target: str, bind: str, fingerprint: str) -> int:
 
     # A script may call this itself as it loads, and would then wait on a port that nobody dials.
     vars(troupe)["serve"] = serve
+    del sys.argv[1:]
     try:
         serve(load(target, kind))
     except InputError as error:

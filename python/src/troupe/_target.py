@@ -36,6 +36,8 @@ def load(target: str, kind: str | None = None) -> Environment | Scorer:
         chosen: Environment | Scorer = found[name or next(iter(found))]
         return chosen
     hint = (
-        f"name one of {', '.join(found)}" if found else f"make one with {', or '.join(map(_MAKERS.__getitem__, kinds))}"
+        f"name one of {', '.join(found)}"
+        if found
+        else f"make one with {', or '.join(map(_MAKERS.__getitem__, kinds))}, outside any `if __name__`"
     )
     raise InputError(f"{target} is not one {' or '.join(kinds)}; {hint}")

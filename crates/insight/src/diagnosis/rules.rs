@@ -393,7 +393,9 @@ pub(super) fn against_random(history: &History, step: u64, lift: Estimate, conte
     let advice = "Mend any other diagnosis first. If reward_mean in metrics.jsonl is flat, raise train.learning_rate \
                   or train.steps, or ease the tasks. If it rose, raise eval.tasks to narrow the interval, and check \
                   that the held-out tasks resemble the others.";
+    let alone = "An evaluation scores each task alone, so a reward that only ranks a group shows no lift there. ";
+    let advice = history.median(|step| step.scoring_seconds).map_or("", |_| alone).to_owned() + advice;
     // A policy that settles for the best it has seen looks solved until something else is measured.
     let collapse = (Cause::EntropyCollapse, low_entropy(history, context));
-    diagnoses(step, [collapse, (Cause::NoBetterThanRandom, Some((problem, advice.into())))])
+    diagnoses(step, [collapse, (Cause::NoBetterThanRandom, Some((problem, advice)))])
 }

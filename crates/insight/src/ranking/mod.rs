@@ -118,9 +118,9 @@ impl Ranking {
             ));
             let seed = |set: &[(&Entrant, _)]| set.first().and_then(|(run, _)| run.settings.get("seed").cloned());
             if sets.iter().any(|set| seed(set) != seed(&sets[0])) {
-                ranking
-                    .notes
-                    .push("`seed` chooses a dataset's held-out rows, unless `eval` or `eval_split` names them.".into());
+                ranking.notes.push(
+                    "`seed` chooses a dataset's held-out rows, unless `env.options.eval_seed` or `eval` does.".into(),
+                );
             }
         }
         for set in &sets {

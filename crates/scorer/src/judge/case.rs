@@ -127,7 +127,7 @@ mod tests {
         let (long, turns) = (format!("start{}end", "é".repeat(50_000)), vec!["turn"; 5000]);
         let group = [episode(&[&long]), episode(&["brief"]), episode(&[&["first"], &turns[..], &["last"]].concat())];
         let case = Case::new(&group, 0, 3000);
-        assert!((2000..3300).contains(&case.quoted.chars().count()), "{}", case.quoted);
+        assert!(case.size <= 3000 && case.quoted.matches('é').count() > 3000 / 3, "{}", case.quoted);
         assert_eq!(case.places.iter().map(|it| it.1).collect::<Vec<_>>(), [true, false, true]);
         let [long, many] = [0, 2].map(|at| shown(&case, at).to_string());
         assert!(long.contains("\"starté") && long.contains("éend\"") && long.contains("characters left out"));

@@ -174,8 +174,8 @@ impl Client {
             }
             402 | 409 | 429 | 503 | 529 => Trouble::Busy(said, asked),
             300..408 | 409..500 | 501 => Trouble::Rejected(said),
-            // Some gateways report an outage in a successful answer.
-            _ if status.is_success() && answer.get("error").is_none() => Trouble::Unreadable(said),
+            // A page that is no completion comes from a wrong URL. Some gateways report an outage as a success.
+            _ if status.is_success() && answer.get("error").is_none() => Trouble::Rejected(said),
             _ => Trouble::Broken(said),
         })
     }

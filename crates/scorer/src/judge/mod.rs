@@ -6,6 +6,7 @@ mod shorten;
 mod verdict;
 
 use std::{
+    path::Path,
     sync::atomic::{AtomicBool, Ordering},
     time::Duration,
 };
@@ -53,8 +54,10 @@ impl Judge {
     pub(crate) fn new(run: &RunFile) -> Result<Option<Self>, InputError> {
         let settings = run.settings.judge.clone();
         let Some(written) = settings.rubric.as_deref().map(str::trim) else { return Ok(None) };
-        let is_file =
-            !written.contains('\n') && [".md", ".txt"].iter().any(|end| written.to_lowercase().ends_with(end));
+        // A name that is mistyped must not become the rubric.
+        let is_name = written.chars().all(|it| it.is_ascii_graphic())
+            && Path::new(written).extension().is_some_and(|it| !it.is_empty());
+        let is_file = is_name || run.resolve("judge.rubric", written).is_file();
         let rubric = if is_file { text::read(&run.resolve("judge.rubric", written)) } else { Ok(written.into()) };
         // TOML keeps the line ends of a run file that was saved on Windows.
         let rubric = rubric.map_err(|error| run.error("judge.rubric", error))?.trim().replace("\r\n", "\n");

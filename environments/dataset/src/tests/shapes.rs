@@ -203,3 +203,12 @@ fn text_parts_are_joined() {
     assert_eq!(print(parts), print(json!("a b")));
     assert!(print(json!([{"type": "image", "url": "cat.png"}])).unwrap_err().contains("of the type \"image\""));
 }
+
+#[tokio::test]
+async fn a_printed_tuple_or_set_of_texts_lists_answers_and_a_point_or_a_dict_does_not() {
+    for (cell, reply) in
+        [("('a', 'b')", "b"), ("('a',)", "a"), ("{'a', 'b'}", "a"), ("(1, 2)", "(1, 2)"), ("{'a': 'b'}", "{'a': 'b'}")]
+    {
+        assert!(pays(&load("a.csv", &format!("prompt,answer\n?,\"{cell}\"\n"), "").unwrap(), reply).await, "{cell}");
+    }
+}

@@ -27,6 +27,7 @@ MainThread = Literal["rewards", "all", "none"]
 
 _Logged = defaultdict[str, list[float]]
 _ENVIRONMENTS = re.compile(r"\Aenvironments\Z")
+_ALONE = "This group has one episode, as in an evaluation, `check` and `play`. A reward that needs more can be None."
 
 
 class Functions:
@@ -103,6 +104,7 @@ class Functions:
             # TRL never gives a batch of one. A greedy evaluation there has equal completions.
             with contextlib.suppress(Exception):
                 return _rewards(await self._output(name, [*batch, *batch], worker, logged), name, 2)[:1]
+            error.add_note(_ALONE)
             raise
         return _rewards(output, name, len(batch))
 
