@@ -22,7 +22,7 @@ impl Case {
         let shared = first
             .filter(|first| episodes.iter().all(|it| (&it.prompt, &it.expected) == (&first.prompt, &first.expected)));
         let own = |episode: &Transcript| {
-            let opening = shared.is_none().then(|| opening(episode)).unwrap_or_default();
+            let opening = if shared.is_none() { opening(episode) } else { Vec::new() };
             [opening, episode.turns.iter().flat_map(exchange).collect()].concat()
         };
         let whole: Vec<Vec<Said>> = episodes.iter().map(own).collect();

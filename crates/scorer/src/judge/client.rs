@@ -173,7 +173,8 @@ impl Client {
                 Trouble::Reworded
             }
             402 | 409 | 429 | 503 | 529 => Trouble::Busy(said, asked),
-            300..408 | 409..500 | 501 => Trouble::Rejected(said),
+            408 => Trouble::Broken(said),
+            300..500 | 501 => Trouble::Rejected(said),
             // A page that is no completion comes from a wrong URL. Some gateways report an outage as a success.
             _ if status.is_success() && answer.get("error").is_none() => Trouble::Rejected(said),
             _ => Trouble::Broken(said),
