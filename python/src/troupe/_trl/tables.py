@@ -107,9 +107,12 @@ def _header(content: bytes) -> tuple[int, str]:
         if re.search(r"\w", line) and not line.startswith("sep="):
             cells = [it for cell in line.split(separator) if (it := cell.strip('" \n'))]
             found.append((cells, stream.tell() - len(line.encode()), separator))
-    # A title is narrower than its table. In a row as wide as the first, `prompt` is just a word.
-    headers = [it for it in found if "prompt" in it[0] and (it is found[0] or len(it[0]) > len(found[0][0]))]
-    return (headers or found or [([], len(content), ",")])[0][1:]
+    first, top, usual = found[0] if found else ([], len(content), ",")
+    for cells, offset, separator in found:
+        # In a row of the first line's shape, `prompt` is just a word.
+        if "prompt" in cells and (offset == top or separator != usual or len(cells) > len(first)):
+            return offset, separator
+    return top, usual
 
 
 def _prompt(text: str) -> Any:
