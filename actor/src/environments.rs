@@ -117,9 +117,9 @@ impl Environments {
         let (requests, outgoing) = mpsc::channel(1);
         // The receiver is still here, so this cannot fail.
         drop(requests.try_send(PlayRequest {
-            request: Some(Request::Task(task.clone())),
             rank: Some(rank),
             traceparent: span.traceparent(),
+            ..Request::Task(task.clone()).into()
         }));
         let observations = within(self.patience, seat.0.client.clone().play(ReceiverStream::new(outgoing))).await?;
         Ok(Play { seat, requests, observations: observations.into_inner(), patience: self.patience })

@@ -2,17 +2,17 @@
 
 use std::time::Instant;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use half::bf16;
 use tokio::sync::watch;
 use troupe_episode::seed;
 use troupe_proto::{
-    Baseline, BaselineTurn, Choice, Episode, Finish, Message, Observation, Reply, Sampling, StopReason, Task, Timing,
-    Turn, play_request::Request,
+    Baseline, BaselineTurn, Choice, Episode, Finish, Message, Observation, REFUSAL, Refusal, Reply, Sampling,
+    StopReason, Task, Timing, Turn, play_request::Request,
 };
 use troupe_service::traces::Span;
 
-use crate::{conversation::Conversation, environments::Environments, metrics::METRICS};
+use crate::{calls::Calls, conversation::Conversation, environments::Environments, metrics::METRICS, replier::Replier};
 
 /// The bytes that are kept of a message that the model never read.
 const UNREAD_BYTES: usize = 64 << 10;
@@ -22,7 +22,7 @@ const MOST_BYTES: usize = 4 << 20;
 
 /// Who chooses the replies.
 pub(crate) enum Player<'a> {
-    Language(Box<Conversation<'a>>),
+    Language(Replier),
     /// A softmax over a fixed list of replies.
     Tabular {
         choices: &'a [String],
@@ -53,7 +53,7 @@ pub(crate) struct Watchers<'a> {
 
 /// Plays `task` once. An error is a failure of ours or of the environment's, never the player's.
 pub(crate) async fn play(
-    mut player: Player<'_>,
+    player: Player<'_>,
     environments: &Environments,
     task: &Task,
     rank: u64,
@@ -79,18 +79,25 @@ pub(crate) async fn play(
     };
     ensure!(!observation.done && !observation.messages.is_empty(), "the environment opened with nothing to reply to");
     let Observation { messages: prompt, metrics, task_key, expected, .. } = observation.clone();
-    let has_tools = !observation.tools.is_empty();
-    let mut episode = Episode { prompt, metrics, task_key, expected, has_tools, ..Episode::default() };
+    let mut episode = Episode { prompt, metrics, task_key, expected, ..Episode::default() };
+
+    let (is_agent, mut conversation, mut calls) =
+        (observation.call.is_some(), Conversation::default(), Calls::default());
+    let mut refusals = Vec::new();
 
     let stop_reason = loop {
         stage.send_replace(Stage::Replying);
         let turn_seed = seed::derive("turn", &[seed, episode.turns.len() as u64]);
         let mut span = span.child("turn");
         span.count("troupe.turn", episode.turns.len() + 1);
-        let (mut turn, limit) = match &mut player {
-            Player::Language(conversation) => {
+        let (mut turn, limit) = match &player {
+            Player::Language(replier) => {
                 let (replying, asked) = (span.child("reply"), Instant::now());
-                match replying.conclude(conversation.reply(&observation, &mut episode, seed).await) {
+                let replied = match is_agent {
+                    true => calls.reply(replier, &observation, &mut episode, seed).await.map(|turn| (Some(turn), None)),
+                    false => conversation.reply(replier, &observation, &mut episode, seed).await,
+                };
+                match replying.conclude(replied) {
                     Ok((Some(turn), limit)) => {
                         METRICS.seconds.reply.observe(asked.elapsed().as_secs_f64());
                         (turn, limit)
@@ -112,6 +119,7 @@ pub(crate) async fn play(
             }
             (_, reply) => Request::Reply(reply.clone().unwrap_or_default()),
         };
+        episode.has_tools |= !observation.tools.is_empty();
         let answer = ask(request, span.call("act")).await;
         span.count("troupe.completion_tokens", turn.log_probs.len());
         span.set("troupe.malformed", answer.as_ref().is_ok_and(|answer| answer.malformed));
@@ -119,17 +127,29 @@ pub(crate) async fn play(
         observation.messages.iter_mut().for_each(|message| abridge(message, MOST_BYTES));
         turn.reply = turn.reply.or(observation.baseline_reply.take());
         turn.malformed = observation.malformed;
-        episode.turns.push(turn);
+        let Reply { cut_off, refusal, .. } = turn.reply.clone().filter(|_| is_agent).unwrap_or_default();
+        match &refusal {
+            None => episode.turns.push(turn),
+            Some(Refusal { reason, .. }) => {
+                said_last(&mut episode).push(Message::new(REFUSAL, reason));
+                refusals.push(reason.clone());
+            }
+        }
         book(&mut episode, &observation);
 
         match limit {
             Some(limit) => break limit,
+            // An agent may go on after a limit. If it does not, that limit ended it.
+            None if observation.done && cut_off => break StopReason::TokenLimit,
+            None if observation.done && refusal.is_some_and(|it| it.too_long) => break StopReason::ContextLimit,
             None if observation.done => break StopReason::Done,
-            None if episode.turns.len() >= sampling.max_turns as usize => break StopReason::TurnLimit,
+            None if episode.turns.len() + refusals.len() >= sampling.max_turns as usize => break StopReason::TurnLimit,
             None => {}
         }
     };
-    if !observation.done {
+    if let Some(reason) = refusals.last().filter(|_| episode.turns.is_empty()) {
+        bail!("none of the agent's calls could be answered: {reason}");
+    } else if !observation.done {
         book(&mut episode, &ask(Request::Finish(Finish {}), span.call("finish")).await?);
     }
     episode
@@ -149,10 +169,15 @@ fn book(episode: &mut Episode, observation: &Observation) {
     episode.metrics.extend(observation.metrics.clone());
     episode.abandoned |= observation.abandoned;
     episode.memo.clone_from(&observation.memo);
+    said_last(episode).extend(observation.shown());
     if let Some(turn) = episode.turns.last_mut() {
-        turn.observation.extend_from_slice(&observation.messages);
         observation.rewards.iter().for_each(|(name, reward)| *turn.rewards.entry(name.clone()).or_default() += reward);
     }
+}
+
+/// The messages since the last reply.
+fn said_last(episode: &mut Episode) -> &mut Vec<Message> {
+    episode.turns.last_mut().map_or(&mut episode.prompt, |turn| &mut turn.observation)
 }
 
 /// An observation's size must not be what loses the episode.

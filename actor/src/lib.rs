@@ -5,12 +5,15 @@
 //!
 //! It must not know how episodes are trained on, or libtorch, but for its `torch` feature.
 
+mod calls;
 mod conversation;
 mod environments;
 mod episode;
 mod metrics;
 mod model;
+mod replier;
 mod sampler;
+mod sampling;
 mod session;
 mod versions;
 
@@ -28,8 +31,11 @@ use troupe_service::{
 };
 
 pub use crate::{
-    conversation::{open as open_episode, with_calls},
+    calls::Sampled,
+    conversation::open as open_episode,
+    replier::{Prompt, Replier, with_calls},
     sampler::Sampler,
+    sampling::sampling,
 };
 use crate::{
     environments::{Dns, Environments, Target},

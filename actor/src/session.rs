@@ -27,11 +27,11 @@ use troupe_settings::CPU_EPISODES;
 use self::progress::{LONGEST_PAUSE, Reporter, Work};
 use crate::{
     Learner, Options,
-    conversation::Conversation,
     environments::{Environments, Loss},
     episode::{self, Player, Stage, Watchers},
     metrics::METRICS,
     model::Model,
+    replier::Replier,
 };
 
 /// How long the learner gets to take the leases back at shutdown.
@@ -197,9 +197,12 @@ impl Session {
             result.version_hash = held.weights.hash().to_vec();
             result.model_hash = self.model.run.model.as_ref().map(|file| file.hash.clone()).unwrap_or_default();
             match self.model.language.as_ref().zip(held.policy.as_ref()) {
-                Some(((chat, engine), policy)) => {
-                    Player::Language(Box::new(Conversation::new(chat, engine, policy, sampling)))
-                }
+                Some(((chat, engine), policy)) => Player::Language(Replier {
+                    chat: chat.clone(),
+                    engine: engine.clone(),
+                    policy: policy.clone(),
+                    sampling,
+                }),
                 None => Player::Tabular { choices: &self.model.run.choices, logits: held.weights.values() },
             }
         } else {

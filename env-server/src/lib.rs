@@ -5,4 +5,5 @@
 mod registry;
 mod schema;
 
-pub use registry::{KINDS, build, built_in, run_file_schema};
+pub use registry::{KINDS, build, built_in, run_file_schema, served};
+pub use troupe_env_agent::{front, read_reward};

@@ -9,7 +9,7 @@ use tokio::runtime::Runtime;
 use tonic::service::Routes;
 use tracing::info;
 use troupe_audit::{Effort, audit};
-use troupe_env_server::build;
+use troupe_env_server::{build, front, served};
 use troupe_environment::{SERVICE_NAME, service};
 use troupe_input::InputError;
 use troupe_service::{CredentialArgs, Door, cli, exit, follow, metrics::MetricsArgs, net, process, terminal, traces};
@@ -90,7 +90,7 @@ async fn run(args: Args) -> anyhow::Result<()> {
     let learner = learner.map_err(|error| InputError(format!("--learner: {error}")))?;
     let credentials = args.credentials.load()?;
     let door = Door::new(&credentials)?;
-    let env = build(&run.load()?)?;
+    let env = served(&run.load()?, &credentials).await?;
     let listener = door.listen(&args.bind, args.insecure).await?;
     args.metrics.serve(&credentials, args.insecure).await?;
     info!("listening on {}", door.url(&listener)?);
@@ -107,7 +107,7 @@ async fn run(args: Args) -> anyhow::Result<()> {
 
 async fn check(run: RunFileArgs, effort: Effort, credentials: CredentialArgs) -> anyhow::Result<()> {
     let credentials = credentials.load()?;
-    let report = audit(&run.load()?, build, &effort, &credentials).await?;
+    let report = audit(&run.load()?, (build, front), &effort, &credentials).await?;
     // A closed pipe must not change the verdict.
     drop(writeln!(std::io::stdout(), "{report}"));
     anyhow::ensure!(report.is_sound(), "the environment has a fault");

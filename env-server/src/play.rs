@@ -6,8 +6,8 @@ use std::{
 };
 
 use anyhow::bail;
-use troupe_env_server::build;
-use troupe_environment::{EnvError, Episode, Remote, Rng, Servers, rollout};
+use troupe_env_server::{build, front};
+use troupe_environment::{EnvError, Environment, Episode, Remote, Rng, Servers, rollout};
 use troupe_input::InputError;
 use troupe_proto::{Baseline, Observation, Reply, Score, Split, Task, reply_form::Form};
 use troupe_scorer::{Group, Patience, Scorers};
@@ -39,7 +39,10 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let (credentials, run) = (&args.credentials.load()?, args.run.load()?);
     let servers = Servers::of_env(&run, credentials).await?.map(Arc::new);
     let env = match &servers {
-        Some(servers) => Arc::new(Remote::connect(servers).await?),
+        Some(servers) => match Remote::connect(servers).await? {
+            remote if remote.describe().agent.is_some() => front(&run, servers, &remote.describe())?,
+            remote => Arc::new(remote),
+        },
         None => build(&run)?,
     };
     env.settle().await.map_err(EnvError::into_fatal)?;
@@ -61,7 +64,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let mut rng = Rng::new(args.seed);
     let played = rollout::play(&*env, &task, |played, episode| {
         show(played.latest());
-        ask(episode, !played.opening.tools.is_empty(), &mut rng)
+        ask(episode, played.offer(), &mut rng)
     });
     let mut played = played.await.map_err(EnvError::into_fatal)?;
     if played.latest().done {
@@ -83,7 +86,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 
 fn show(observation: &Observation) {
     observation.baseline_reply.iter().for_each(|reply| say!("{}", reply.text));
-    observation.messages.iter().for_each(|message| say!("\n[{}]\n{}", message.role, message.text()));
+    observation.shown().iter().for_each(|message| say!("\n[{}]\n{}", message.role, message.text()));
     observation.rewards.iter().for_each(|(name, value)| say!("({name} {value:+.3})"));
     if !observation.tools.is_empty() {
         say!("\nCall a tool as NAME {{\"argument\": value}}:");
@@ -95,7 +98,7 @@ fn show(observation: &Observation) {
 }
 
 /// The person's next reply, or `None` if they have had enough.
-fn ask(episode: &mut dyn Episode, has_tools: bool, rng: &mut Rng) -> Option<Reply> {
+fn ask(episode: &mut dyn Episode, offer: &Observation, rng: &mut Rng) -> Option<Reply> {
     loop {
         if !terminal::is_json() {
             eprint!("> ");
@@ -106,7 +109,10 @@ fn ask(episode: &mut dyn Episode, has_tools: bool, rng: &mut Rng) -> Option<Repl
             "/quit" => return None,
             "/random" => Baseline::Random,
             "/heuristic" => Baseline::Heuristic,
-            text if has_tools => return Some(tool_call(text)),
+            // An agent's tools are optional.
+            text if offer.tools.iter().any(|tool| offer.call.is_none() || text.starts_with(&tool.name)) => {
+                return Some(tool_call(text));
+            }
             text => return Some(Reply::written(text, false)),
         };
         match episode.baseline(policy, rng) {

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use troupe_env_mix as mix;
-use troupe_environment::{Environment, Kind, with_system_prompt};
+use troupe_environment::{Environment, Kind, Remote, Servers, with_system_prompt};
 use troupe_input::{InputError, nearest};
+use troupe_service::Credentials;
 use troupe_settings::RunFile;
 
 use crate::schema;
@@ -12,6 +13,7 @@ use crate::schema;
 /// Every environment, in the order in which `learner init` offers them.
 pub const KINDS: &[Kind] = &[
     troupe_env_dataset::KIND,
+    troupe_env_agent::KIND,
     troupe_env_openenv::KIND,
     troupe_env_support_ops::KIND,
     troupe_env_hpc_sre::KIND,
@@ -20,6 +22,8 @@ pub const KINDS: &[Kind] = &[
     troupe_env_carbon_scheduler::KIND,
     MIX,
 ];
+
+const SERVE_IN_PYTHON: &str = "only the learner, `check` and `play` start it, unless it is an agent; to serve it apart, use `python -m troupe serve`";
 
 /// Its parts come from this registry.
 const MIX: Kind = Kind {
@@ -32,12 +36,23 @@ const MIX: Kind = Kind {
 /// Builds the environment that `run` names, under its `env.system_prompt`. All input is read and checked here.
 pub fn build(run: &RunFile) -> Result<Arc<dyn Environment>, InputError> {
     if run.settings.env.python.is_some() {
-        let problem = "only the learner, `check` and `play` start it; to serve it apart, use `python -m troupe serve`";
-        return Err(run.error("env.python", problem));
+        return Err(run.error("env.python", SERVE_IN_PYTHON));
     }
     let name = &run.settings.env.name;
     let kind = KINDS.iter().find(|kind| kind.name == name).ok_or_else(|| run.error("env.name", unknown(name)))?;
     Ok(with_system_prompt(run, (kind.build)(run)?))
+}
+
+/// What an env-server serves: the agent of `env.python`, whose endpoint it hosts, or else what [`build`] makes.
+pub async fn served(run: &RunFile, credentials: &Credentials) -> anyhow::Result<Arc<dyn Environment>> {
+    if run.settings.env.python.is_some()
+        && let Some(servers) = Servers::of_env(run, credentials).await?.map(Arc::new)
+        && let description = Remote::connect(&servers).await?.describe()
+        && description.agent.is_some()
+    {
+        return Ok(troupe_env_agent::front(run, &servers, &description)?);
+    }
+    Ok(build(run)?)
 }
 
 /// The names of the environments that bring their own tasks, and so need no options.

@@ -39,14 +39,21 @@ impl Env {
     /// Builds the run's environment, or asks its servers once one is up. Then it finds the scorers likewise.
     pub async fn find(run: &RunFile, credentials: &Credentials) -> anyhow::Result<Self> {
         let servers = Servers::of_env(run, credentials).await?.map(Arc::new);
-        let (mut description, place) = if let Some(servers) = &servers {
-            let description = ask_servers(run, servers).await?;
-            compare_with_own_settings(run, &description);
-            (description, Place::Served(Arc::clone(servers)))
-        } else {
-            let hosted = troupe_env_server::build(run)?;
+        let host = async |hosted: Arc<dyn Environment>| {
             hosted.settle().await.map_err(EnvError::into_fatal)?;
-            (hosted.describe(), Place::Hosted(hosted))
+            anyhow::Ok((hosted.describe(), Place::Hosted(hosted)))
+        };
+        let (mut description, place) = match &servers {
+            None => host(troupe_env_server::build(run)?).await?,
+            Some(servers) => match ask_servers(run, servers).await? {
+                described if described.agent.is_some() => {
+                    host(troupe_env_server::front(run, servers, &described)?).await?
+                }
+                described => {
+                    compare_with_own_settings(run, &described);
+                    (described, Place::Served(Arc::clone(servers)))
+                }
+            },
         };
         let fingerprint = description.fingerprint.clone();
         let scorers = Scorers::find(run, servers.as_ref(), &mut description, credentials, Patience::Endless).await?;

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, bail};
 use half::bf16;
 use tokio_util::sync::CancellationToken;
-use tracing::info;
+use tracing::{info, warn};
 use troupe_base::BaseModel;
 use troupe_input::InputError;
 use troupe_proto::Baseline;
@@ -194,6 +194,8 @@ pub fn dry_run(run: &RunFile) -> anyhow::Result<()> {
     terminal::print(transcript::readable(&round, &setup.settings));
     if round.failed() > 0 {
         bail!("{} of the {} episodes could not be played", round.failed(), round.groups.len());
+    } else if round.episodes().all(|episode| episode.metrics.get("errors").is_some_and(|&count| count > 0.0)) {
+        warn!("every episode had an error. If random replies cannot be to blame for it, a run will meet it too");
     }
     Ok(())
 }

@@ -91,6 +91,18 @@ enum Command {
         ("The adapter, in a private repository; HF_TOKEN must allow writing", "learner export runs/first --push OWNER/NAME"),
     ]))]
     Export(troupe_export::Args),
+    /// Serve adapters and their base model through OpenAI's and Anthropic's chat APIs
+    #[command(after_help = cli::examples(&[
+        ("As the models `trained` and `base`, at http://127.0.0.1:8000", "learner serve runs/first"),
+        ("Two adapters, one under the name that a program asks for", "learner serve gpt-4o-mini=runs/first runs/second"),
+    ]))]
+    Serve(troupe_serve::Args),
+    /// Talk to a trained adapter in the terminal
+    #[command(after_help = cli::examples(&[
+        ("The last version of a run", "learner chat runs/first"),
+        ("Its base model, which samples", "learner chat runs/first --base --set eval.temperature=0.7"),
+    ]))]
+    Chat(troupe_serve::ChatArgs),
     /// Show a running learner's step, actors and ledger
     #[command(after_help = cli::examples(&[
         ("Of a learner that was started with --bind", "learner status --learner http://127.0.0.1:50051"),
@@ -123,6 +135,8 @@ fn run(args: Args) -> anyhow::Result<()> {
         (Some(Command::Sweep(args)), _) => troupe_learner::sweep::run(args, SERVICE),
         (Some(Command::Report(args)), _) => troupe_insight::report::write(&args),
         (Some(Command::Status(args)), _) => troupe_learner::status::show(&args),
+        (Some(Command::Serve(args)), _) => troupe_serve::serve(&args),
+        (Some(Command::Chat(args)), _) => troupe_serve::chat(&args),
         (Some(Command::Export(args)), _) => troupe_export::run(&args),
         (None, Some(run)) if args.dry_run => match args.gpu {
             Some(gpu) => {

@@ -13,7 +13,7 @@ use tokio::time::timeout;
 use tracing::{info, warn};
 use troupe_chat::Chat;
 use troupe_environment::{Environment, rollout};
-use troupe_proto::{Message, Reply, Split, Task, ToolCall, Transcript};
+use troupe_proto::{BRANCH, Message, REFUSAL, Reply, Split, Task, ToolCall, Transcript, Usage};
 use troupe_scorer::{Group, JUDGE, Patience};
 
 use troupe_episode::reward;
@@ -43,6 +43,11 @@ struct StoredTurn {
     tool_calls: Option<Vec<troupe_episode::ToolCall>>,
     #[serde(default)]
     tool_call_error: String,
+    #[serde(default)]
+    tokens: u32,
+    prompt_tokens: Option<u32>,
+    #[serde(default)]
+    observation: Vec<troupe_episode::Message>,
 }
 
 /// What an environment made of an episode.
@@ -79,21 +84,28 @@ impl Stored {
         Task { scenario: self.task.scenario.clone(), split: Split::Train.into(), seed: self.task.seed }
     }
 
+    /// Whether its replies go to the same questions again. An agent's calls may race, and a refusal is no turn.
+    fn is_straight(&self) -> bool {
+        let mut said = self.turns.iter().flat_map(|turn| &turn.observation).chain(&self.prompt);
+        said.all(|message| ![BRANCH, REFUSAL].contains(&&*message.role))
+    }
+
     async fn replay(&self, env: &dyn Environment, chat: Option<&Chat>, patience: Duration) -> Option<Transcript> {
-        let task = self.task();
-        let playing = rollout::play(env, &task, |so_far, _| {
-            Some(self.turns.get(so_far.turns.len())?.sent(chat, &so_far.opening))
-        });
+        let task = self.is_straight().then(|| self.task())?;
+        let playing =
+            rollout::play(env, &task, |so_far, _| Some(self.turns.get(so_far.turns.len())?.sent(chat, so_far.offer())));
         Some(timeout(patience.saturating_mul(self.turns.len() as u32 + 2), playing).await.ok()?.ok()?.transcript)
     }
 }
 
 impl StoredTurn {
     /// The reply as the environment got it.
-    fn sent(&self, chat: Option<&Chat>, opening: &troupe_proto::Observation) -> Reply {
+    fn sent(&self, chat: Option<&Chat>, offer: &troupe_proto::Observation) -> Reply {
         let mut reply = Reply::written(&self.reply, self.answer.as_deref() == Some(""));
         (reply.text, reply.cut_off) = (self.answer.as_ref().unwrap_or(&self.reply).clone(), self.cut_off);
-        match (&self.tool_calls, chat) {
+        reply.usage = self.prompt_tokens.map(|prompt| Usage { prompt, completion: self.tokens, thought: 0 });
+        // The text outside an agent's calls is not stored.
+        match (self.tool_calls.as_ref().filter(|_| offer.call.is_none()), chat) {
             (Some(calls), _) => {
                 let call = |call: &troupe_episode::ToolCall| ToolCall {
                     name: call.name.clone(),
@@ -105,7 +117,7 @@ impl StoredTurn {
                     ..reply
                 }
             }
-            (None, Some(chat)) => troupe_actor::with_calls(reply, chat, opening),
+            (None, Some(chat)) => troupe_actor::with_calls(reply, chat, offer),
             (None, None) => reply,
         }
     }
@@ -117,12 +129,14 @@ fn sample(episodes: &[Stored]) -> Vec<&Stored> {
     let has_errors =
         |(name, count): (&String, &f64)| *count > 0.0 && (name.ends_with("errors") || name.ends_with("failures"));
     let mut seen = BTreeMap::<_, usize>::new();
-    let mut ranked: Vec<_> = (episodes.iter().filter(|episode| !episode.metrics.iter().any(has_errors)))
-        .map(|episode| {
-            let kinds = [format!("{:?}", episode.rewards), format!("{} {}", episode.task.seed, episode.task.scenario)];
-            (kinds.map(|kind| *seen.entry(kind).and_modify(|count| *count += 1).or_default()), episode)
-        })
-        .collect();
+    let mut ranked: Vec<_> = (episodes
+        .iter()
+        .filter(|episode| episode.is_straight() && !episode.metrics.iter().any(has_errors)))
+    .map(|episode| {
+        let kinds = [format!("{:?}", episode.rewards), format!("{} {}", episode.task.seed, episode.task.scenario)];
+        (kinds.map(|kind| *seen.entry(kind).and_modify(|count| *count += 1).or_default()), episode)
+    })
+    .collect();
     ranked.sort_by_key(|([rewards, task], _)| (*rewards.min(&1), rewards + task));
     ranked.into_iter().map(|(_, episode)| episode).take(SCRUTINY).collect()
 }

@@ -24,6 +24,13 @@ pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
 /// The most ids that a [`Kept`] lists.
 pub const MAX_KEPT: usize = 256;
 
+/// In a transcript, the role that marks a [`Branch`].
+pub const BRANCH: &str = "branch";
+/// The one that gives the reason of a [`Refusal`].
+pub const REFUSAL: &str = "refusal";
+/// The one that gives the last words of an agent that died.
+pub const DEATH: &str = "error";
+
 /// How often a server says that an episode is still waiting.
 pub const WAITING_EVERY: std::time::Duration = std::time::Duration::from_secs(1);
 
@@ -84,6 +91,11 @@ impl Reply {
         Self { text: text.into(), ..Self::default() }
     }
 
+    /// In place of one to an agent's call.
+    pub fn refusal(refusal: Refusal) -> Self {
+        Self { refusal: Some(refusal), ..Self::default() }
+    }
+
     /// A reply that calls the tool `name`, with `arguments` that print as a JSON object.
     pub fn call(name: &str, arguments: impl std::fmt::Display) -> Self {
         let tool_calls = vec![ToolCall { name: name.into(), arguments: arguments.to_string() }];
@@ -111,11 +123,20 @@ impl ReplyForm {
 
     /// One call of one of the episode's tools.
     pub fn tool_call() -> Self {
-        Self { form: Some(reply_form::Form::ToolCall(AnyToolCall {})) }
+        Self { form: Some(reply_form::Form::ToolCall(AnyToolCall::default())) }
     }
 }
 
 impl Observation {
+    /// Its messages for a transcript, after one that says so if they do not follow the last reply.
+    pub fn shown(&self) -> Vec<Message> {
+        let mark = self.call.as_ref().and_then(|call| call.branch).map(|Branch { turn, kept }| match kept {
+            0 => "A new conversation starts.".into(),
+            _ => format!("The conversation of turn {} goes on from its message {kept}.", u64::from(turn) + 1),
+        });
+        mark.map(|words| Message::new(BRANCH, words)).into_iter().chain(self.messages.iter().cloned()).collect()
+    }
+
     /// An observation in which `role` says `content`.
     pub fn say(role: &str, content: impl Into<String>) -> Self {
         Self::default().then(role, content)

@@ -14,7 +14,7 @@ impl Transcript {
     /// Adds the `answer` to a `reply` or, with none, what was still due when a limit ended the episode.
     pub fn push(&mut self, reply: Option<Reply>, answer: &Observation) {
         self.turns.extend(reply.map(|reply| Exchange { reply: Some(reply.parted()), observation: Vec::new() }));
-        self.turns.last_mut().into_iter().for_each(|turn| turn.observation.extend_from_slice(&answer.messages));
+        self.turns.last_mut().into_iter().for_each(|turn| turn.observation.extend(answer.shown()));
         add(&mut self.rewards, &answer.rewards);
         self.metrics.extend(answer.metrics.clone());
         self.memo.clone_from(&answer.memo);

@@ -22,6 +22,8 @@ const UNKNOWN: &[(&str, &[&str])] = &[
     ("base", &["trainer", "grpo", "run"]),
     ("compute", &["grpo", "fleet", "run"]),
     ("export", &["trainer", "grpo", "fleet"]),
+    ("serve", &["trainer", "grpo", "fleet", "environment"]),
+    ("api", &["chat", "engine", "environment"]),
     ("model", &["engine", "kernels", "cuda"]),
     ("chat", &["proto"]),
     ("engine", &["chat"]),
@@ -30,7 +32,7 @@ const UNKNOWN: &[(&str, &[&str])] = &[
 ];
 
 /// The only crates that may link libtorch, however indirectly.
-const ON_LIBTORCH: [&str; 6] = ["compute", "export", "grpo", "learner", "torch", "trainer"];
+const ON_LIBTORCH: [&str; 7] = ["compute", "export", "grpo", "learner", "serve", "torch", "trainer"];
 
 type Graph = BTreeMap<String, Vec<String>>;
 

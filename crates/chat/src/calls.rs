@@ -37,14 +37,12 @@ impl Syntax {
         }
     }
 
-    /// The text before the first call, and the calls. Models stray from their template's syntax, so XML is read
+    /// The text outside the calls, and the calls. Models stray from their template's syntax, so XML is read
     /// wherever tags are, and JSON without its tags if it names one of `tools`.
-    pub fn parse<'a>(self, answer: &'a str, tools: &[Tool]) -> Result<(&'a str, Vec<ToolCall>), String> {
-        let (mut rest, mut prose, mut calls) = (answer, answer, Vec::new());
+    pub fn parse(self, answer: &str, tools: &[Tool]) -> Result<(String, Vec<ToolCall>), String> {
+        let (mut rest, mut prose, mut calls) = (answer, String::new(), Vec::new());
         while let Some((start, body)) = self.next_call(rest)? {
-            if calls.is_empty() {
-                prose = &answer[..answer.len() - start.len()];
-            }
+            prose += &rest[..rest.len() - start.len()];
             let body = without_fence(body);
             let (call, after) = match body.strip_prefix(OPEN_FUNCTION) {
                 Some(function) => read_xml(function, tools)?,
@@ -53,7 +51,7 @@ impl Syntax {
             calls.push(call);
             rest = if start.starts_with(OPEN_FUNCTION) { after } else { self.close(without_fence(after))? };
         }
-        Ok((prose, if calls.is_empty() { self.untagged(answer, tools) } else { calls }))
+        Ok(if calls.is_empty() { self.untagged(answer, tools) } else { (prose + rest, calls) })
     }
 
     /// The text from the next call, with and without its opening tag.
@@ -74,8 +72,8 @@ impl Syntax {
     }
 
     /// The calls of `tools` that stand apart from the prose, as in a fence, on a line of their own or in other tags.
-    fn untagged(self, answer: &str, tools: &[Tool]) -> Vec<ToolCall> {
-        let (mut from, mut calls) = (0, Vec::new());
+    fn untagged(self, answer: &str, tools: &[Tool]) -> (String, Vec<ToolCall>) {
+        let (mut from, mut taken, mut prose, mut calls) = (0, 0, String::new(), Vec::new());
         while let Some(start) = answer[from..].find('{').map(|at| from + at) {
             let before = answer[..start].trim_end_matches([' ', '\t', '[']);
             let stands_apart = before.is_empty()
@@ -87,10 +85,12 @@ impl Syntax {
                 && tools.iter().any(|tool| tool.name == call.name)
             {
                 calls.push(call);
+                prose += &answer[taken..start];
                 from = answer.len() - after.len();
+                taken = from;
             }
         }
-        calls
+        (prose + &answer[taken..], calls)
     }
 
     /// The call at the start of `text`, and what follows it. Tags inside its strings are only text.

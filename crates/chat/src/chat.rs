@@ -81,6 +81,11 @@ impl Chat {
     /// system prompt, and their results as user messages. The user also says what the template has no role for, and
     /// user messages in a row are joined if it refuses them.
     pub fn prompt(&self, messages: &[Message], tools: &[Tool]) -> Result<Vec<u32>, ChatError> {
+        self.render(messages, tools, begun_reply(messages).is_some())
+    }
+
+    /// Like [`Self::prompt`], but a new reply follows even the assistant's message, unless that `is_begun`.
+    pub fn render(&self, messages: &[Message], tools: &[Tool], is_begun: bool) -> Result<Vec<u32>, ChatError> {
         if messages.is_empty() {
             return Err(ChatError::Template("a prompt needs at least one message".into()));
         }
@@ -89,9 +94,9 @@ impl Chat {
         }
         let [fitted, tools] =
             [Dialect::opening, Dialect::tools].map(|fit| self.escaped(fit(&self.dialect, messages, tools)));
-        self.vocabulary.encode(&match begun_reply(messages) {
-            Some(_) => self.continued(fitted, &tools)?,
-            None => self.template.render(&fitted, &tools, true)?,
+        self.vocabulary.encode(&match is_begun {
+            true => self.continued(fitted, &tools)?,
+            false => self.template.render(&fitted, &tools, true)?,
         })
     }
 
@@ -157,7 +162,12 @@ impl Chat {
 
     /// The calls in the `answer` of a reply, possibly none, or a sentence that tells the model its mistake.
     pub fn tool_calls(&self, answer: &str, tools: &[Tool]) -> Result<Vec<ToolCall>, String> {
-        self.dialect.syntax.parse(answer, tools).map(|(_, calls)| calls)
+        self.prose_and_calls(answer, tools).map(|(_, calls)| calls)
+    }
+
+    /// The same, after the text that is outside them.
+    pub fn prose_and_calls(&self, answer: &str, tools: &[Tool]) -> Result<(String, Vec<ToolCall>), String> {
+        self.dialect.syntax.parse(answer, tools)
     }
 
     /// Whether a reply to `context` starts inside a thought. `begun` is any start of the reply that `context` ends with.
@@ -178,6 +188,14 @@ impl Chat {
         let stage = if has_thought { Stage::Answering } else { self.stage_after(context, begun)? };
         let form = form.map(|form| self.grammar(form)).transpose()?;
         Guide::new(self.vocabulary.clone(), self.format.stop_ids.clone(), form, stage, budget)
+    }
+
+    /// Has the reply of `guide` end once its answer holds any of `texts`.
+    pub fn stop_at(&self, guide: &mut Guide, texts: &[String]) -> Result<(), ChatError> {
+        if !texts.is_empty() {
+            guide.stop_at(texts, self.stops()?.1);
+        }
+        Ok(())
     }
 
     /// The state of a new reply that must have this form.
@@ -242,12 +260,18 @@ impl Chat {
     }
 
     fn build_compiler(&self) -> Result<Compiler, String> {
+        let (stop_ids, closing) = self.stops().map_err(|error| error.to_string())?;
+        Compiler::new(self.vocabulary.clone(), stop_ids, closing)
+    }
+
+    /// The stop ids that have a token, and the one to end a turn with.
+    fn stops(&self) -> Result<(Vec<u32>, u32), ChatError> {
         let mut stop_ids = self.format.stop_ids.clone();
         stop_ids.retain(|&id| (id as usize) < self.vocab_size());
         stop_ids.sort_unstable();
         stop_ids.dedup();
         let closing = self.closing_token().filter(|id| stop_ids.contains(id)).or(stop_ids.first().copied());
-        Compiler::new(self.vocabulary.clone(), stop_ids, closing.ok_or_else(|| ChatError::NoStop.to_string())?)
+        Ok((stop_ids, closing.ok_or(ChatError::NoStop)?))
     }
 
     fn checked(self) -> Result<Self, ChatError> {

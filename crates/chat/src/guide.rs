@@ -31,6 +31,17 @@ pub struct Guide {
     /// Until the answer begins.
     ids: Vec<u32>,
     forced: VecDeque<u32>,
+    stop: Option<Stop>,
+}
+
+/// Texts that end the answer.
+struct Stop {
+    texts: Vec<String>,
+    /// The id that is forced after one.
+    closing: u32,
+    /// The end of the answer.
+    ids: VecDeque<u32>,
+    is_met: bool,
 }
 
 impl Guide {
@@ -45,13 +56,20 @@ impl Guide {
         if stage == Stage::Opening && form.is_some() && vocabulary.id(OPEN_THOUGHT).is_none() {
             stage = Stage::Answering;
         }
-        let mut guide = Self { vocabulary, stop_ids, form, stage, budget, ids: Vec::new(), forced: VecDeque::new() };
+        let (ids, forced, stop) = Default::default();
+        let mut guide = Self { vocabulary, stop_ids, form, stage, budget, ids, forced, stop };
         guide.close_if_spent().map(|()| guide)
+    }
+
+    pub(crate) fn stop_at(&mut self, texts: &[String], closing: u32) {
+        self.stop = Some(Stop { texts: texts.into(), closing, ids: VecDeque::new(), is_met: false });
     }
 
     /// The tokens that must come next, possibly none. It does not consume them.
     pub fn forced(&mut self) -> Vec<u32> {
-        if self.forced.is_empty() && self.stage == Stage::Answering {
+        if let Some(stop) = self.stop.as_ref().filter(|stop| stop.is_met) {
+            return vec![stop.closing];
+        } else if self.forced.is_empty() && self.stage == Stage::Answering {
             return self.ask_form(Grammar::forced).unwrap_or_default();
         }
         self.forced.iter().copied().collect()
@@ -98,12 +116,28 @@ impl Guide {
                 !self.has_form() && self.ids.len() < TAG_TOKENS && OPEN_THOUGHT.starts_with(tail.trim_start());
             if self.stage == Stage::Thinking || tail.trim_start().starts_with(OPEN_THOUGHT) {
                 self.stage = Stage::Thinking;
+                self.stop.iter_mut().for_each(|stop| stop.ids.clear());
                 return self.close_if_spent();
             } else if !may_open {
                 self.stage = Stage::Answering;
             }
         }
         self.ask_form(|form| form.consume(id));
+        self.look_for_stop(id)
+    }
+
+    fn look_for_stop(&mut self, id: u32) -> Result<(), ChatError> {
+        let Some(Stop { texts, ids, is_met, .. }) = &mut self.stop else { return Ok(()) };
+        // A token has at least one byte. The rest are for those that might have opened a thought.
+        if texts.iter().all(|text| text.len() + TAG_TOKENS < ids.len()) {
+            ids.pop_front();
+        }
+        ids.push_back(id);
+        // Until then it may be the start of a thought.
+        if self.stage == Stage::Answering {
+            let tail = self.vocabulary.decode(ids.make_contiguous(), &TAGS)?;
+            *is_met |= texts.iter().any(|text| tail.contains(text));
+        }
         Ok(())
     }
 

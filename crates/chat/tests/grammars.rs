@@ -112,6 +112,40 @@ proptest! {
 }
 
 #[test]
+fn a_call_or_json_admits_both_and_nothing_else() {
+    let (tools, answer) = (tools(), r#"{"say": "hi", "hours": [1]}"#);
+    for model in &*MODELS {
+        let admits = |ids: &[u32]| {
+            let mut grammar = model.chat.grammar(Form::ToolCallOr(&tools, SCHEMA)).unwrap();
+            ids.iter().all(|&id| grammar.consume(id).is_ok())
+        };
+        for picks in [[0], [1], [7]] {
+            let ids = walk(&model.chat, Form::ToolCallOr(&tools, SCHEMA), &picks);
+            let is_answer =
+                serde_json::from_str::<Value>(&model.chat.decode(&ids).unwrap()).is_ok_and(|it| it["say"].is_string());
+            assert!(is_answer || model.calls(&ids, &tools).unwrap().len() == 1);
+            assert!(admits(&walk(&model.chat, Form::ToolCall(&tools), &picks)));
+        }
+        assert!(admits(&[model.encode(answer), vec![END]].concat()) && !admits(&model.encode("hi")));
+    }
+}
+
+#[test]
+fn a_stop_string_ends_an_answer_but_not_a_thought() {
+    let model = &MODELS[0];
+    let stops_after = |text: &str| {
+        let mut guide = model.chat.guide(&model.encode("Go."), "", None, 1000).unwrap();
+        model.chat.stop_at(&mut guide, &["éND".into(), "<".into()]).unwrap();
+        let ids = model.encode(text);
+        let end = ids.iter().position(|&id| guide.consume(id).is_ok() && guide.forced() == [END])?;
+        model.chat.decode(&ids[..=end]).ok()
+    };
+    assert_eq!(stops_after(&format!("{}éND more", "éN ".repeat(30))), Some(format!("{}éND", "éN ".repeat(30))));
+    assert_eq!(stops_after("<think>éND</think>xéND more").unwrap(), "<think>éND</think>xéND");
+    assert_eq!(stops_after("éN D"), None);
+}
+
+#[test]
 fn forced_text_has_the_tokenizers_own_ids_and_closes_the_turn() {
     let tools = [tool("the other one", json!({"properties": {"then": {"const": [1, 2]}}, "required": ["then"]}))];
     let call = "<tool_call>\n{\"name\": \"the other one\", \"arguments\": {\"then\": [1, 2]}}\n</tool_call><|im_end|>";

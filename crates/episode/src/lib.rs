@@ -36,7 +36,7 @@ pub struct Episode {
     pub prompt: Vec<Message>,
     /// Never empty.
     pub turns: Vec<Turn>,
-    /// What a language model read and wrote. There is a new one each time that the history is cut.
+    /// What a language model read and wrote. There is a new one each time that the history is cut or branches.
     pub sequences: Vec<Sequence>,
     /// Why there are no more turns.
     pub stop_reason: StopReason,
@@ -84,6 +84,8 @@ pub struct Turn {
     pub reply: Reply,
     /// How many tokens a language model wrote it in.
     pub tokens: usize,
+    /// How many it read first, if it answered an agent's call.
+    pub prompt_tokens: Option<usize>,
     /// If a tabular policy played: the reply's place among the choices, and its log-probability.
     pub choice: Option<(usize, f32)>,
     /// What it was told next.

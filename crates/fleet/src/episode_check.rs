@@ -93,6 +93,7 @@ fn turn(turn: Turn) -> ours::Turn {
     ours::Turn {
         reply: ours::Reply { written, answer, cut_off, tool_calls: calls.collect(), tool_call_error },
         tokens: turn.log_probs.len(),
+        prompt_tokens: reply.usage.map(|_| turn.start as usize),
         choice: turn.choice.map(|choice| (choice.index as usize, choice.log_prob)),
         observation: messages(turn.observation),
         rewards: turn.rewards,
@@ -124,14 +125,13 @@ fn check_tokens(episode: &Episode, sampling: &Sampling, vocab: usize) -> Result<
         Some(index) => episode.masks.get(index as usize).is_some_and(|mask| mask.contains(*id)),
         None => kept.ids.len() <= MAX_KEPT && known(&kept.ids) && kept.ids.contains(id),
     };
-    let (mut previous_end, mut ends) = ((0, 0), vec![None; episode.sequences.len()]);
+    let mut ends = vec![None; episode.sequences.len()];
     for turn in &episode.turns {
         let (start, length) = (turn.start as usize, turn.log_probs.len());
         let reply =
             episode.sequences.get(turn.sequence as usize).and_then(|sequence| sequence.ids.get(start..start + length));
-        let reply =
-            reply.filter(|_| start > 0 && (turn.sequence, start) >= previous_end).ok_or("a turn is out of place")?;
-        previous_end = (turn.sequence, start + length);
+        let is_next = |_: &&[u32]| start > 0 && Some(start) >= ends[turn.sequence as usize];
+        let reply = reply.filter(is_next).ok_or("a turn is out of place")?;
         ends[turn.sequence as usize] = Some(start + length);
         require((1..=sampling.max_new_tokens as usize).contains(&length), "a reply is empty, or too long")?;
         require(turn.log_probs.iter().all(is_log_prob), "a log-probability is impossible")?;

@@ -59,18 +59,22 @@ impl Scores {
         self.tasks.is_empty()
     }
 
-    /// The same, with each task that it gave up on below whichever of `all` played that task worst.
+    /// The same, with each task that it gave up on below whichever of `all` played that task worst. If none
+    /// played it, and it has no reward, it goes below the worst of any task, since leaving it out would flatter.
     pub fn beside(&self, all: &[Self]) -> Self {
         let mut worst = HashMap::new();
-        for Self { tasks, abandoned, .. } in all {
+        for Self { tasks, abandoned, .. } in all.iter().chain([self]) {
             let abandoned: HashSet<_> = abandoned.iter().map(|(scenario, seed)| (scenario, *seed)).collect();
             for (scenario, seed, reward) in tasks.iter().filter(|(name, seed, _)| !abandoned.contains(&(name, *seed))) {
                 worst.entry((scenario, *seed)).and_modify(|least| *least = reward.min(*least)).or_insert(*reward);
             }
         }
+        let worst_of_all = worst.values().copied().reduce(f64::min);
         let mut own: HashMap<_, _> = self.tasks.iter().map(|(name, seed, reward)| ((name, *seed), *reward)).collect();
         for task in self.abandoned.iter().map(|(scenario, seed)| (scenario, *seed)) {
-            own.extend(worst.get(&task).map(|&worst| (task, reward::after_giving_up(own.get(&task).copied(), worst))));
+            let earned = own.get(&task).copied();
+            let worst = worst.get(&task).copied().or(worst_of_all.filter(|_| earned.is_none()));
+            own.extend(worst.map(|worst| (task, reward::after_giving_up(earned, worst))));
         }
         let tasks = own.into_iter().map(|((scenario, seed), reward)| (scenario.clone(), seed, reward)).collect();
         Self { tasks, ..self.clone() }

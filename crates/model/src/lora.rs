@@ -113,6 +113,29 @@ impl LoraLayout {
         Self::on(architecture, self.rank, self.alpha, &targets)
     }
 
+    /// The smallest that holds both this and `other`, at this one's scale.
+    #[must_use]
+    pub fn joined(&self, other: &Self, architecture: &Architecture) -> Self {
+        let targets: Vec<_> = self.pairs.iter().chain(&other.pairs).map(|pair| pair.projection).collect();
+        let rank = self.rank.max(other.rank);
+        Self::on(architecture, rank, self.alpha * (rank as f64 / self.rank as f64), &targets)
+    }
+
+    /// The adapter that has these `values`, in a `wider` layout that holds it. It adds the same to each output.
+    pub fn widened(&self, values: &[f32], wider: &Self) -> Vec<f32> {
+        let (mut widened, factor) = (vec![0.0; wider.parameters], (self.scale() / wider.scale()) as f32);
+        for to in &wider.pairs {
+            let is_same = |pair: &&LoraPair| (pair.layer, pair.projection) == (to.layer, to.projection);
+            let Some(from) = self.pairs.iter().find(is_same) else { continue };
+            widened[to.a.start..][..from.a.len()].copy_from_slice(&values[from.a.clone()]);
+            for (to, from) in widened[to.b.clone()].chunks_mut(wider.rank).zip(values[from.b.clone()].chunks(self.rank))
+            {
+                to.iter_mut().zip(from).for_each(|(to, from)| *to = from * factor);
+            }
+        }
+        widened
+    }
+
     /// The place of `projection` in `layer` among all of a model's. For an adapter on all, it indexes [`Self::pairs`].
     pub fn index(layer: usize, projection: Projection) -> usize {
         layer * Projection::ALL.len() + projection as usize
@@ -129,5 +152,39 @@ impl LoraLayout {
                 (name('B'), [pair.outputs, self.rank], pair.b.clone()),
             ]
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The change that an adapter makes to each projection's weights, for all that it changes.
+    fn changes(layout: &LoraLayout, values: &[f32]) -> Vec<f64> {
+        let weight = |pair: &LoraPair, at: usize| {
+            let (a, b) = (
+                &values[pair.a.clone()][at % pair.inputs..],
+                &values[pair.b.clone()][at / pair.inputs * layout.rank..],
+            );
+            (0..layout.rank).map(|k| f64::from(a[k * pair.inputs]) * f64::from(b[k])).sum::<f64>() * layout.scale()
+        };
+        let all = layout.pairs.iter().flat_map(|pair| (0..pair.inputs * pair.outputs).map(move |at| weight(pair, at)));
+        all.filter(|&change| change != 0.0).collect()
+    }
+
+    #[test]
+    fn adapters_of_any_shapes_do_the_same_in_the_layout_that_holds_both() {
+        let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/tiny-llama");
+        let architecture = Architecture::read(folder.as_ref()).unwrap();
+        let layouts = [(2, 8.0, ["q_proj", "up_proj"]), (5, 3.0, ["v_proj", "up_proj"])].map(|(rank, alpha, names)| {
+            LoraLayout::on_named(&architecture, rank, alpha, &names.map(String::from)).unwrap()
+        });
+        let both = layouts[0].joined(&layouts[1], &architecture);
+        assert_eq!((both.rank, both.targets()), (5, vec!["q_proj", "v_proj", "up_proj"]));
+        for layout in layouts {
+            let values = layout.trial_values(1);
+            let (own, widened) = (changes(&layout, &values), changes(&both, &layout.widened(&values, &both)));
+            assert!(own.len() == widened.len() && own.iter().zip(&widened).all(|(a, b)| (a - b).abs() < 1e-6));
+        }
     }
 }

@@ -74,6 +74,9 @@ pub(super) fn write(
         if has_tools {
             (line["tool_calls"], line["tool_call_error"]) = (json!(reply.tool_calls), json!(reply.tool_call_error));
         }
+        if let Some(tokens) = turn.prompt_tokens {
+            line["prompt_tokens"] = json!(tokens);
+        }
         line
     };
     let lines = indexed(round).flat_map(|(group, index)| {

@@ -8,10 +8,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use tonic::transport::{Certificate, Identity, Server, ServerTlsConfig};
+use tonic::transport::Certificate;
 use troupe_input::InputError;
 
-use crate::token::Token;
+use crate::{door::tls, token::Token};
 
 const TOKEN: &str = "TROUPE_TOKEN";
 pub(crate) const IN_CLEAR: &str = "TROUPE_TOKEN_IN_CLEAR";
@@ -51,6 +51,13 @@ pub struct Credentials {
     pub(crate) identity: Option<Identity>,
     pub(crate) client_authority: Option<Certificate>,
     pub(crate) server_authority: Option<Certificate>,
+}
+
+/// A certificate chain and its key, in PEM.
+#[derive(Clone)]
+pub(crate) struct Identity {
+    pub chain: Vec<u8>,
+    pub key: Vec<u8>,
 }
 
 /// The two ways to name one file.
@@ -135,14 +142,9 @@ impl Given {
 }
 
 fn identity(cert: &Given, key: &Given) -> Result<Identity, InputError> {
-    let identity = Identity::from_pem(cert.certificates()?, &key.bytes);
-    match Server::builder().tls_config(ServerTlsConfig::new().identity(identity.clone())) {
-        Ok(_) => Ok(identity),
-        Err(error) => {
-            let cause = crate::net::root_cause(&error);
-            Err(key.error(&format!("it must be the unencrypted PEM key of {}: {cause}", cert.origin)))
-        }
-    }
+    let identity = Identity { chain: cert.certificates()?.into_inner(), key: key.bytes.clone() };
+    let unfit = |error| key.error(&format!("it must be the unencrypted PEM key of {}: {error}", cert.origin));
+    tls::acceptor(&identity, None).map(|_| identity).map_err(unfit)
 }
 
 #[cfg(test)]

@@ -56,7 +56,7 @@ impl Credentials {
                 None => tls.with_native_roots(),
             };
             if let Some(identity) = &self.identity {
-                tls = tls.identity(identity.clone());
+                tls = tls.identity(tonic::transport::Identity::from_pem(&identity.chain, &identity.key));
             }
             endpoint = endpoint.tls_config(tls).map_err(|error| {
                 InputError(format!("cannot use TLS for {named}: {}; check it and --tls-ca", net::root_cause(&error)))

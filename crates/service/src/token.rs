@@ -65,7 +65,7 @@ impl Token {
         pair.splitn(2, |&byte| byte == b':').nth(1).is_some_and(|password| self.is(password))
     }
 
-    fn is(&self, offered: &[u8]) -> bool {
+    pub fn is(&self, offered: &[u8]) -> bool {
         blake3::hash(offered).as_bytes().ct_eq(self.digest.as_bytes()).into()
     }
 }

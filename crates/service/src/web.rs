@@ -1,13 +1,20 @@
 //! A port for browsers and scrapers, behind the same door as the gRPC services.
 //!
-//! The token comes as `Authorization: Bearer`, or as the password of `Basic`, for which a browser asks its user.
+//! The token comes as `Authorization: Bearer`, as `x-api-key`, or as the password of `Basic`, for which a browser asks its user.
 
 use anyhow::Context;
-use axum::Router;
+use axum::{
+    Router,
+    http::{HeaderMap, StatusCode, header::WWW_AUTHENTICATE},
+    response::{IntoResponse, Response},
+};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
 use crate::{Credentials, Door, door::Speech};
+
+/// The response to a request with this path and these headers, which is turned away with this status and reason.
+pub type Refuse = fn(&str, &HeaderMap, StatusCode, &str) -> Response;
 
 /// A bound port that does not answer yet.
 pub struct Site {
@@ -34,7 +41,21 @@ impl Site {
 
     /// Serves `router` until `shutdown`, to those who have the credential.
     pub async fn serve(self, router: Router, shutdown: CancellationToken) -> anyhow::Result<()> {
-        let speech = Speech::Web { any_host: self.insecure };
+        self.serve_refusing(router, shutdown, |_, _, status, reason| {
+            let ask = (status == StatusCode::UNAUTHORIZED).then_some([(WWW_AUTHENTICATE, "Basic realm=\"Troupe\"")]);
+            (status, ask, format!("{reason}\n")).into_response()
+        })
+        .await
+    }
+
+    /// The same, for clients that want their errors in a form of their own.
+    pub async fn serve_refusing(
+        self,
+        router: Router,
+        shutdown: CancellationToken,
+        refuse: Refuse,
+    ) -> anyhow::Result<()> {
+        let speech = Speech::Web { any_host: self.insecure, refuse };
         let served = self.door.admit(self.listener, router.into(), speech, &shutdown).await;
         served.with_context(|| format!("the server at {} failed", self.url))
     }

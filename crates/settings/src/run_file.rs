@@ -75,6 +75,11 @@ impl RunFile {
         Self::parse(path, text::read(path)?, variables, sets)
     }
 
+    /// The `settings` that the file at `path` implies, though it is no run file, under `sets`.
+    pub fn implied(path: &Path, settings: &toml::Table, sets: &[String]) -> Result<Self, InputError> {
+        Ok(Self { text: String::new(), ..Self::parse(path, settings.to_string(), [], sets)? })
+    }
+
     fn parse(
         path: &Path,
         text: String,

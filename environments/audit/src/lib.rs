@@ -3,7 +3,6 @@
 //! It is always a gRPC client, like an actor, so it sees what a run would see wherever the environment lives. It
 //! must not know of tokens, of libtorch, or which environments there are.
 
-mod actions;
 mod capacity;
 mod episodes;
 mod errors;
@@ -19,7 +18,7 @@ mod trials;
 use std::{sync::Arc, time::Duration};
 
 use tokio::time::Instant;
-use troupe_environment::{Builder, Servers};
+use troupe_environment::{Builder, Front, Servers};
 use troupe_scorer::{Patience, Scorers};
 use troupe_service::Credentials;
 use troupe_settings::RunFile;
@@ -46,15 +45,23 @@ pub struct Effort {
 }
 
 /// Audits the servers of the run's `env.urls` or `env.python` or, if it has none, the environment that `build` makes of it.
+/// A server that runs an agent gets a `front`.
 pub async fn audit(
     run: &RunFile,
-    build: Builder,
+    (build, front): (Builder, Front),
     effort: &Effort,
     credentials: &Credentials,
 ) -> anyhow::Result<Report> {
     let mut report = Report::default();
     let named = Servers::of_env(run, credentials).await?.map(Arc::new);
-    let reached = reach::connect(run, named.as_deref(), build, credentials, &mut report).await?;
+    let servers = match &named {
+        Some(named) => named.dial()?,
+        None => reach::host(run, reach::load(run, build).await?).await?,
+    };
+    let mut reached = reach::connect(servers, &mut report).await?;
+    if let Some((named, (_, description))) = named.as_ref().zip(reached.as_ref()).filter(|it| it.1.1.agent.is_some()) {
+        reached = reach::connect(reach::host(run, front(run, named, description)?).await?, &mut report).await?;
+    }
     let Some((servers, mut description)) = reached else { return Ok(report) };
     let scorers = &Scorers::find(run, named.as_ref(), &mut description, credentials, Patience::Brief).await?;
     let (servers, description) = (&servers, &description);

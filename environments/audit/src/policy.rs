@@ -7,14 +7,14 @@ use std::{
 };
 
 use tonic::Status;
-use troupe_environment::{Rng, client::Server};
+use troupe_environment::{Offer, Rng, client::Server};
 use troupe_episode::seed;
 use troupe_proto::{
     Baseline, BaselineTurn, Finish, Observation, Reply, Score, Task, Transcript, play_request::Request,
 };
 use troupe_settings::Settings;
 
-use crate::{actions::Offer, report::quote};
+use crate::report::quote;
 
 /// Where an episode is stopped, however high `sampling.max_turns` is.
 const MAX_TURNS: u32 = 1000;
@@ -146,6 +146,11 @@ impl Played {
         self.answers.iter().all(|answer| !answer.malformed) && !self.has_raised()
     }
 
+    /// Whether it had several conversations, whose calls may come in any order.
+    pub fn has_branches(&self) -> bool {
+        self.answers.iter().any(|answer| answer.call.as_ref().is_some_and(|call| call.branch.is_some()))
+    }
+
     /// Whether the environment scored an exception, as the OpenEnv bridge does.
     pub fn has_raised(&self) -> bool {
         self.count("errors") > Some(0)
@@ -198,7 +203,9 @@ pub async fn play(
     let turns = if *policy == Policy::CutOff { 1 } else { max_turns(settings) };
     let is_done = |answers: &[Observation]| answers.last().is_some_and(|answer| answer.done);
     while answers.len() < turns as usize && !is_done(&answers) {
-        let offer = Offer { tools: &opening.tools, choices, observation: answers.last().unwrap_or(&opening) };
+        let observation = answers.last().unwrap_or(&opening);
+        let tools = if observation.call.is_some() { &observation.tools } else { &opening.tools };
+        let offer = Offer { tools, choices, observation };
         let seed = seed::derive(&task.scenario, &[settings.seed.wrapping_add(repeat), task.seed, answers.len() as u64]);
         let (request, asked) = (policy.request(answers.len(), &offer, seed), Instant::now());
         let mut answer = stream.ask(request.clone()).await?;

@@ -1,11 +1,11 @@
 //! Whether the environment answers, and is the one that the run file means.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 use tokio::{task::spawn_blocking, time::timeout};
 use tonic::{Code, service::Routes};
-use troupe_environment::{Builder, SERVICE_NAME, Servers, client::Server, service};
+use troupe_environment::{Builder, Environment, SERVICE_NAME, client::Server, service};
 use troupe_input::{InputError, nearest};
 use troupe_proto::{Description, Scenario};
 use troupe_service::{Credentials, Door, dial, net};
@@ -16,20 +16,8 @@ use crate::report::{Report, Topic};
 /// Reading a large dataset may take longer than `env.timeout_seconds`, which is meant for one call.
 const LOADING: Duration = Duration::from_secs(300);
 
-/// The servers that answer and agree, and what they serve. If the run has `named` none, this process is the server.
-pub async fn connect(
-    run: &RunFile,
-    named: Option<&Servers>,
-    build: Builder,
-    credentials: &Credentials,
-    report: &mut Report,
-) -> anyhow::Result<Option<(Vec<Server>, Description)>> {
-    let patience = Duration::try_from_secs_f64(run.settings.env.timeout_seconds)?;
-    let servers = match named {
-        Some(named) => named.dial()?,
-        None => vec![Server::dial("the environment", &host(run, build).await?, patience, credentials)?],
-    };
-
+/// Those of `servers` that answer and agree, and what they serve.
+pub async fn connect(servers: Vec<Server>, report: &mut Report) -> anyhow::Result<Option<(Vec<Server>, Description)>> {
     let answers = join_all(servers.iter().map(Server::describe)).await;
     let mut agreed: Option<(Vec<Server>, Description)> = None;
     for (server, answer) in servers.into_iter().zip(answers) {
@@ -41,6 +29,9 @@ pub async fn connect(
         match (answer, &mut agreed) {
             (Err(status), _) if status.code() == Code::Unimplemented => {
                 report.fault(Topic::Reach, format!("{name} is not an env-server"), "Correct env.urls.");
+            }
+            (Err(status), _) if status.code() == Code::FailedPrecondition => {
+                report.fault(Topic::Reach, format!("{name} cannot start: {}", net::explain(&status)), "Mend that.");
             }
             (Err(status), _) => report.fault(
                 Topic::Reach,
@@ -61,15 +52,20 @@ pub async fn connect(
     Ok(agreed)
 }
 
-/// Serves the run's own environment on loopback, until the process ends.
-async fn host(run: &RunFile, build: Builder) -> anyhow::Result<String> {
+/// The run's own environment.
+pub async fn load(run: &RunFile, build: Builder) -> anyhow::Result<Arc<dyn Environment>> {
     let run = run.clone();
     let built = timeout(LOADING, spawn_blocking(move || build(&run))).await;
-    let env = built.map_err(|_| anyhow::anyhow!("the environment did not load in {LOADING:?}"))???;
+    Ok(built.map_err(|_| anyhow::anyhow!("the environment did not load in {LOADING:?}"))???)
+}
+
+/// Serves `env` on loopback, until the process ends.
+pub async fn host(run: &RunFile, env: Arc<dyn Environment>) -> anyhow::Result<Vec<Server>> {
     let listener = Door::default().listen("127.0.0.1:0", false).await?;
     let url = Door::default().url(&listener)?;
     tokio::spawn(Door::default().serve(listener, Routes::new(service(env)), &[SERVICE_NAME], Default::default()));
-    Ok(url)
+    let patience = Duration::try_from_secs_f64(run.settings.env.timeout_seconds)?;
+    Ok(vec![Server::dial("the environment", &url, patience, &Credentials::default())?])
 }
 
 /// The scenarios that the run trains on. Also reports the settings that do not fit the description.

@@ -1,10 +1,10 @@
 //! Whether rewards are there, and tell one way of playing from another.
 
+use troupe_environment::Offer;
 use troupe_proto::Description;
 use troupe_settings::Settings;
 
 use crate::{
-    actions::Offer,
     policy::{Played, Policy},
     report::{Level, Report, Topic},
     trials::{self, Trial},

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use tokio::time::timeout;
 use tonic::Status;
 use troupe_environment::client::Server;
-use troupe_proto::{Observation, Scenario, Split, Task};
+use troupe_proto::{DEATH, Observation, Scenario, Split, Task};
 use troupe_service::net;
 
 use crate::{
@@ -20,7 +20,9 @@ const USE_THE_SEED: &str = "Draw everything random from the task's seed, and kee
 /// All that the model reads of an observation, or is trained on. Metrics may differ, as they may be timings.
 fn content(observation: &Observation) -> String {
     let Observation { messages, tools, rewards, done, .. } = observation;
-    let mut parts: Vec<_> = messages.iter().map(|message| message.content.clone() + &message.fields).collect();
+    let mut parts: Vec<_> = (messages.iter().filter(|message| message.role != DEATH))
+        .map(|message| message.content.clone() + &message.fields)
+        .collect();
     parts.extend(tools.iter().map(|tool| format!("{} {} {}", tool.name, tool.description, tool.parameters)));
     let mut rewards: Vec<_> = rewards.iter().map(|(name, reward)| format!("({name} {reward:+.9})")).collect();
     rewards.sort();
@@ -38,6 +40,10 @@ fn opening(trial: &Trial) -> Option<String> {
 }
 
 pub fn judge(trials: &[Trial], report: &mut Report) {
+    if trials::episodes(trials).any(Played::has_branches) {
+        return report
+            .ok(Topic::Seeds, "the agent's calls branch, and may come in any order, so they were not compared");
+    }
     let two_starts = |trial: &Trial| {
         let (first, again) = (opening(trial)?, trial.replays.iter().map(|(_, again)| again));
         let mut openings = trial.episodes.iter().chain(again).map(|played| content(&played.opening));

@@ -5,14 +5,13 @@ use std::cell::Cell;
 use futures_util::{StreamExt, stream};
 use tokio::time::{Instant, timeout_at};
 use tonic::{Code, Status};
-use troupe_environment::{Rng, client::Server};
+use troupe_environment::{Offer, Rng, client::Server};
 use troupe_episode::seed;
 use troupe_proto::{Baseline, Description, Scenario, Split, Task};
 use troupe_scorer::Scorers;
 use troupe_settings::Settings;
 
 use crate::{
-    actions::Offer,
     policy::{self, Played, Policy},
     scoring,
 };

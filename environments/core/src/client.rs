@@ -7,7 +7,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status, Streaming};
 use troupe_input::InputError;
 use troupe_proto::{
-    DescribeRequest, Description, MAX_MESSAGE_BYTES, Observation, PlayRequest, Task,
+    AgentAccess, DescribeRequest, Description, MAX_MESSAGE_BYTES, Observation, PlayRequest, Task,
     environment_client::EnvironmentClient, play_request::Request,
 };
 use troupe_service::{
@@ -72,9 +72,24 @@ impl Server {
         Ok((stream, opening))
     }
 
+    /// Starts the agent of a server that runs one. Its end has no time limit, and dropping that future cancels it.
+    pub async fn start_agent(
+        &self,
+        task: &Task,
+        access: AgentAccess,
+    ) -> Result<(impl Future<Output = Result<Observation, Status>> + use<>, Observation), Status> {
+        let (mut stream, opening) = self.open_with(task, Some(access)).await?;
+        stream.patience = Duration::MAX;
+        Ok((async move { stream.receive().await }, opening))
+    }
+
     pub(crate) async fn open(&self, task: &Task) -> Result<(Stream, Observation), Status> {
+        self.open_with(task, None).await
+    }
+
+    async fn open_with(&self, task: &Task, access: Option<AgentAccess>) -> Result<(Stream, Observation), Status> {
         let (requests, outgoing) = mpsc::channel(1);
-        send(&requests, Request::Task(task.clone()));
+        drop(requests.try_send(PlayRequest { access, ..Request::Task(task.clone()).into() }));
         let answer = within(self.patience, self.client.clone().play(ReceiverStream::new(outgoing))).await?;
         let mut stream = Stream { requests, observations: answer.into_inner(), patience: self.patience };
         let opening = stream.receive().await?;

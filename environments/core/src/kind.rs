@@ -3,12 +3,16 @@
 use std::sync::Arc;
 
 use troupe_input::InputError;
+use troupe_proto::Description;
 use troupe_settings::RunFile;
 
-use crate::Environment;
+use crate::{Environment, Servers};
 
 /// Reads `[env.options]` and checks all input, so that none can fail once the run has started.
 pub type Builder = fn(&RunFile) -> Result<Arc<dyn Environment>, InputError>;
+
+/// Makes an environment of a server whose description says that it runs an agent.
+pub type Front = fn(&RunFile, &Arc<Servers>, &Description) -> Result<Arc<dyn Environment>, InputError>;
 
 /// An environment that a run file can name.
 pub struct Kind {

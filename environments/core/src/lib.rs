@@ -10,6 +10,7 @@ pub mod forfeit;
 mod hold_out;
 mod kind;
 mod metrics;
+mod offer;
 mod place;
 pub mod python;
 mod relay;
@@ -23,7 +24,8 @@ pub mod tasks;
 
 pub use environment::{EnvError, Environment, Episode};
 pub use hold_out::hold_out;
-pub use kind::{Builder, Kind, Starter};
+pub use kind::{Builder, Front, Kind, Starter};
+pub use offer::Offer;
 pub use place::{Place, Waiting};
 pub use relay::{Relay, relay};
 pub use remote::Remote;

@@ -32,6 +32,11 @@ impl Rollout {
         self.turns.last().map_or(&self.opening, |(_, observation)| observation)
     }
 
+    /// The observation whose tools the next reply may call.
+    pub fn offer(&self) -> &Observation {
+        if self.opening.call.is_some() { self.latest() } else { &self.opening }
+    }
+
     fn book(&mut self, reply: Option<&Reply>, observation: &Observation) {
         self.transcript.push(observation.baseline_reply.as_ref().or(reply).cloned(), observation);
         for (name, reward) in &observation.rewards {

@@ -129,7 +129,7 @@ async fn play(
     client: Client,
     is_done: Arc<AtomicBool>,
 ) -> Result<(), Status> {
-    let Some(PlayRequest { request: Some(Task(task)), rank, traceparent }) = requests.message().await? else {
+    let Some(PlayRequest { request: Some(Task(task)), rank, traceparent, .. }) = requests.message().await? else {
         return Err(Status::invalid_argument("a Play stream must open with a task"));
     };
     let place = Place::new(rank.unwrap_or_default());
@@ -166,7 +166,9 @@ async fn play(
                 let answer = STEP.measure(&traceparent, notices.during(episode.step(reply.clone()))).await?;
                 Observation { baseline_reply: Some(reply), ..answer }
             }
-            Some(Finish(_)) => Observation { done: true, ..FINISH.measure(&traceparent, episode.finish()).await? },
+            Some(Finish(_)) => {
+                Observation { done: true, ..FINISH.measure(&traceparent, notices.during(episode.finish())).await? }
+            }
             Some(Task(_)) => return Err(Status::invalid_argument("a Play stream carries one task; open another")),
             None => return Err(Status::invalid_argument("expected a reply, but the request is empty")),
         };

@@ -10,7 +10,6 @@ mod options;
 mod pattern;
 mod prompt;
 mod scoring;
-mod sources;
 mod split;
 mod template;
 #[cfg(test)]
@@ -21,7 +20,10 @@ use std::sync::Arc;
 use troupe_environment::{EnvError, Environment, Episode, Fingerprint, Kind, Rng, Starter, env_options, tasks};
 use troupe_input::InputError;
 use troupe_proto::{Baseline, Message, Observation, Reply, Scenario, Split, Task};
-use troupe_rows::Hub;
+use troupe_rows::{
+    Hub,
+    splits::{self, Chosen},
+};
 use troupe_settings::RunFile;
 
 use self::{
@@ -29,7 +31,6 @@ use self::{
     options::Options,
     prompt::Prompts,
     scoring::{Answer, Scoring},
-    sources::Chosen,
 };
 
 /// Its entry in the registry.
@@ -68,7 +69,7 @@ fn build(run: &RunFile) -> Result<Arc<dyn Environment>, InputError> {
 fn build_with(run: &RunFile, hub: &Hub) -> Result<Arc<dyn Environment>, InputError> {
     let mut options = Options::read(run)?;
     let (prompts, scoring) = (Arc::new(Prompts::new(run, &options)?), Scoring::new(run, &options)?);
-    let (train, eval) = sources::choose(run, &mut options, hub)?;
+    let (train, eval) = splits::choose(run, options.splits(), hub)?;
     let open = |Chosen { key, source, files }| {
         Data::open(run, (key, source.name()), files, (&options, &prompts, &scoring)).map(Arc::new)
     };

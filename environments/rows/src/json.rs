@@ -14,15 +14,23 @@ use crate::{
     is_prompt_part, list, offset, quote,
 };
 
-pub(crate) fn read(text: &str, fields: Fields) -> Result<Found, Flaw> {
+pub(crate) fn read(text: &str, fields: Fields, may_wrap: bool) -> Result<Found, Flaw> {
     let source = Source::new(text);
     let mut values = source.values()?;
-    if let [only] = values[..] {
+    if let [only] = values[..]
+        && (may_wrap || only.get().starts_with('['))
+    {
         values = source.unwrap_rows(only, fields)?;
     }
     let mut found = Found::default();
     found.cells.reserve(values.len() * fields.len());
     values.into_iter().try_for_each(|row| source.row(row, fields, &mut found)).map(|()| found)
+}
+
+/// The object of these names, each with its value in JSON.
+pub(crate) fn object<'a>(members: impl Iterator<Item = (&'a str, impl fmt::Display)>) -> String {
+    let members = members.map(|(name, value)| format!("{}:{value}", serde_json::Value::from(name)));
+    format!("{{{}}}", Vec::from_iter(members).join(","))
 }
 
 /// What sort of value `raw` is, for a message.
@@ -125,6 +133,10 @@ impl<'a> Source<'a> {
 
     fn row(&self, row: &'a RawValue, fields: Fields, found: &mut Found) -> Result<(), Flaw> {
         let Members { names, values } = self.members(row)?;
+        if fields.is_empty() {
+            found.add(self.text, row.get(), self.line_of(row.get()));
+            return Ok(());
+        }
         for (name, value) in names.iter().zip(&values).filter(|(name, _)| is_prompt_part(name)) {
             if !fields.iter().any(|field| leads_to(name, field)) {
                 let line = self.line_of(value.get());

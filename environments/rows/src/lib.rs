@@ -13,6 +13,7 @@ pub mod literal;
 mod parquet;
 pub mod source;
 mod spill;
+pub mod splits;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -28,6 +29,7 @@ use troupe_input::InputError;
 use troupe_settings::RunFile;
 
 /// The fields that are read from every row. A dot leads into an object or a list, unless a column's name has it.
+/// With none, each row has one cell, which is all of it as a JSON object.
 pub type Fields<'a> = &'a [&'a str];
 
 /// A file's rows, each with its cells in the order of the fields asked for. There may be none.
@@ -100,7 +102,7 @@ impl Rows {
             name = path.with_extension("").into();
         }
         let rows = if has_extension("parquet") || parquet::is_parquet(&bytes) {
-            let rows = |found| Self { text: String::new(), found, width: fields.len(), format: Format::Parquet };
+            let rows = |found| Self { text: String::new(), found, width: fields.len().max(1), format: Format::Parquet };
             parquet::read(bytes, fields).map(rows)
         } else {
             parse(&name, text::decoded(run, path, bytes, encoding)?, fields)
@@ -254,17 +256,22 @@ impl Flaw {
 
 /// Reads `fields` from `text`, the content of `path`. An extension that names no format leaves it to the content.
 fn parse(path: &Path, text: String, fields: Fields) -> Result<Rows, Flaw> {
-    let is_json = match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
+    let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
+    // With no field to look for, only the file's name says that its one object is a row, and does not hold the rows.
+    let may_wrap = !fields.is_empty() || extension == "json";
+    let is_json = match extension.to_str() {
         _ if text.trim().is_empty() => true,
         Some("csv" | "tsv" | "tab") => false,
         Some("json" | "jsonl" | "ndjson") => true,
         _ => text.trim_start().starts_with(['{', '[']),
     };
     let (found, format) = match is_json {
-        true => (if text.trim().is_empty() { Found::default() } else { json::read(&text, fields)? }, Format::Json),
+        true => {
+            (if text.trim().is_empty() { Found::default() } else { json::read(&text, fields, may_wrap)? }, Format::Json)
+        }
         false => table::read(&text, fields).map(|(found, separator)| (found, Format::Table(separator)))?,
     };
-    Ok(Rows { text, found, width: fields.len(), format })
+    Ok(Rows { text, found, width: fields.len().max(1), format })
 }
 
 fn list(names: &[&str]) -> String {

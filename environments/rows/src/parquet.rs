@@ -14,7 +14,7 @@ use parquet::{
     schema::types::{Type, TypePtr},
 };
 
-use crate::{Fields, Flaw, Found, Value, fields, is_prompt_part};
+use crate::{Fields, Flaw, Found, Value, fields, is_prompt_part, json};
 
 /// Whether `bytes` start as Parquet does.
 pub(crate) fn is_parquet(bytes: &[u8]) -> bool {
@@ -36,7 +36,7 @@ fn rows(bytes: Bytes, fields: Fields) -> Result<Found, Flaw> {
     let names: Vec<&str> = schema.get_fields().iter().map(|column| column.name()).collect();
     let places = fields.iter().map(|field| fields::find(&names, field).map_err(Flaw::of_file));
     let places: Vec<(usize, &str)> = places.collect::<Result<_, _>>()?;
-    let is_read = |column: usize| places.iter().any(|&(place, _)| place == column);
+    let is_read = |column: usize| fields.is_empty() || places.iter().any(|&(place, _)| place == column);
     let kept: Vec<usize> = (0..names.len()).filter(|&at| is_read(at) || is_prompt_part(names[at])).collect();
     let columns = kept.iter().map(|&at| schema.get_fields()[at].clone()).collect();
     let projection = Type::group_type_builder(schema.name()).with_fields(columns).build().map_err(damaged)?;
@@ -51,6 +51,9 @@ fn rows(bytes: Bytes, fields: Fields) -> Result<Found, Flaw> {
             if !is_read(at) {
                 found.unread("", names[at], Value::Json(&values[at]), number).map_err(flaw)?;
             }
+        }
+        if fields.is_empty() {
+            found.add("", &json::object(names.iter().copied().zip(&values)), number);
         }
         for (field, &(at, path)) in fields.iter().zip(&places) {
             found.json("", &values[at], (field, path), number).map_err(flaw)?;

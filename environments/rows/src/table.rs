@@ -6,7 +6,7 @@ use crate::{
     Fields, Flaw, Found, Value,
     cells::{Place, Records, Written},
     fields::{find, inside_text, leads_to},
-    no_field,
+    json, no_field,
     spill::Neighbour,
 };
 
@@ -28,6 +28,9 @@ impl<'a> Header<'a> {
         let names: Vec<String> = cells[..named].iter().map(|cell| cell.value().trim().into()).collect();
         let found = fields.iter().map(|field| find(&names, field).map_err(|cause| Flaw::new(line, cause)));
         let (places, paths) = found.collect::<Result<_, _>>()?;
+        if fields.is_empty() {
+            names.iter().try_for_each(|name| find(&names, name).map(drop)).map_err(|cause| Flaw::new(line, cause))?;
+        }
         Ok(Self { names, places, paths })
     }
 }
@@ -39,7 +42,7 @@ fn named_in(cells: &[Written], fields: Fields) -> usize {
 
 /// The rows, and what separates their cells.
 pub(crate) fn read(text: &str, fields: Fields) -> Result<(Found, char), Flaw> {
-    let (top, separator) = find_header(text, fields);
+    let (top, separator) = if fields.is_empty() { find_top(text) } else { find_header(text, fields) };
     let mut records = Records::new(top, separator);
     let mut header = Header::new(&records.read()?, top.line, fields)?;
     let (mut found, mut neighbours) = (Found::default(), Vec::from_iter(fields.iter().map(|_| Neighbour::default())));
@@ -48,13 +51,22 @@ pub(crate) fn read(text: &str, fields: Fields) -> Result<(Found, char), Flaw> {
         let (named, line) = (header.names.len(), start.line);
         let Some(last) = cells.iter().rposition(|cell| !cell.is_blank()) else { continue };
         // Joining exports repeats their header, and not always in the same order.
-        if named_in(&cells, fields) == fields.len() {
+        let is_header = match fields {
+            [] => header.names.iter().all(|name| cells.iter().any(|cell| cell.value().trim() == name)),
+            _ => named_in(&cells, fields) == fields.len(),
+        };
+        if is_header {
             header = Header::new(&cells, line, fields)?;
             continue;
         }
         // A cell under no name is most often the second half of one that lacks its quotes.
         if last >= named || cells.len() < named {
             return Err(start.flaw(&ragged(if last >= named { last + 1 } else { cells.len() }, named, separator)));
+        }
+        if fields.is_empty() {
+            let values = cells.iter().map(|cell| serde_json::Value::from(cell.value()));
+            found.add(text, &json::object(header.names.iter().map(String::as_str).zip(values)), line);
+            continue;
         }
         for (_, (name, cell)) in
             header.names.iter().zip(&cells).enumerate().filter(|(at, _)| !header.places.contains(at))
@@ -83,13 +95,6 @@ pub(crate) fn read(text: &str, fields: Fields) -> Result<(Found, char), Flaw> {
 /// The header and its separator: the first line that, split on one, names the most `fields`. If none does, the
 /// first that looks like the top of a table, so that the error can list the columns.
 fn find_header<'a>(text: &'a str, fields: Fields) -> (Place<'a>, char) {
-    let declared = declared_separator(text);
-    let separators = declared.as_ref().map_or(&SEPARATORS[..], std::slice::from_ref);
-    let top = Place { rest: text, line: 1 };
-    let has_words = |at: &Place| at.rest.lines().next().is_some_and(|line| line.contains(char::is_alphanumeric));
-    let starts = std::iter::successors(Some(top), Place::next_line).skip(declared.is_some().into()).filter(has_words);
-    let candidates =
-        starts.take(MAX_TITLE_LINES + 1).flat_map(|at| separators.iter().map(move |&separator| (at, separator)));
     let likeness = |&(at, separator): &(Place, char)| {
         let mut records = Records::new(at, separator);
         let names = records.read().unwrap_or_default();
@@ -99,7 +104,38 @@ fn find_header<'a>(text: &'a str, fields: Fields) -> (Place<'a>, char) {
         let tops_a_table = found == fields.len() || records.read().is_ok_and(|next| next.len() == names.len());
         Reverse((several, found, tops_a_table))
     };
-    candidates.min_by_key(likeness).unwrap_or((top, ','))
+    candidates(text).min_by_key(likeness).unwrap_or((Place { rest: text, line: 1 }, ','))
+}
+
+/// The same with no fields to go by: the first line with several names. Lines of one cell above it are titles, unless
+/// more such follow it, as in a table of one column.
+fn find_top(text: &str) -> (Place<'_>, char) {
+    let widths = |(at, separator): (Place, char)| {
+        let mut records = Records::new(at, separator);
+        let rows = std::iter::from_fn(|| (!records.at.rest.is_empty()).then(|| records.read().ok()).flatten());
+        let filled = rows.map(|cells| (cells.iter().filter(|cell| !cell.is_blank()).count(), cells.len()));
+        Vec::from_iter(filled.filter(|&(filled, _)| filled > 0).take(MAX_TITLE_LINES))
+    };
+    let first = candidates(text).next().unwrap_or((Place { rest: text, line: 1 }, ','));
+    let tops = candidates(text).filter_map(|top| match &widths(top)[..] {
+        [(2.., width), rest @ ..]
+            if top.0.line == first.0.line || rest.iter().all(|row| row.1 > 1) && !rest.is_empty() =>
+        {
+            Some((top, rest.iter().filter(|row| row.1 != *width).count(), *width))
+        }
+        _ => None,
+    });
+    tops.min_by_key(|&((at, _), ragged, width)| (at.line, ragged, Reverse(width))).map_or(first, |(top, ..)| top)
+}
+
+/// Each line that may be the header, with each separator that it may have.
+fn candidates(text: &str) -> impl Iterator<Item = (Place<'_>, char)> {
+    let declared = declared_separator(text);
+    let separators = declared.map_or(SEPARATORS.to_vec(), |separator| vec![separator]);
+    let has_words = |at: &Place| at.rest.lines().next().is_some_and(|line| line.contains(char::is_alphanumeric));
+    let lines = std::iter::successors(Some(Place { rest: text, line: 1 }), Place::next_line);
+    let starts = lines.skip(declared.is_some().into()).filter(has_words).take(MAX_TITLE_LINES + 1);
+    starts.flat_map(move |at| separators.clone().into_iter().map(move |separator| (at, separator)))
 }
 
 /// The separator in a first line of the form `sep=;`, which Excel understands.

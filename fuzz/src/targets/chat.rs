@@ -151,7 +151,7 @@ pub fn reply_form(input: &[u8]) -> Result<()> {
     let reply = chat.decode(&ids).expect("a reply can be decoded");
     match form {
         Form::JsonSchema(_) => assert!(serde_json::from_str::<&RawValue>(&reply).is_ok(), "{reply}"),
-        Form::ToolCall(_) => match chat.tool_calls(&reply, &tools) {
+        Form::ToolCall(_) | Form::ToolCallOr(..) => match chat.tool_calls(&reply, &tools) {
             Ok(calls) => assert!(matches!(&calls[..], [call] if call.name == first), "{reply}"),
             // JSON puts no limit on an exponent, and so neither does the grammar.
             Err(problem) => assert!(problem.contains("number out of range"), "{reply}: {problem}"),

@@ -1,5 +1,6 @@
 //! The list of targets. Each also becomes a test.
 
+mod agent;
 mod chat;
 mod files;
 mod judge;
@@ -54,6 +55,8 @@ targets! {
     replies: replies::play, replies::seeds, 500;
     shell: replies::shell, replies::shell_seeds, 30;
     verdict: judge::verdict, judge::seeds, 2000;
+    api_request: agent::request, agent::request_seeds, 2000;
+    agent_reward: agent::reward, agent::reward_seeds, 2000;
     openenv_frame: openenv::frame, openenv::frame_seeds, 150;
     openenv_form: openenv::form, openenv::form_seeds, 150;
 }

@@ -1,9 +1,10 @@
 """Serves environments and rewards written in Python to Troupe.
 
-Describe one with `Environment`, or with `from_trl` if it was written for TRL, and pass it to `serve`. A `Scorer`
-adds rewards to any environment.
+Describe one with `Environment`, or with `from_trl` if it was written for TRL, and pass it to `serve`. `from_agent`
+makes one of a function that calls a chat API. A `Scorer` adds rewards to any environment.
 """
 
+from ._agent import Endpoint, from_agent
 from ._environment import Environment, Episode, Scenario, Task
 from ._errors import InputError
 from ._server import serve
@@ -15,6 +16,7 @@ from ._turns import AnyToolCall, Choices, JsonSchema, Message, Observation, Rege
 __all__ = [
     "AnyToolCall",
     "Choices",
+    "Endpoint",
     "Environment",
     "Episode",
     "InputError",
@@ -30,6 +32,7 @@ __all__ = [
     "Tool",
     "ToolCall",
     "Transcript",
+    "from_agent",
     "from_trl",
     "serve",
 ]

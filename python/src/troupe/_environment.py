@@ -109,17 +109,19 @@ class Environment:
             raise InputError(f"expected a subclass of troupe.Episode or a partial of one, but got {episode!r:.80}")
         if kind.__abstractmethods__:
             raise InputError(f"{kind.__name__} must define {', '.join(sorted(kind.__abstractmethods__))}")
-        if max_episodes is not None and max_episodes < 1:
-            raise InputError(f"max_episodes is {max_episodes}, and must be at least 1")
         _check_names("rewards", rewards)
         _check_names("scenarios", [scenario.name for scenario in scenarios])
         self.episode, self.episode_class = episode, kind
-        self.scenarios, self.rewards, self.choices = tuple(scenarios), tuple(rewards), tuple(choices)
+        self.rewards, self.choices = tuple(rewards), tuple(choices)
         self.name = name or kind.__name__
-        self.max_episodes = max_episodes
         self.version = code_version([episode]) if version is None else version
         # Data files and services are beyond a hash's sight. Whoever gives a version answers for them.
-        self.opaque = version is None
+        self._offer(scenarios, max_episodes, opaque=version is None)
+
+    def _offer(self, scenarios: Sequence[Scenario], max_episodes: int | None, *, opaque: bool) -> None:
+        if max_episodes is not None and max_episodes < 1:
+            raise InputError(f"max_episodes is {max_episodes}, and must be at least 1")
+        self.scenarios, self.max_episodes, self.opaque = tuple(scenarios), max_episodes, opaque
         self.scorer: Callable[[Task, Sequence[Finished]], Awaitable[list[Observation]]] | None = None
         """Gives the rewards that wait for a whole group."""
         tasks = [_checked_tasks(scenario) for scenario in scenarios]

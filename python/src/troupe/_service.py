@@ -12,12 +12,15 @@ from typing import Any
 
 import grpc
 
+from . import _identity
+from ._agent import Agent, Endpoint
 from ._environment import Environment, Task
-from ._errors import log, status_text
+from ._errors import InputError, log, status_text
 from ._game import DivergedError, Record
 from ._play import Play
 from ._seats import NOTICE_EVERY_SECONDS, NOTIFY, Seats, notice
 from ._security import Context, Token
+from ._turns import Observation
 from ._wire import ENVIRONMENT_SERVICE, convert
 from ._wire import messages as pb
 from ._worker import MAIN_THREAD, Worker
@@ -29,6 +32,9 @@ class Service:
     def __init__(self, environment: Environment, token: Token, main_thread: Worker) -> None:
         self._environment, self._token, self._main_thread = environment, token, main_thread
         self._description = convert.description(environment)
+        if isinstance(environment, Agent):
+            rules = pb.Agent(crash_reward=environment.crash_reward, max_episodes=environment.max_episodes)
+            self._description.agent.CopyFrom(rules)
         self._seats = Seats(environment.max_episodes)
         self._record = Record()
         self._closing: set[asyncio.Task[None]] = set()
@@ -68,7 +74,23 @@ class Service:
             notify_through(context, pb.Observation(waiting=True))
         task = await self._task(first.task, context)
         async with self._failures.ending(context, "an episode", first.task):
-            await self._episode(task, first.rank, requests, context)
+            if isinstance(self._environment, Agent):
+                await self._agent(self._environment, task, first.access, context)
+            else:
+                await self._episode(task, first.rank, requests, context)
+
+    async def _agent(self, agent: Agent, task: Task, access: pb.AgentAccess, context: Context) -> None:
+        try:
+            if not access.api_key:
+                raise InputError("this server runs an agent, and takes no replies; name its file in env.python")
+            await context.write(convert.observation(Observation(expected=_identity.expected(task.item)), ()))
+            ending = await agent.run(task, Endpoint(access.openai_base_url, access.anthropic_base_url, access.api_key))
+        except InputError as error:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error)[:500])
+        last = Observation(ending, done=True) if isinstance(ending, str) else ending
+        answer = convert.observation(last, list(last.rewards))
+        answer.abandoned = isinstance(ending, str)
+        await context.write(answer)
 
     async def _task(self, task: pb.Task, context: Context) -> Task:
         try:

@@ -27,16 +27,14 @@ pub enum Form<'a> {
     ///
     /// It has only the arguments that the tool lists, unless its schema sets `additionalProperties`.
     ToolCall(&'a [Tool]),
+    /// Such a call, or JSON that is valid under this schema.
+    ToolCallOr(&'a [Tool], &'a str),
 }
 
 impl Form<'_> {
     pub(crate) fn source(self, dialect: &Dialect, vocabulary: &Vocabulary) -> Result<TopLevelGrammar, ChatError> {
         match self {
-            Self::JsonSchema(text) => {
-                let schema =
-                    serde_json::from_str(text).map_err(|error| failure(format!("the schema is not JSON: {error}")))?;
-                Ok(TopLevelGrammar::from_json_schema(with_fixed_layout(keywords(schema)?)?))
-            }
+            Self::JsonSchema(text) => Ok(TopLevelGrammar::from_json_schema(read_schema(text)?)),
             Self::Regex("") => Err(failure("the regex is empty")),
             Self::Regex(regex) => Ok(TopLevelGrammar::from_regex(regex)),
             Self::Choices([]) => Err(failure("there are no choices")),
@@ -44,12 +42,24 @@ impl Form<'_> {
                 let choices: Vec<_> = choices.iter().map(|choice| literal(choice)).collect();
                 Ok(TopLevelGrammar::from_lark(format!("start: CHOICE\nCHOICE: {}", choices.join(" | "))))
             }
-            Self::ToolCall([]) => Err(failure("there are no tools to call")),
-            Self::ToolCall(tools) => tool_call(tools, dialect, vocabulary).map(TopLevelGrammar::from_lark),
+            Self::ToolCall([]) | Self::ToolCallOr([], _) => Err(failure("there are no tools to call")),
+            Self::ToolCall(tools) => {
+                Ok(TopLevelGrammar::from_lark(format!("start: {}", tool_call(tools, dialect, vocabulary)?)))
+            }
+            Self::ToolCallOr(tools, schema) => {
+                let (call, schema) = (tool_call(tools, dialect, vocabulary)?, read_schema(schema)?);
+                Ok(TopLevelGrammar::from_lark(format!("start: answer | {call}answer: %json {schema}")))
+            }
         }
     }
 }
 
+fn read_schema(text: &str) -> Result<Value, ChatError> {
+    let schema = serde_json::from_str(text).map_err(|error| failure(format!("the schema is not JSON: {error}")))?;
+    with_fixed_layout(keywords(schema)?)
+}
+
+/// The body of a rule, and the rules that it needs.
 fn tool_call(tools: &[Tool], dialect: &Dialect, vocabulary: &Vocabulary) -> Result<String, ChatError> {
     let tag = |text| match vocabulary.id(text) {
         Some(id) if vocabulary.is_special(id) => format!("<[{id}]>"),
@@ -69,12 +79,14 @@ fn tool_call(tools: &[Tool], dialect: &Dialect, vocabulary: &Vocabulary) -> Resu
             calls.push(xml_call(tool, index, &mut schemas)?);
             continue;
         }
-        let head = format!(r#"{{"name": {}, "{}": "#, json!(tool.name), dialect.syntax.arguments_key());
-        calls.push(format!("{} arguments_{index}", literal(&head)));
+        // In JSON's own pieces, since the lexer never goes back, and an answer in JSON may start alike.
+        let [name, key] = [&*tool.name, dialect.syntax.arguments_key()].map(|text| json!(text).to_string());
+        let head = ["{", "\"name\"", ": ", &name, ", ", &key, ": "].map(literal).join(" ");
+        calls.push(format!("{head} arguments_{index}"));
         // A schema of its own keeps each tool's `$ref`s pointing where they did.
         schemas += &format!("arguments_{index}: %json {}\n", with_fixed_layout(arguments(tool)?)?);
     }
-    Ok(format!("start: {call}\ncall: {}\n{schemas}", calls.join(" | ")))
+    Ok(format!("{call}\ncall: {}\n{schemas}", calls.join(" | ")))
 }
 
 /// The function's tag and its parameters, in the schema's order. The rule for each value is added to `rules`.

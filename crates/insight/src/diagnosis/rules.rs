@@ -45,7 +45,11 @@ pub struct Context<'a> {
 impl Context<'_> {
     /// Where the user tells the model things. The run file's setting does not reach a server.
     fn prompt(&self) -> &'static str {
-        if self.settings.env.is_built_in() { "env.system_prompt" } else { "the environment's prompt" }
+        match self.name {
+            "agent" => "the agent's prompt",
+            _ if self.settings.env.is_built_in() => "env.system_prompt",
+            _ => "the environment's prompt",
+        }
     }
 
     /// `advice` that only the bridge can follow.

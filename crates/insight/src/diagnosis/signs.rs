@@ -36,8 +36,9 @@ pub(super) fn failed_turn(episode: &Episode) -> Option<&Turn> {
 }
 
 pub(super) fn different_starts(group: &Played) -> Option<String> {
-    let first = group.episodes.first()?;
-    let other = group.episodes.iter().find(|episode| episode.prompt != first.prompt)?;
+    let mut episodes = group.episodes.iter().filter(|episode| is_straight(episode));
+    let first = episodes.next()?;
+    let other = episodes.find(|episode| episode.prompt != first.prompt)?;
     Some(format!("in {}, {}", name(group), contrast(&first.prompt, &other.prompt)))
 }
 
@@ -51,9 +52,14 @@ pub(super) fn different_answers(group: &Played) -> Option<String> {
         let (reply, read) = (excerpt(&a.reply.written), contrast(&a.observation, &b.observation));
         Some(format!("in {}, after {reply} on turn {}, {read}", name(group), index + 1))
     };
-    let episodes = &group.episodes;
+    let episodes = Vec::from_iter(group.episodes.iter().filter(|episode| is_straight(episode)));
     let pairs = episodes.iter().enumerate().flat_map(|(index, a)| episodes.iter().skip(index + 1).map(move |b| (a, b)));
     pairs.filter(|(a, b)| a.prompt == b.prompt).find_map(|(a, b)| parting(a, b))
+}
+
+/// An agent's calls may come in any order if they branch, and its last words may hold a time or an address.
+fn is_straight(episode: &Episode) -> bool {
+    episode.turns.iter().flat_map(|turn| &turn.observation).all(|it| !matches!(&*it.role, "branch" | "error"))
 }
 
 fn name(group: &Played) -> String {

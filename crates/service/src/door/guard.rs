@@ -2,17 +2,12 @@
 
 use std::{convert::Infallible, net::IpAddr, sync::Arc, time::Duration};
 
-use axum::response::IntoResponse;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 use tonic::{
     Status,
     body::Body,
-    codegen::http::{
-        HeaderValue, Request, Response, StatusCode,
-        header::{HOST, WWW_AUTHENTICATE},
-        uri::Authority,
-    },
+    codegen::http::{HeaderValue, Request, Response, StatusCode, header::HOST, uri::Authority},
     service::Routes,
     transport::server::TlsConnectInfo,
 };
@@ -20,20 +15,26 @@ use tower::ServiceExt;
 use tracing::warn;
 
 use super::lobby::Visit;
-use crate::token::{self, Token};
+use crate::{
+    token::{self, Token},
+    web::Refuse,
+};
 
 /// Probes carry no credential, and learn only whether the server is up.
 const HEALTH: &str = "/grpc.health.v1.Health/";
+/// Where Anthropic's clients put their key.
+const API_KEY: &str = "x-api-key";
 /// Refusals get one log line in this long, however many there are.
 const QUIET: Duration = Duration::from_secs(60);
 
 /// What a door's clients speak.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 pub(crate) enum Speech {
     Grpc,
     /// Plain HTTP. Unless `any_host`, a door with no credential answers only to `localhost` and to addresses.
     Web {
         any_host: bool,
+        refuse: Refuse,
     },
 }
 
@@ -80,7 +81,8 @@ impl Rules {
         match &self.token {
             Some(token) => {
                 let header = request.headers().get(token::HEADER).map(HeaderValue::as_bytes);
-                if header.is_some_and(|header| token.is_in(header) || token.is_password_in(header)) {
+                let is_key = request.headers().get(API_KEY).is_some_and(|key| token.is(key.as_bytes()));
+                if is_key || header.is_some_and(|header| token.is_in(header) || token.is_password_in(header)) {
                     return Ok(());
                 }
                 let reason =
@@ -111,15 +113,13 @@ struct Refusal {
 }
 
 impl Refusal {
-    fn answer(&self, speech: Speech) -> Response<Body> {
-        if speech == Speech::Grpc {
-            return Status::unauthenticated(self.reason).into_http();
+    fn answer(&self, speech: Speech, request: &Request<Body>) -> Response<Body> {
+        match speech {
+            Speech::Grpc => Status::unauthenticated(self.reason).into_http(),
+            Speech::Web { refuse, .. } => {
+                refuse(request.uri().path(), request.headers(), self.status, self.reason).map(Body::new)
+            }
         }
-        let mut response = (self.status, format!("{}\n", self.reason)).into_response().map(Body::new);
-        if self.status == StatusCode::UNAUTHORIZED {
-            response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Basic realm=\"Troupe\""));
-        }
-        response
     }
 }
 
@@ -141,11 +141,12 @@ impl Guard {
             Speech::Grpc => {
                 self.rules.check_grpc(&request).map_err(|reason| Refusal { status: StatusCode::UNAUTHORIZED, reason })
             }
-            Speech::Web { any_host } => self.rules.check_web(&request, any_host),
+            Speech::Web { any_host, .. } => self.rules.check_web(&request, any_host),
         };
-        let is_probe = self.speech == Speech::Grpc && request.uri().path().starts_with(HEALTH);
+        let is_probe = matches!(self.speech, Speech::Grpc) && request.uri().path().starts_with(HEALTH);
         let refusal = verdict.err().filter(|_| !is_probe);
-        if let Some(visit) = request.extensions().get::<Arc<Visit>>() {
+        let encrypted = request.extensions().get::<TlsConnectInfo<Arc<Visit>>>().map(TlsConnectInfo::get_ref);
+        if let Some(visit) = encrypted.or(request.extensions().get()) {
             match verdict {
                 Ok(()) => visit.admit(),
                 Err(_) => visit.count_anonymous_call(),
@@ -154,9 +155,10 @@ impl Guard {
         }
         // What a service never sees, it cannot log.
         request.headers_mut().remove(token::HEADER);
+        request.headers_mut().remove(API_KEY);
         match refusal {
             None => self.routes.clone().oneshot(request).await,
-            Some(refusal) => Ok(refusal.answer(self.speech)),
+            Some(refusal) => Ok(refusal.answer(self.speech, &request)),
         }
     }
 

@@ -20,6 +20,7 @@ use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore, mpsc},
     time::{Sleep, sleep, timeout},
 };
+use tokio_rustls::{TlsAcceptor, server::TlsStream};
 use tonic::transport::server::Connected;
 use tracing::debug;
 
@@ -71,12 +72,15 @@ pub(super) struct Visitor<S: Stream = TcpStream> {
     deadline: Option<Pin<Box<Sleep>>>,
 }
 
+/// What shakes hands with a visitor, and where it goes then.
+type Encrypted = (TlsAcceptor, mpsc::Sender<TlsStream<Visitor>>);
+
 /// Accepts connections for ever. Those that begin a TLS handshake go to `tls`, if it is given, and the rest to `clear`.
 pub(super) async fn receive(
     listener: TcpListener,
     admit_all: bool,
     clear: mpsc::Sender<Visitor>,
-    tls: Option<mpsc::Sender<Visitor>>,
+    tls: Option<Encrypted>,
 ) {
     let places = Arc::new(Semaphore::new(PLACES));
     while let Ok(place) = Arc::clone(&places).acquire_owned().await {
@@ -98,12 +102,16 @@ pub(super) async fn receive(
     }
 }
 
-async fn sort(visitor: Visitor, clear: mpsc::Sender<Visitor>, tls: mpsc::Sender<Visitor>) {
+async fn sort(visitor: Visitor, clear: mpsc::Sender<Visitor>, (acceptor, tls): Encrypted) {
     let mut first = [0];
     if let Some(stream) = &visitor.stream
         && let Ok(Ok(1)) = timeout(HANDSHAKE, stream.peek(&mut first)).await
     {
-        drop(if first == [TLS_HANDSHAKE] { tls } else { clear }.send(visitor).await);
+        if first != [TLS_HANDSHAKE] {
+            drop(clear.send(visitor).await);
+        } else if let Ok(stream) = acceptor.accept(visitor).await.inspect_err(|error| debug!("no handshake: {error}")) {
+            drop(tls.send(stream).await);
+        }
     }
 }
 

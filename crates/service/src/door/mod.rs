@@ -4,6 +4,7 @@
 
 mod guard;
 mod lobby;
+pub(crate) mod tls;
 
 use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
@@ -12,22 +13,17 @@ use tokio::{
     net::{TcpListener, lookup_host},
     sync::mpsc,
 };
-use tokio_stream::{StreamExt, wrappers::ReceiverStream};
+use tokio_rustls::TlsAcceptor;
+use tokio_stream::{Stream, StreamExt, wrappers::ReceiverStream};
 use tokio_util::sync::CancellationToken;
-use tonic::{
-    service::Routes,
-    transport::{Server, ServerTlsConfig},
-};
+use tonic::{service::Routes, transport::Server};
 use tonic_health::ServingStatus;
 use tower::service_fn;
 use tracing::warn;
 use troupe_input::InputError;
 
 pub(crate) use self::guard::Speech;
-use self::{
-    guard::{Guard, Rules},
-    lobby::Visitor,
-};
+use self::guard::{Guard, Rules};
 use crate::{
     Credentials,
     net::{PING_EVERY, PING_TIMEOUT},
@@ -43,23 +39,18 @@ const MAX_HEALTH_BYTES: usize = 1024;
 /// What a server asks of its clients. The default asks nothing.
 #[derive(Clone, Default)]
 pub struct Door {
-    tls: Option<ServerTlsConfig>,
+    tls: Option<TlsAcceptor>,
     rules: Rules,
 }
 
 impl Door {
     /// Speaks TLS if there is a certificate, and asks for the token and for a certificate if it can check them.
     pub fn new(credentials: &Credentials) -> Result<Self, InputError> {
-        let tls = credentials.identity.clone().map(|identity| ServerTlsConfig::new().identity(identity));
-        let tls = match (tls, credentials.client_authority.clone()) {
-            (tls, None) => tls,
-            (Some(tls), Some(authority)) => {
-                // The handshake checks a certificate that is shown. A missing one is left to the guard, which can say so.
-                let tls = tls.client_ca_root(authority).client_auth_optional(true);
-                Server::builder()
-                    .tls_config(tls.clone())
-                    .map_err(|error| InputError(format!("--tls-ca: {}", crate::net::root_cause(&error))))?;
-                Some(tls)
+        let tls = match (&credentials.identity, &credentials.client_authority) {
+            (None, None) => None,
+            (Some(identity), authority) => {
+                let acceptor = tls::acceptor(identity, authority.as_ref().map(AsRef::as_ref));
+                Some(acceptor.map_err(|error| InputError(format!("--tls-ca: {error}")))?)
             }
             (None, Some(_)) => {
                 return Err(InputError::new(
@@ -146,25 +137,26 @@ impl Door {
     ) -> Result<(), tonic::transport::Error> {
         let guard = Guard::new(self.rules.clone(), speech, routes);
         let guarded = service_fn(move |request| Arc::clone(&guard).answer(request));
-        let serve = async |mut server: Server, visitors: mpsc::Receiver<Visitor>| {
-            server = server
-                .accept_http1(speech != Speech::Grpc)
+        let server = || {
+            Server::builder()
+                .accept_http1(!matches!(speech, Speech::Grpc))
                 .http2_keepalive_interval(Some(PING_EVERY))
                 .http2_keepalive_timeout(Some(PING_TIMEOUT))
-                .max_concurrent_streams(MAX_STREAMS);
-            let visitors = ReceiverStream::new(visitors).map(io::Result::Ok);
-            server.serve_with_incoming_shutdown(guarded.clone(), visitors, shutdown.cancelled()).await
+                .max_concurrent_streams(MAX_STREAMS)
         };
 
         // A port with TLS also answers in clear: to probes, and to tell a client that forgot `https://`.
         let ((to_clear, clear), (to_tls, encrypted)) = (mpsc::channel(1), mpsc::channel(1));
-        let lobby = lobby::receive(listener, self.rules.ask_nothing(), to_clear, self.tls.is_some().then_some(to_tls));
+        let has_tls = self.tls.is_some();
+        let lobby = lobby::receive(listener, self.rules.ask_nothing(), to_clear, self.tls.map(|tls| (tls, to_tls)));
         let servers = async {
             let with_tls = async {
-                let Some(tls) = self.tls else { return Ok(()) };
-                serve(Server::builder().tls_config(tls)?, encrypted).await
+                let Some(visitors) = has_tls.then(|| arrivals(encrypted)) else { return Ok(()) };
+                server().serve_with_incoming_shutdown(guarded.clone(), visitors, shutdown.cancelled()).await
             };
-            tokio::try_join!(serve(Server::builder(), clear), with_tls)
+            let in_clear =
+                server().serve_with_incoming_shutdown(guarded.clone(), arrivals(clear), shutdown.cancelled());
+            tokio::try_join!(in_clear, with_tls)
         };
         let drained = async {
             shutdown.run_until_cancelled(lobby).await;
@@ -175,6 +167,10 @@ impl Door {
             () = drained => Ok(()),
         }
     }
+}
+
+fn arrivals<T>(visitors: mpsc::Receiver<T>) -> impl Stream<Item = io::Result<T>> {
+    ReceiverStream::new(visitors).map(Ok)
 }
 
 fn with_reflection(routes: Routes, names: &[&'static str]) -> anyhow::Result<Routes> {

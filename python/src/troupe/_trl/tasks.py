@@ -29,13 +29,19 @@ def scenarios(
     factories: list[str | None],
     reading: Reading,
     *,
-    has_tools: bool,
+    has_tools: bool = False,
+    are_prompts: bool = True,
 ) -> list[Scenario]:
-    """One scenario for each environment, and one for each named set of held-out rows."""
+    """One scenario for each environment, and one for each named set of held-out rows.
+
+    Unless rows `are_prompts`, none of their columns means anything here.
+    """
     routed, has_environment = bool(factories) and None not in factories, bool(factories)
     columns, make_prompt = Columns(), prompts.maker(reading)
 
     def check(row: Row) -> bytes | None:
+        if not are_prompts:
+            return None
         key = prompts.checked_key(row, has_environment=has_environment, has_tools=has_tools or has_environment)
         if routed and row.get("environment") not in factories:
             raise InputError(f"its `environment` is {row.get('environment')!r}, and must be one of {factories}")
@@ -74,7 +80,7 @@ def scenarios(
 
     every = [train, *tables.values()]
     # An environment's tasks often share their prompts, and differ in the columns that `reset` reads.
-    by_prompt = not factories or rows.prompts_mostly_differ(every)
+    by_prompt = are_prompts and (not factories or rows.prompts_mostly_differ(every))
     for table in every:
         table.widen()
         if not by_prompt:

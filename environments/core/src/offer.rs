@@ -1,8 +1,9 @@
 //! Well-formed replies, made from nothing but what an observation declares.
 
 use serde_json::{Map, Value, json};
-use troupe_environment::Rng;
 use troupe_proto::{Observation, Reply, Tool, reply_form::Form};
+
+use crate::Rng;
 
 /// The most actions that are tried on a task, unless it has more tools or choices than this.
 const ACTIONS: usize = 24;
@@ -13,9 +14,11 @@ const DEPTH: usize = 12;
 
 /// What can be said in answer to one observation.
 pub struct Offer<'a> {
+    /// Those that may be called.
     pub tools: &'a [Tool],
     /// The environment's fixed list, if it has one.
     pub choices: &'a [String],
+    /// What is answered.
     pub observation: &'a Observation,
 }
 
