@@ -21,7 +21,7 @@ endif
 
 .PHONY: train test build libtorch lint test-live test-python test-openenv test-storage test-torch-actor bench
 .PHONY: test-terminal reference test-cluster test-kernels test-all test-report test-emulated test-telemetry
-.PHONY: test-collector test-tools test-hf-hub test-out-of-memory test-judge
+.PHONY: test-collector test-tools test-hf-hub test-out-of-memory test-judge test-agents
 .NOTPARALLEL:
 
 # Trains the example, or CONFIG. ARGS go to the learner.
@@ -75,6 +75,10 @@ test-openenv: build .venv/python.done
 # A judge: a stand-in that fails in every way, and llama.cpp's server.
 test-judge: build .venv/peers.done .venv/judge.done
 	. scripts/testing.sh; command -v llama-server >/dev/null || conda_install llama-cpp-server 'llama.cpp=9222=cpu*'; $(PYTEST) tests/judge
+
+# Real clients and agent frameworks, in training and against `learner serve`.
+test-agents: build .venv/python.done .venv/agents.done
+	tests/agents/run.sh --quiet
 
 # The report, as a file and live, in headless Chromium. CHROMIUM names a browser of your own.
 test-report: build .venv/report.done
@@ -136,7 +140,7 @@ bench: build .venv/peers.done .venv/python.done .venv/bench.done
 	$(VENV)/python benches/speed.py --learner $(BIN)/learner $(if $(WORKLOADS),--workloads $(WORKLOADS)) $(ARGS)
 
 # What the test targets install into the one virtual environment, so that two of them can then run at once.
-test-tools: $(patsubst %,.venv/%.done,peers python loggers clients terminal telemetry report cluster judge maths)
+test-tools: $(patsubst %,.venv/%.done,peers python loggers clients terminal telemetry report cluster judge maths agents)
 
 # Installing the package compiles the protocol, and writes its commands.
 .venv/python.done: python/pyproject.toml $(wildcard proto/troupe/v1/*.proto)

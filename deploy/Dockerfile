@@ -77,7 +77,7 @@ RUN env-server --version
 ENTRYPOINT ["env-server"]
 CMD ["--help"]
 
-# The package in python/ with its `wandb` extra: the W&B sidecar, and a base for environments.
+# The package in python/ with its `wandb` extra: the W&B sidecar, and a base for environments. An agent needs env-server.
 FROM runtime AS python
 RUN set -e; \
     if ! python3 -c 'import ensurepip' 2>/dev/null; then \
@@ -91,9 +91,10 @@ RUN set -e; \
 COPY proto/troupe /tmp/src/proto/troupe
 COPY python /tmp/src/python
 RUN pip install --no-cache-dir '/tmp/src/python[wandb]' && rm -r /tmp/src
-COPY LICENSE /opt/troupe/licenses/troupe.txt
+COPY --from=dist /licenses/*.txt /opt/troupe/licenses/
+COPY --from=dist /bin/env-server /opt/troupe/bin/
 ENV PYTHONUNBUFFERED=1
 USER 65532:65532
-RUN python -m troupe --help && troupe-wandb --help
+RUN python -m troupe --help && troupe-wandb --help && env-server --version
 ENTRYPOINT ["python", "-m", "troupe"]
 CMD ["--help"]

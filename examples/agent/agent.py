@@ -1,32 +1,35 @@
 """Answers a shopper's question with one of two tools. It reads a task on its input, and prints its reward."""
 
 import json
+import os
+import re
 import sys
 from typing import Any
-
-from openai import OpenAI
+from urllib.request import Request, urlopen
 
 PRICES = {"apples": 3, "bread": 4, "cheese": 9, "eggs": 5, "honey": 8, "milk": 2, "rice": 6, "tea": 7}
-AISLES = {"apples": 11, "bread": 12, "cheese": 13, "eggs": 14, "honey": 15, "milk": 16, "rice": 17, "tea": 18}
-TABLES = {"price": PRICES, "aisle": AISLES}
+TABLES = {"price": PRICES, "aisle": {item: 11 + place for place, item in enumerate(PRICES)}}
 ITEM = {"type": "object", "properties": {"item": {"enum": list(PRICES)}}, "required": ["item"]}
-TOOLS: Any = [
+TOOLS = [
     {"type": "function", "function": {"name": "price", "description": "What an item costs.", "parameters": ITEM}},
     {"type": "function", "function": {"name": "aisle", "description": "Where an item is.", "parameters": ITEM}},
 ]
 
+
+def chat(messages: list[Any], tool_choice: str) -> Any:
+    body = json.dumps({"model": "trained", "messages": messages, "tools": TOOLS, "tool_choice": tool_choice})
+    headers = {"authorization": f"Bearer {os.environ['OPENAI_API_KEY']}", "content-type": "application/json"}
+    with urlopen(Request(f"{os.environ['OPENAI_BASE_URL']}/chat/completions", body.encode(), headers)) as response:
+        return json.load(response)["choices"][0]["message"]
+
+
 task = json.load(sys.stdin)
-chat = OpenAI().chat.completions
-messages: Any = [{"role": "user", "content": task["question"]}]
-
-asking = chat.create(model="trained", messages=messages, tools=TOOLS, tool_choice="required").choices[0].message
-messages.append(asking)
+messages = [{"role": "system", "content": "Look it up, then tell the shopper the number."}]
+messages += [{"role": "user", "content": task["question"]}]
+messages += [asking := chat(messages, "required")]
 found = None
-for call in asking.tool_calls or []:
-    found = TABLES[call.function.name][json.loads(call.function.arguments)["item"]]
-    messages.append({"role": "tool", "tool_call_id": call.id, "content": str(found)})
-
-answer = chat.create(model="trained", messages=messages, tools=TOOLS, tool_choice="none").choices[0].message.content
-is_found = found == task["answer"]
-is_told = is_found and (answer or "").strip(" \n.$") == str(found)
-print(json.dumps({"found": is_found / 2, "told": is_told / 2}))
+for call in asking.get("tool_calls", []):
+    found = TABLES[call["function"]["name"]][json.loads(call["function"]["arguments"])["item"]]
+    messages += [{"role": "tool", "tool_call_id": call["id"], "content": str(found)}]
+told = re.findall(r"\d+", chat(messages, "none")["content"])
+print(json.dumps({"found": (found == task["answer"]) / 2, "told": (told == [str(task["answer"])]) / 2}))

@@ -127,6 +127,13 @@ python:
   # An image that has the `troupe` package; by default troupe-python.
   image: ""
 
+# An agent: the run file's env.options.command, or a python.target that `from_agent` made. It runs in the env-servers'
+# containers, where it can read the run's token.
+agent:
+  enabled: false
+  # An image with `env-server` on its PATH, and all that the agent needs; by default python.image, or troupe-python.
+  image: ""
+
 # An OpenEnv server beside each env-server, where the run file finds it at ws://127.0.0.1:PORT.
 # It also takes command, args, env, envFrom, volumeMounts and securityContext.
 openenv:

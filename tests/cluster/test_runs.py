@@ -230,3 +230,18 @@ def test_deleting_the_job_dismisses_the_workers(namespace, cancelled):
     cancelled.dismissed()
     [dismisser] = cancelled.all("jobs", "dismisser")
     assert "the Job was deleted" in namespace.kubectl("logs", f"job/{name(dismisser)}")
+
+
+def test_an_agent_trains_as_a_command_and_as_a_function(namespace, inputs, tmp_path):
+    options = {"command": ["python", "caller.py"], "train": "rows.jsonl"}
+    kinds = {"command": {"settings": {"env": {"name": "agent", "options": options}}}}
+    kinds["function"] = {"python": {"target": "caller.py"}}
+    for kind, values in kinds.items():
+        values |= {"data": {"configMaps": ["model", "rows"]}, "agent": {"enabled": True}}
+        Release(namespace, kind).helm("install", *FLAGS, rf"--set-file=files.caller\.py={HERE / 'caller.py'}", values=values)
+    for kind in kinds:
+        release = Release(namespace, kind)
+        assert "Complete" in conditions(release.ended()), release.log()
+        release.dismissed()
+        assert release.fetch(tmp_path / kind).returncode == 0
+        assert [list(step["rewards"]) for step in lines(tmp_path / kind / "metrics.jsonl")] == [[kind]] * 3

@@ -56,6 +56,8 @@ def test_the_chart_lints_and_has_the_workspaces_version():
         ("tls.existingSecret=mine", "tls.mode=secret"),
         ("tls.mode=cert-manager", "tls.issuerRef"),
         ("python.image=mine", "python.target"),
+        ("agent.image=mine", "agent.enabled"),
+        ("agent.enabled=true,envServer.enabled=false", "envServer.enabled"),
         ("python.target=a.py,openenv.image=mine", "not both"),
         ("openenv.image=mine,envServer.enabled=false", "envServer.enabled"),
         ("actor.autoscaling.enabled=true,metrics.enabled=false", "metrics.enabled"),

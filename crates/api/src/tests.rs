@@ -153,7 +153,7 @@ proptest! {
     #[test]
     fn any_reply_that_comes_back_whole_is_known(prose in ".{0,12}", thought in "[a-z ]{0,4}", calls in 0..3_usize) {
         let reply = calling(&prose, &thought, &vec![r#"{"n":[1,"2"]}"#; calls]);
-        prop_assert!(APIS.into_iter().all(|api| extends(api, &json!({}), &reply, &reply)));
+        assert!(APIS.into_iter().all(|api| extends(api, &json!({}), &reply, &reply)));
     }
 
     #[test]

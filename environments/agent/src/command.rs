@@ -90,7 +90,7 @@ impl Program for Command {
             let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
             let current = current.map(|now| now.max(maximum.map_or(OPEN_FILES, |most| most.min(OPEN_FILES))));
             _ = setrlimit(Resource::Nofile, Rlimit { current, maximum });
-            family::watchdog(endpoint::key_prefix())
+            family::watchdog(endpoint::key_prefix(&access.api_key))
         });
         watching.await.map_err(|error| EnvError::Refused(format!("agents need `sh`, which cannot be run: {error}")))?;
 

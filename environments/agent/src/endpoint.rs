@@ -1,10 +1,6 @@
 //! The port on loopback that programs call, each with a key of its own.
 
-use std::{
-    collections::HashMap,
-    io,
-    sync::{Arc, LazyLock},
-};
+use std::{collections::HashMap, io, sync::Arc};
 
 use axum::{http::StatusCode, serve::ListenerExt};
 use parking_lot::Mutex;
@@ -30,8 +26,8 @@ pub struct Call {
     pub caller: oneshot::Sender<Result<Answer, Error>>,
 }
 
-#[derive(Default)]
 pub struct Endpoint {
+    id: u64,
     callers: Arc<Mutex<HashMap<String, Arc<Caller>>>>,
     /// Its URL and its task, once it has been needed.
     server: OnceCell<(String, JoinSet<io::Result<()>>)>,
@@ -50,10 +46,9 @@ struct Caller {
     items: Items,
 }
 
-/// How each key of this process starts.
-pub fn key_prefix() -> &'static str {
-    static PREFIX: LazyLock<String> = LazyLock::new(|| format!("sk-troupe-{:016x}-", process::random()));
-    &PREFIX
+/// How `key` starts, like every other of its endpoint and no others.
+pub fn key_prefix(key: &str) -> &str {
+    key.trim_end_matches(|it: char| it.is_ascii_hexdigit())
 }
 
 /// The answer to a call that comes when the episode is over. No client tries again after it.
@@ -62,10 +57,14 @@ pub fn too_late() -> Error {
 }
 
 impl Endpoint {
+    pub fn new() -> Self {
+        Self { id: process::random(), callers: Arc::default(), server: OnceCell::new() }
+    }
+
     pub async fn open(&self) -> Result<Line, EnvError> {
         let server = self.server.get_or_try_init(async || self.listen()).await;
         let (url, _) = server.map_err(|error| EnvError::Failed(format!("cannot listen on loopback: {error}")))?;
-        let api_key = format!("{}{:016x}{:016x}", key_prefix(), process::random(), process::random());
+        let api_key = format!("sk-troupe-{:016x}-{:016x}{:016x}", self.id, process::random(), process::random());
         let (sender, calls) = mpsc::unbounded_channel();
         self.callers.lock().insert(api_key.clone(), Arc::new(Caller { calls: sender, items: Items::new(ITEM_BYTES) }));
         let access = AgentAccess { openai_base_url: format!("{url}/v1"), anthropic_base_url: url.clone(), api_key };

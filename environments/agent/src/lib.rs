@@ -89,7 +89,7 @@ fn environment(
     let seats = if rules.max_episodes == 0 { Semaphore::MAX_PERMITS } else { rules.max_episodes as usize };
     let shared = Shared {
         program: Box::new(program),
-        endpoint: Endpoint::default(),
+        endpoint: Endpoint::new(),
         health: Health::default(),
         seats: Arc::new(Semaphore::new(seats)),
         patience: Duration::from_secs_f64(env.timeout_seconds),

@@ -44,7 +44,7 @@ template:
     {{- end }}
     {{- if $checksPython }}
       - name: check-env
-        image: {{ include "troupe.image" (list . "python" .Values.python) }}
+        image: {{ include "troupe.pythonImage" . }}
         workingDir: /config
         command: [python, -m, troupe, serve, --dry-run, {{ quote .Values.python.target }}]
         {{- include "troupe.container" (dict "root" . "values" .Values.envServer) | nindent 8 }}

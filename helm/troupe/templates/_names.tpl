@@ -80,3 +80,8 @@ labels:
 {{- $tag := printf "%s%s" ($image.tag | default $root.Chart.AppVersion) $build -}}
 {{ $values.image | default (printf "%s/troupe-%s:%s" (trimSuffix "/" $image.registry) (index . 1) $tag) | quote }}
 {{- end }}
+
+{{/* The one that runs the user's Python, or their agent. */}}
+{{- define "troupe.pythonImage" -}}
+{{ include "troupe.image" (list . "python" (dict "image" (dig "agent" "image" "" .Values.AsMap | default .Values.python.image))) }}
+{{- end }}

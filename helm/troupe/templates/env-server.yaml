@@ -1,11 +1,16 @@
 {{- $values := .Values.envServer }}
-{{- $python := .Values.python.target }}
+{{- $agent := .Values.agent | default dict }}
+{{- $python := and (not $agent.enabled) .Values.python.target }}
 {{- $openenv := .Values.openenv }}
 {{- if and $python $openenv.image }}
 {{- fail "give python.target or openenv.image, not both" }}
 {{- else if and (or $python $openenv.image) (not $values.enabled) }}
 {{- fail "python.target and openenv.image run in the env-servers' pods, so they need envServer.enabled" }}
-{{- else if and .Values.python.image (not $python) }}
+{{- else if and $agent.enabled (or $openenv.image (not $values.enabled)) }}
+{{- fail "agent.enabled needs envServer.enabled, and no openenv.image" }}
+{{- else if and $agent.image (not $agent.enabled) }}
+{{- fail "agent.image needs agent.enabled" }}
+{{- else if and .Values.python.image (not .Values.python.target) }}
 {{- fail "python.image needs python.target, such as my_env.py:env" }}
 {{- else if $values.enabled }}
 {{- $pod := dict "root" . "component" "env-server" "values" $values "readsRun" true "metrics" (and .Values.metrics.enabled (not $python)) }}
@@ -13,6 +18,10 @@
 {{- include "troupe.deployment" $pod }}
     spec:
       {{- include "troupe.placement" $pod | nindent 6 }}
+      {{- if $agent.enabled }}
+      # So that process 1 is one that reaps what an agent leaves behind.
+      shareProcessNamespace: true
+      {{- end }}
       {{- if $openenv.image }}
       initContainers:
         # It starts first and stops last. It may run what the model writes, so it is given no credential.
@@ -40,7 +49,7 @@
         - name: env-server
           workingDir: /config
           {{- if $python }}
-          image: {{ include "troupe.image" (list . "python" .Values.python) }}
+          image: {{ include "troupe.pythonImage" . }}
           command: [python, -m, troupe, serve]
           args:
             - {{ quote $python }}
@@ -58,9 +67,17 @@
           # Python's server does not answer health checks in clear on a port with TLS.
           {{- include "troupe.probes" (list "tcpSocket: {port: 50052}" 600) | nindent 10 }}
           {{- else }}
+          {{- if $agent.enabled }}
+          image: {{ include "troupe.pythonImage" . }}
+          command: [env-server]
+          {{- else }}
           image: {{ include "troupe.image" (list . "env-server" $values) }}
+          {{- end }}
           args:
             - --bind={{ .Values.bindHost }}:50052
+            {{- with .Values.python.target }}
+            - {{ printf "--set=env.python=%s" . | quote }}
+            {{- end }}
             {{- include "troupe.flags" $pod | nindent 12 }}
           {{- $variables := include "troupe.variables" $pod | fromYaml | merge (dict "TOKIO_WORKER_THREADS" $cores) }}
           {{- include "troupe.env" (list $variables .Values.env $values.env) | nindent 10 }}

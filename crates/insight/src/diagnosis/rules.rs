@@ -336,9 +336,16 @@ fn environment_share(history: &History) -> Option<f64> {
     (share > 0.5 && explained > 0.5).then_some(share)
 }
 
-fn starved_by_environment(history: &History, _: &Context) -> Finding {
+fn starved_by_environment(history: &History, context: &Context) -> Finding {
     let (waits, share) = (starved(history)?, environment_share(history)?);
-    let (what, advice) = if history.median(|step| Some(step.spent?.start))? > share / 2.0 {
+    let is_starting = history.median(|step| Some(step.spent?.start))? > share / 2.0;
+    let (what, advice) = if is_starting && context.name == "agent" {
+        (
+            "to start",
+            "If the agent is slow to import, `troupe.from_agent` imports it once. Otherwise raise its max_episodes, or \
+             add servers to env.urls.",
+        )
+    } else if is_starting {
         (
             "to start",
             "It is full, or slow to reset. Add servers to env.urls (env.options.urls for OpenEnv), or let each hold \
