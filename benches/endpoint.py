@@ -87,7 +87,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "rows.jsonl").write_text('{"row": 0}\n{"row": 1}\n')
         Path(folder, "run.toml").write_text(RUN.format(agent))
-        command = ["prlimit", "--nofile=1024:", arguments.env_server, f"--config={folder}/run.toml", "--bind=127.0.0.1:0"]
+        command = [
+            "prlimit",
+            "--nofile=1024:",
+            arguments.env_server,
+            f"--config={folder}/run.toml",
+            "--bind=127.0.0.1:0",
+        ]
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
             try:
                 address = next(line.split("http://")[1] for line in server.stderr or () if "listening on" in line)

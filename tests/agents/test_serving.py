@@ -39,7 +39,9 @@ def test_each_model_replies_as_it_did_in_its_evaluation(runs, client):
     seen = set()
     for model, run, step in [("first", "first", 2), ("other", "second", 2), ("base", "first", 0)]:
         variables = runs.serve(f"trained={run}") if model == "other" else {"OPENAI_BASE_URL": str(client.base_url)}
-        program = (runs.path / "plain.py").read_text().replace('"trained"', repr(model if model != "other" else "trained"))
+        program = (
+            (runs.path / "plain.py").read_text().replace('"trained"', repr(model if model != "other" else "trained"))
+        )
         program = program.replace("return vowels(first, ", "return (lambda *it: json.dumps(it))(first, ")
         for episode in runs.lines(f"{run}/episodes/eval-{step:06}.jsonl"):
             row = json.dumps({"question": episode["prompt"][0]["content"]})

@@ -9,7 +9,9 @@ import pytest
 from harness import ROOT, until
 
 LONG = "sampling.max_new_tokens=100"
-SCORER = "import troupe\nscorer = troupe.Scorer([lambda completions, **_: [len(it[0]['content']) for it in completions]])"
+SCORER = (
+    "import troupe\nscorer = troupe.Scorer([lambda completions, **_: [len(it[0]['content']) for it in completions]])"
+)
 
 
 def assert_trained(project, extended):
@@ -103,7 +105,7 @@ def test_no_program_outlives_the_learner(project, how):
 def test_check_play_and_an_env_server_all_run_it(project, env):
     project.runs("plain.py", "straight") if env == "command" else project.use('env.python = "function.py:env"')
     assert "one seed gives one start" in project.run("env-server", "check", "--config=run.toml", "--tasks=8")
-    typed = 'f {"z": 1, "a": "x"}\nHello\nHello\n' if env == "command" else "Four\n"
+    typed = 'f {"z": 1, "a": "x"}\nHello\nHello\n' if env == "command" else "aeio\n"
     assert "Return: 4.000" in project.spawn("env-server", "play", "--config=run.toml").exits_with(0, typed)
     project.train(LONG)
     url = project.spawn("env-server", "--config=run.toml", "--bind=127.0.0.1:0").says(r"INFO listening on (\S+)\s")[1]

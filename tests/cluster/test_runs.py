@@ -238,7 +238,9 @@ def test_an_agent_trains_as_a_command_and_as_a_function(namespace, inputs, tmp_p
     kinds["function"] = {"python": {"target": "caller.py"}}
     for kind, values in kinds.items():
         values |= {"data": {"configMaps": ["model", "rows"]}, "agent": {"enabled": True}}
-        Release(namespace, kind).helm("install", *FLAGS, rf"--set-file=files.caller\.py={HERE / 'caller.py'}", values=values)
+        Release(namespace, kind).helm(
+            "install", *FLAGS, rf"--set-file=files.caller\.py={HERE / 'caller.py'}", values=values
+        )
     for kind in kinds:
         release = Release(namespace, kind)
         assert "Complete" in conditions(release.ended()), release.log()

@@ -9,7 +9,10 @@ from ._errors import InputError
 from ._trl.scorer import Scorer
 
 KINDS: dict[str, type[Environment | Scorer]] = {"environment": Environment, "scorer": Scorer}
-_MAKERS = {"environment": "troupe.Environment, troupe.from_trl or troupe.from_agent", "scorer": "troupe.Scorer([FUNCTION, ...])"}
+_MAKERS = {
+    "environment": "troupe.Environment, troupe.from_trl or troupe.from_agent",
+    "scorer": "troupe.Scorer([FUNCTION, ...])",
+}
 
 
 def load(target: str, kind: str | None = None) -> Environment | Scorer:

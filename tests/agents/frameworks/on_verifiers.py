@@ -19,7 +19,9 @@ async def agent(row, endpoint):
     environment = vf.load_environment(vf.resolve_env_config(config))
     try:
         async with environment.serving():
-            episode = await environment.run_episode(tasks[row["task"]], vf.ModelContext("trained", client, vf.Sampling()))
+            episode = await environment.run_episode(
+                tasks[row["task"]], vf.ModelContext("trained", client, vf.Sampling())
+            )
     finally:
         del os.environ[variable]
     # It keeps its errors, and would score the episode 0.

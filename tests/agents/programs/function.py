@@ -14,7 +14,7 @@ async def agent(row, endpoint):
 
 
 async def sound(row, endpoint):
-    return {"length": len(await agent(row, endpoint)), "absent": None}
+    return {"vowels": sum(map((await agent(row, endpoint)).count, "aeiou")), "absent": None}
 
 
 async def frail(row, endpoint):

@@ -51,7 +51,9 @@ for create in (client.messages.create, streamed):
     one = {"type": "auto", "disable_parallel_tool_use": True}
     assert len(create(**asking("The weather?", tools=TOOLS, tool_choice=one)).content) == 2
     assert create(**asking("Hello", tools=TOOLS, tool_choice={"type": "any"})).content[0].type == "tool_use"
-    assert create(**asking("Hello", tools=TOOLS, tool_choice={"type": "tool", "name": "time"})).content[0].name == "time"
+    assert (
+        create(**asking("Hello", tools=TOOLS, tool_choice={"type": "tool", "name": "time"})).content[0].name == "time"
+    )
 
 assert client.messages.parse(**asking("Hello"), output_format=Place).parsed_output
 assert list(client.models.list())

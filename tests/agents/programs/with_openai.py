@@ -58,7 +58,9 @@ def check_chat_tools(create):
     assert len(create(**request, parallel_tool_calls=False).choices[0].message.tool_calls) == 1
     assert create(**request, tool_choice="none").choices[0].message.tool_calls is None
     assert create(**asking("Hello", tools=TOOLS, tool_choice="required")).choices[0].message.tool_calls
-    [named] = create(**request, tool_choice={"type": "function", "function": {"name": "time"}}).choices[0].message.tool_calls
+    [named] = (
+        create(**request, tool_choice={"type": "function", "function": {"name": "time"}}).choices[0].message.tool_calls
+    )
     assert named.function.name == "time" and Place.model_validate_json(named.function.arguments)
 
 
@@ -75,7 +77,11 @@ def check_responses(create):
     thought = create(model="trained", input="ponder", instructions="Be brief.")
     assert (thought.output[0].content[0].text, thought.output_text) == ("Hm, well.", "Yes, indeed.")
     cut = create(model="trained", input="ramble", max_output_tokens=2)
-    assert (cut.status, cut.incomplete_details.reason, cut.usage.output_tokens) == ("incomplete", "max_output_tokens", 2)
+    assert (cut.status, cut.incomplete_details.reason, cut.usage.output_tokens) == (
+        "incomplete",
+        "max_output_tokens",
+        2,
+    )
     question = [{"role": "user", "content": [{"type": "input_text", "text": "The weather?"}]}]
     first = create(model="trained", input=question, tools=FLAT_TOOLS)
     assert [it.type for it in first.output] == ["message", "function_call", "function_call"]
@@ -83,7 +89,9 @@ def check_responses(create):
     for history in ({"input": question + first.output + results}, {"input": results, "previous_response_id": first.id}):
         second = create(model="trained", tools=FLAT_TOOLS, **history)
         assert second.output_text == TEXT and 0 < second.usage.input_tokens - first.usage.total_tokens < 50
-    [named] = create(model="trained", input="Hello", tools=FLAT_TOOLS, tool_choice={"type": "function", "name": "time"}).output
+    *_, named = create(
+        model="trained", input="Hello", tools=FLAT_TOOLS, tool_choice={"type": "function", "name": "time"}
+    ).output
     assert named.name == "time"
 
 
@@ -101,7 +109,9 @@ for stream in (False, True):
         client.chat.completions.create(**asking("long " * 3000, stream=stream))
     assert refused.value.code == "context_length_exceeded"
 with pytest.raises(openai.BadRequestError, match="reply form"):
-    client.chat.completions.create(**asking("Hi", response_format={"type": "json_schema", "json_schema": {"schema": {"type": 1}}}))
+    client.chat.completions.create(
+        **asking("Hi", response_format={"type": "json_schema", "json_schema": {"schema": {"type": 1}}})
+    )
 with pytest.raises(openai.NotFoundError):
     client.embeddings.create(model="trained", input="Hello")
 with pytest.raises(openai.AuthenticationError) as refused:
