@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
-use troupe_chat::Message;
+use troupe_chat::{ChatError, Message, Tool};
 use troupe_episode::seed;
 use troupe_proto::{Branch, Episode, Observation, Refusal, Reply, Turn};
 
@@ -50,19 +50,29 @@ impl Replier {
             return Err(too_long("too many"));
         }
         let begun = history.last().filter(|_| call.call.as_ref().is_some_and(|call| call.begun));
-        let context = match sampled.filter(|_| begun.is_none()) {
-            Some(Sampled { messages, ids }) => {
-                let next = self.chat.next_turn(&history[..messages - 1], &tools, ids, &history[messages..]);
-                next.map(|next| [ids, &next].concat())
-            }
-            None => self.chat.render(history, &tools, begun.is_some()),
-        };
-        let context = context.map_err(|error| invalid(error.into()))?;
+        let context = self.context(history, &tools, begun, sampled).map_err(|error| invalid(error.into()))?;
         if self.room(&context) == 0 {
             return Err(too_long(&context.len().to_string()));
         }
         let begun = begun.map_or("", |message| &message.content);
         self.prompt((context, begun), call, &tools).map_err(|error| invalid(error.into()))
+    }
+
+    /// The ids of `history`, whose last message may be the reply that is `begun`.
+    fn context(
+        &self,
+        history: &[Message],
+        tools: &[Tool],
+        begun: Option<&Message>,
+        sampled: Option<Sampled>,
+    ) -> Result<Vec<u32>, ChatError> {
+        if let Some(Sampled { messages, ids }) = sampled
+            && let Some(start) = begun.map_or(Ok(Some(Vec::new())), |begun| self.chat.begun(&begun.content))?
+        {
+            let new = &history[messages..history.len() - usize::from(begun.is_some())];
+            return Ok([ids, &self.chat.next_turn(&history[..messages - 1], tools, ids, new)?, &start].concat());
+        }
+        self.chat.render(history, tools, begun.is_some())
     }
 }
 

@@ -12,7 +12,10 @@ use serde::Deserialize;
 use tokio::time::timeout;
 use tracing::{info, warn};
 use troupe_chat::Chat;
-use troupe_environment::{Environment, rollout};
+use troupe_environment::{
+    Environment,
+    rollout::{self, Rollout},
+};
 use troupe_proto::{BRANCH, Message, REFUSAL, Reply, Split, Task, ToolCall, Transcript, Usage};
 use troupe_scorer::{Group, JUDGE, Patience};
 
@@ -84,17 +87,24 @@ impl Stored {
         Task { scenario: self.task.scenario.clone(), split: Split::Train.into(), seed: self.task.seed }
     }
 
-    /// Whether its replies go to the same questions again. An agent's calls may race, and a refusal is no turn.
-    fn is_straight(&self) -> bool {
-        let mut said = self.turns.iter().flat_map(|turn| &turn.observation).chain(&self.prompt);
-        said.all(|message| ![BRANCH, REFUSAL].contains(&&*message.role))
+    fn has(&self, role: &str) -> bool {
+        self.turns.iter().flat_map(|turn| &turn.observation).chain(&self.prompt).any(|message| message.role == role)
+    }
+
+    /// Whether its replies went to the same questions again. An agent's calls on different branches may race.
+    fn was_followed(&self, again: &Rollout) -> bool {
+        let then = self.turns.iter().flat_map(|turn| &turn.observation).filter(|message| message.role != BRANCH);
+        let now = again.turns.iter().flat_map(|(_, observation)| &observation.messages);
+        !self.has(BRANCH) || then.map(|message| &message.content).eq(now.map(|message| &message.content))
     }
 
     async fn replay(&self, env: &dyn Environment, chat: Option<&Chat>, patience: Duration) -> Option<Transcript> {
-        let task = self.is_straight().then(|| self.task())?;
+        // A refusal is no turn, so it would not be given again.
+        let task = (!self.has(REFUSAL)).then(|| self.task())?;
         let playing =
             rollout::play(env, &task, |so_far, _| Some(self.turns.get(so_far.turns.len())?.sent(chat, so_far.offer())));
-        Some(timeout(patience.saturating_mul(self.turns.len() as u32 + 2), playing).await.ok()?.ok()?.transcript)
+        let again = timeout(patience.saturating_mul(self.turns.len() as u32 + 2), playing).await.ok()?.ok()?;
+        self.was_followed(&again).then_some(again.transcript)
     }
 }
 
@@ -131,13 +141,13 @@ fn sample(episodes: &[Stored]) -> Vec<&Stored> {
     let mut seen = BTreeMap::<_, usize>::new();
     let mut ranked: Vec<_> = (episodes
         .iter()
-        .filter(|episode| episode.is_straight() && !episode.metrics.iter().any(has_errors)))
+        .filter(|episode| !episode.has(REFUSAL) && !episode.metrics.iter().any(has_errors)))
     .map(|episode| {
         let kinds = [format!("{:?}", episode.rewards), format!("{} {}", episode.task.seed, episode.task.scenario)];
         (kinds.map(|kind| *seen.entry(kind).and_modify(|count| *count += 1).or_default()), episode)
     })
     .collect();
-    ranked.sort_by_key(|([rewards, task], _)| (*rewards.min(&1), rewards + task));
+    ranked.sort_by_key(|([rewards, task], episode)| (episode.has(BRANCH), *rewards.min(&1), rewards + task));
     ranked.into_iter().map(|(_, episode)| episode).take(SCRUTINY).collect()
 }
 

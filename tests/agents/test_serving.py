@@ -67,7 +67,7 @@ def test_a_request_sets_the_sampling_and_a_prefix_is_cached(client):
     def draw(**more):
         return say(client, **more).choices[0].message.content
 
-    assert draw() == draw() != draw(temperature=1, seed=1) == draw(temperature=1, seed=1) != draw(temperature=1)
+    assert draw() == draw(frequency_penalty=1, extra_body={"top_k": 999}) != draw(temperature=1, seed=1) == draw(temperature=1, seed=1) != draw(temperature=1)
     first, second = (say(client, text=f"{'A long prompt. ' * 20}{end}", max_tokens=1).usage for end in "ab")
     assert first.prompt_tokens_details.cached_tokens < 20 < 200 < second.prompt_tokens_details.cached_tokens
 
@@ -83,8 +83,8 @@ def test_what_it_cannot_do_is_refused(client):
     with pytest.raises(openai.NotFoundError, match="`first`, `other`") as refused:
         say(client, "gpt-4o")
     assert refused.value.code == "model_not_found"
-    with pytest.raises(openai.BadRequestError, match="frequency_penalty"):
-        say(client, frequency_penalty=1)
+    with pytest.raises(openai.BadRequestError, match="logprobs"):
+        say(client, logprobs=True)
     with pytest.raises(openai.APIStatusError) as refused:
         say(client, text="x" * ((8 << 20) + 1))
     assert refused.value.status_code == 413

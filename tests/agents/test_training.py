@@ -14,10 +14,11 @@ SCORER = (
 )
 
 
-def assert_trained(project, extended):
+def assert_trained(project, extended, may_die=False):
     for step in project.lines("out/metrics.jsonl"):
         assert step["attempts_failed"] == 0 and step["grad_norm"] > 0
-        assert step["metrics"] == {"errors": 0, "extended_ratio": pytest.approx(extended)}
+        assert step["metrics"]["extended_ratio"] == pytest.approx(extended)
+        assert may_die or step["metrics"]["errors"] == 0
         # In any other context, this model's log-probabilities are several nats apart.
         assert step["sampler_kl"] < 0.01
 
@@ -51,6 +52,15 @@ def test_every_branch_is_trained_in_its_own_context_and_draws_alike_whatever_the
         assert sorted(it["reply"] for it in one["turns"]) == sorted(it["reply"] for it in other["turns"])
 
 
+def test_a_resume_replays_episodes_with_branches_and_sees_a_changed_reward(project):
+    project.runs("plain.py", "forgetful")
+    (project.path / "bonus").write_text("0")
+    project.train()
+    assert "no stored" not in project.train("train.steps=3")
+    (project.path / "bonus").write_text("1")
+    assert "the reward `reward` changed" in project.train("train.steps=4", code=2)
+
+
 def test_a_reply_that_kills_the_program_ranks_last_and_no_task_is_left_out(project):
     project.runs("plain.py", "fragile")
     project.train("eval.tasks=8", "env.options.eval_fraction=0.5")
@@ -62,6 +72,13 @@ def test_a_reply_that_kills_the_program_ranks_last_and_no_task_is_left_out(proje
     assert all(it["groups_failed"] == 0 for it in project.lines("out/metrics.jsonl"))
     evaluations = project.lines("out/eval.jsonl")
     assert any(it["metrics"]["errors"] for it in evaluations) and {it["tasks"] for it in evaluations} == {5}
+
+
+def test_a_first_evaluation_in_which_every_program_dies_does_not_stop_the_run(project):
+    project.runs("plain.py", "picky")
+    said = project.train("train.learning_rate=0.05", "eval.tasks=1")
+    assert [it["metrics"]["errors"] for it in project.lines("out/eval.jsonl")] == [1, 0]
+    assert "Lift of adapter over base: +1.000" in said and "base gave up or died on 1 of the tasks" in said
 
 
 def test_the_turn_limit_ends_a_program_that_never_would(project):
@@ -89,7 +106,7 @@ def test_no_secret_reaches_a_transcript_and_the_token_does_not_reach_the_program
 def test_no_program_outlives_the_learner(project, how):
     project.runs("plain.py", "stuck")
     learner, ids = project.spawn("learner", "--config=run.toml", "--set=eval.every=0"), project.path / "stuck"
-    until(lambda: ids.exists() and len(ids.read_text().split()) == 8)
+    until(lambda: ids.exists() and len(ids.read_text().split()) == 16)
     learner.child.send_signal(how)
 
     def is_running(id):
@@ -126,4 +143,5 @@ def test_a_framework_trains(project, file):
     project.runs(file) if file == "on_agents_sdk.py" else project.use(f'env.python = "{file}"')
     apart = [f"env.interpreter={ROOT}/.venv/verifiers/bin/python"] if file == "on_verifiers.py" else []
     project.train(LONG, "eval.every=0", "train.groups_per_step=1", *apart)
-    assert_trained(project, 1)
+    # The SDK raises on a reply that is cut off, which is the model's doing.
+    assert_trained(project, 1, may_die=file == "on_agents_sdk.py")

@@ -4,7 +4,7 @@ use axum::http::StatusCode;
 use serde_json::{Value, json};
 
 use crate::{
-    Answer, Ask, Ending, Error, Part, Recent, Request,
+    Answer, Ask, Ending, Error, MAX_BODY_BYTES, Part, Recent, Request,
     ask::{Called, Said},
     field::Field,
     stream::Event,
@@ -17,8 +17,15 @@ pub type Items = Recent<String, u8>;
 /// Makes the `input` of `body` a list that holds all the items which it refers to.
 pub fn resolve(body: &mut Value, items: &Items) -> Result<(), Error> {
     let root = Field::root(body);
-    let recall = |id: Field| {
-        let stored = items.get(id.text()?).and_then(|json| serde_json::from_slice::<Vec<Value>>(&json).ok());
+    let mut bytes = 0;
+    let mut recall = |id: Field| {
+        let stored = items.get(id.text()?);
+        bytes += stored.as_ref().map_or(0, |json| json.len());
+        if bytes > MAX_BODY_BYTES {
+            let too_much = id.error(format!("the request refers to over {} MiB", MAX_BODY_BYTES >> 20));
+            return Err(Error { status: StatusCode::PAYLOAD_TOO_LARGE, ..too_much });
+        }
+        let stored = stored.and_then(|json| serde_json::from_slice::<Vec<Value>>(&json).ok());
         let unknown = || id.error("it is unknown or forgotten; send the whole conversation in `input`");
         stored.ok_or_else(|| Error { status: StatusCode::NOT_FOUND, ..unknown() })
     };

@@ -32,6 +32,9 @@ pub trait Host: Send + Sync + 'static {
     /// Where earlier responses are kept.
     fn items(&self) -> &Items;
 
+    /// Hears of a request that got `error`, which the client may well swallow.
+    fn refused(&self, _error: &Error) {}
+
     /// Makes the reply that has this `place` among those to `ask`. It is dropped if the client leaves.
     fn answer(
         &self,
@@ -51,7 +54,11 @@ pub fn router<H: Host>(find: impl Fn(&str) -> Result<Arc<H>, Error> + Clone + Se
             let problem = format!("the body cannot be read, and may have {} MiB: {error}", MAX_BODY_BYTES >> 20);
             Error::new(StatusCode::PAYLOAD_TOO_LARGE, problem)
         });
-        let answering = async { route(find(key(headers))?, &head.method, path, &body?).await };
+        let answering = async {
+            let host = find(key(headers))?;
+            let routing = async { route(Arc::clone(&host), &head.method, path, &body?).await };
+            routing.await.inspect_err(|error| host.refused(error))
+        };
         answering.await.unwrap_or_else(|error| failure(path, headers, &error))
     })
 }

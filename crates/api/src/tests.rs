@@ -125,6 +125,10 @@ fn a_response_or_its_items_can_be_referred_to_until_they_are_forgotten() {
         assert_eq!(digests[2], first.ask.digest_after(&digests[1], &Reply::text("Gone.")));
     }
 
+    items.put("large".into(), json!([{"role": "user", "content": "x".repeat(100_000)}]).to_string().into_bytes());
+    let many = json!({"input": vec![json!({"type": "item_reference", "id": "large"}); 100]});
+    assert_eq!(Api::Responses.read(many.to_string().as_bytes(), &items).unwrap_err().status, 413);
+
     let recent = Recent::<u8, u8>::new(2500);
     [0, 1, 0].into_iter().for_each(|key| recent.put(key, [key; 1000]));
     assert!(recent.get(&0).is_some() && recent.get(&1).is_some());

@@ -150,6 +150,13 @@ impl Chat {
         Ok(ids)
     }
 
+    /// The ids that follow the opening of a turn whose reply begins with `text`, unless the template opens it otherwise.
+    pub fn begun(&self, text: &str) -> Result<Option<Vec<u32>>, ChatError> {
+        let messages = self.escaped(vec![dialect::message("user", "Hello"), dialect::message("assistant", text)]);
+        let (opening, whole) = (self.template.render(&messages[..1], &[], true)?, self.continued(messages, &[])?);
+        whole.strip_prefix(&opening).map(|rest| self.vocabulary.encode_continuation(rest)).transpose()
+    }
+
     /// The text of a reply, without special tokens other than the tags of thoughts and tool calls.
     pub fn decode(&self, reply_ids: &[u32]) -> Result<String, ChatError> {
         self.vocabulary.decode(reply_ids, &TAGS)

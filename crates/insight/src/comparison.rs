@@ -292,6 +292,9 @@ pub struct Comparison {
     verdicts: BTreeMap<String, Verdict>,
     overall: Row,
     scenarios: Vec<Row>,
+    /// How many tasks each policy gave up on, or its agent died on.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    abandoned: BTreeMap<String, usize>,
 }
 
 impl Comparison {
@@ -326,6 +329,9 @@ impl Comparison {
             verdicts: others().map(|policy| (name(policy), paired.verdict([own, policy], 1))).collect(),
             scenarios: scenarios.into_iter().map(|scenario| row(Some(scenario))).collect(),
             overall,
+            abandoned: (all.iter().filter(|scores| !scores.abandoned.is_empty()))
+                .map(|scores| (scores.policy.clone(), scores.abandoned.len()))
+                .collect(),
             subject: all.get(own).map(|scores| scores.policy.clone()).unwrap_or_default(),
         }
     }
@@ -385,6 +391,9 @@ impl fmt::Display for Comparison {
         if !self.counts.held_out {
             notes.push("Every task is a copy of a training task, so this says nothing of new ones.".into());
         }
+        notes.extend(self.abandoned.iter().map(|(policy, count)| {
+            format!("{policy} gave up or died on {count} of the tasks, and ranks 1 below the worst reward on each.")
+        }));
         notes.extend(self.policies.iter().filter_map(|policy| {
             let (lift, verdict) = self.lift_over(policy)?;
             Some(format!("Lift of {} over {policy}: {lift:+} ({})", self.subject, verdict.words()))

@@ -43,7 +43,7 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     for line in std::iter::repeat_with(prompt).map_while(|_| io::stdin().lines().next()) {
         match line?.trim() {
             "" => {}
-            "/quit" => break,
+            "/quit" | "/exit" => break,
             "/new" => messages.clone_from(&opening),
             said => {
                 messages.push(json!({"role": "user", "content": said}));

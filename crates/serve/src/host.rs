@@ -1,6 +1,9 @@
 //! Answers requests as an actor would have in training.
 
-use std::{pin::pin, sync::Arc};
+use std::{
+    pin::pin,
+    sync::{Arc, Once},
+};
 
 use axum::http::StatusCode;
 use tokio::{
@@ -69,7 +72,7 @@ impl Host for Models {
         let _seat = self.seats.try_acquire().map_err(busy)?;
         let (digests, call) = (ask.digests(), ask.observation(0, None));
         let most = call.call.as_ref().and_then(|call| call.max_tokens);
-        let replier = Replier { sampling: sampling(model.replier.sampling, ask.draw, most)?, ..model.replier.clone() };
+        let replier = Replier { sampling: sampling(model.replier.sampling, ask.draw, most), ..model.replier.clone() };
         let known =
             digests.iter().enumerate().rev().find_map(|(count, digest)| Some((count, model.sampled.get(digest)?)));
 
@@ -111,19 +114,20 @@ impl Host for Models {
 }
 
 /// What a request leaves out is as it was in the run's evaluations.
-fn sampling(usual: Sampling, draw: Draw, most: Option<u32>) -> Result<Sampling, Error> {
+fn sampling(usual: Sampling, draw: Draw, most: Option<u32>) -> Sampling {
+    // Training ignored it too, and a program that trained must also be served.
     if let Some(name) = draw.unsupported {
-        return Err(Error::invalid(format!("`{name}`: Troupe does not support it")));
-    } else if draw.top_k.is_some_and(|count| count as usize > MAX_KEPT) {
-        return Err(Error::invalid(format!("`top_k`: it may be at most {MAX_KEPT}")));
+        static SAID: Once = Once::new();
+        SAID.call_once(|| tracing::warn!("a request set `{name}`; penalties, `logit_bias` and `min_p` are ignored"));
     }
-    Ok(Sampling {
-        temperature: draw.temperature.unwrap_or(usual.temperature),
-        top_k: draw.top_k.unwrap_or(usual.top_k),
+    Sampling {
+        // Logits overflow when they are divided by much less.
+        temperature: draw.temperature.map_or(usual.temperature, |it| if it < 1e-5 { 0.0 } else { it }),
+        top_k: draw.top_k.map_or(usual.top_k, |count| count.min(MAX_KEPT as u32)),
         top_p: draw.top_p.map_or(usual.top_p, |share| share.max(1e-9)),
         max_new_tokens: most.unwrap_or(usual.max_new_tokens),
         ..usual
-    })
+    }
 }
 
 fn failure(error: impl std::fmt::Display) -> Error {

@@ -235,7 +235,7 @@ table! {
         /// Sample from the likeliest ids that hold this much probability. 1 is off. It applies after top-k, and keeps
         /// at most 256 ids.
         top_p: f64 = 1.0,
-        /// The most tokens in a turn. A reply that reaches it ends the episode.
+        /// The most tokens in a turn. A reply that reaches it ends the episode, unless that is an agent's.
         max_new_tokens: u32 = 256,
         /// A thought that reaches this many tokens is closed, so that the rest of the turn is left for the answer.
         /// Default: 3/4 of `max_new_tokens`.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::{sync::OwnedSemaphorePermit, task::JoinSet, time::timeout};
 use troupe_environment::EnvError;
 use troupe_input::secrets;
-use troupe_proto::Task;
+use troupe_proto::{Observation, Task};
 
 use crate::{
     Shared,
@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// The most bytes of its error output that are quoted. The learner keeps 2,000 characters of a failure.
-const LAST_WORDS: usize = 1500;
+const LAST_WORDS: usize = 1400;
 
 /// Dropping it ends the program.
 pub struct Attempt {
@@ -23,7 +23,7 @@ pub struct Attempt {
     errors: Tail,
     starting: Option<OwnedSemaphorePermit>,
     patience: Duration,
-    pub expected: String,
+    pub about: Observation,
 }
 
 pub enum Event {
@@ -36,15 +36,15 @@ pub enum Event {
 impl Attempt {
     pub async fn start(shared: &Shared, task: &Task) -> Result<Self, EnvError> {
         let line = shared.endpoint.open().await?;
-        let Started { ending, errors, expected, starting } = shared.program.start(task, line.access.clone()).await?;
-        Ok(Self { line, ending: JoinSet::from_iter([ending]), errors, starting, patience: shared.patience, expected })
+        let Started { ending, errors, about, starting } = shared.program.start(task, line.access.clone()).await?;
+        Ok(Self { line, ending: JoinSet::from_iter([ending]), errors, starting, patience: shared.patience, about })
     }
 
     /// What the program does next. If that is nothing for too long, it is ended.
     pub async fn next(&mut self) -> Result<Event, EnvError> {
         match self.within(self.patience).await? {
             Some(event) => Ok(event),
-            None => Ok(self.end_as_hung().await),
+            None => Ok(self.end_as_hung("call or end").await),
         }
     }
 
@@ -61,7 +61,7 @@ impl Attempt {
         };
         match timeout(patience, refusing).await {
             Ok(end) => end,
-            Err(_) => Ok(self.end_as_hung().await),
+            Err(_) => Ok(self.end_as_hung("end after sampling.max_turns").await),
         }
     }
 
@@ -88,19 +88,23 @@ impl Attempt {
         }
     }
 
-    async fn end_as_hung(&mut self) -> Event {
+    async fn end_as_hung(&mut self, due: &str) -> Event {
         self.ending.shutdown().await;
         self.starting = None;
-        self.died(&format!(
-            "hung, which is an error: it did not call or end in {:?} (env.timeout_seconds)",
-            self.patience
-        ))
+        self.died(&format!("hung, which is an error: it did not {due} in {:?} (env.timeout_seconds)", self.patience))
     }
 
     fn died(&self, how: &str) -> Event {
+        Event::Died(self.explain(how))
+    }
+
+    /// Says `how` it ended, with any refusal that it met and its last words.
+    pub fn explain(&self, how: &str) -> String {
         let hide = |text: &str| secrets::scrub(text).replace(&self.line.access.api_key, "[key]");
         let errors = hide(self.errors.text().trim_end());
-        let words = &errors[errors.ceil_char_boundary(errors.len().saturating_sub(LAST_WORDS))..];
-        Event::Died(format!("the agent {}\n{words}", hide(how)).trim_end().into())
+        let start = errors.ceil_char_boundary(errors.len().saturating_sub(LAST_WORDS));
+        let words = errors[start..].split_once('\n').filter(|_| start > 0).map_or(&errors[start..], |(_, lines)| lines);
+        let refusal = self.line.refusal.lock().clone().map(|why| format!("\nA request of its was refused: {why:.200}"));
+        (hide(&format!("the agent {how}{}\n", refusal.unwrap_or_default())) + words).trim_end().into()
     }
 }

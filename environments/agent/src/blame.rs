@@ -3,9 +3,9 @@
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use tokio::sync::watch;
-use troupe_api::{Answer, Digest, Error};
+use troupe_api::{Answer, Ask, Digest, Error};
 use troupe_environment::EnvError;
-use troupe_proto::Task;
+use troupe_proto::{Observation, Split, Task};
 
 use crate::{
     Shared,
@@ -20,8 +20,17 @@ const QUIET: Duration = Duration::from_secs(1);
 #[derive(Clone)]
 pub struct Record {
     pub task: Task,
-    /// Each with the last digest of its call.
-    pub answers: Vec<(Option<Digest>, Result<Answer, Error>)>,
+    pub answers: Vec<(Asked, Result<Answer, Error>)>,
+}
+
+/// Tells one call from another: the digest of its history and tools, and all else that it asks.
+#[derive(Clone, PartialEq)]
+pub struct Asked(Option<Digest>, Observation);
+
+impl Asked {
+    pub fn new(ask: &Ask, digests: &[Digest]) -> Self {
+        Self(digests.last().copied(), Observation { tools: Vec::new(), ..ask.observation(digests.len() - 1, None) })
+    }
 }
 
 /// A program that has been given a record again.
@@ -49,8 +58,8 @@ impl Record {
             };
             let (call, place) = match event {
                 Some(Event::Called(call)) => {
-                    let asked = call.ask.digests().pop();
-                    let Some(place) = unused.iter().position(|(digest, _)| *digest == asked) else {
+                    let asked = Asked::new(&call.ask, &call.ask.digests());
+                    let Some(place) = unused.iter().position(|(earlier, _)| *earlier == asked) else {
                         waiting.push_back(call);
                         continue;
                     };
@@ -110,7 +119,17 @@ impl Health {
     }
 
     /// Why the program itself must be doubted, if it must. `since` is its successes when `playing` first died.
-    pub async fn doubt(&self, shared: &Shared, playing: Playing, since: u64) -> Result<Option<&'static str>, EnvError> {
+    pub async fn doubt(
+        &self,
+        shared: &Shared,
+        playing: Playing,
+        split: Split,
+        since: u64,
+    ) -> Result<Option<&'static str>, EnvError> {
+        // A run begins with an evaluation, whose greedy replies may all fail alike. Nothing is trained on it.
+        if split == Split::Eval && self.successes() == 0 {
+            return Ok(None);
+        }
         let lulls = self.0.borrow().lulls;
         drop(playing);
         _ = self.0.subscribe().wait_for(|state| state.proof.is_some() || state.lulls > lulls).await;

@@ -3,7 +3,6 @@
 use std::{env, fs, io, path::PathBuf, pin::pin, process::Stdio, sync::Arc, time::Duration};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use serde_json::Value;
 use tokio::{
     io::AsyncWriteExt,
     process::{self, Child},
@@ -97,15 +96,16 @@ impl Program for Command {
         let mut child = self.command(&access).spawn().map_err(|error| {
             let problem = format!("cannot run `{}` in {}: {error}", self.words[0], self.folder.display());
             match error.kind() {
-                io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied => {
-                    EnvError::Refused(format!("env.options.command: {problem}"))
-                }
+                io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied => EnvError::Refused(format!(
+                    "env.options.command: {problem}. Give each word apart, with the interpreter first, as in \
+                         [\"python3\", \"agent.py\"]"
+                )),
                 _ => EnvError::Failed(problem),
             }
         })?;
         let family = Family::of(&child, access.api_key);
         let (row, rewards, errors) = (self.table.line(task), self.expected.clone(), Tail::default());
-        let (expected, tail) = (answer(&row), errors.clone());
+        let (about, tail) = (self.table.about(task), errors.clone());
         let ending = async move {
             let (input, output, printed) = (child.stdin.take(), child.stdout.take(), Tail::default());
             let error_output = child.stderr.take();
@@ -125,7 +125,7 @@ impl Program for Command {
                 status => Ok(Ending::Died(format!("ended with an error ({status})"))),
             }
         };
-        Ok(Started { ending: Box::pin(ending), errors, expected, starting })
+        Ok(Started { ending: Box::pin(ending), errors, about, starting })
     }
 }
 
@@ -151,14 +151,5 @@ impl Command {
         let direct = direct.map_or("127.0.0.1".into(), |hosts| if hosts == "*" { hosts } else { hosts + ",127.0.0.1" });
         command.envs([("no_proxy", &direct), ("NO_PROXY", &direct)]);
         command
-    }
-}
-
-/// The field `answer`, if the row has one.
-fn answer(row: &str) -> String {
-    match serde_json::from_str::<Value>(row).unwrap_or_default()["answer"].take() {
-        Value::Null => String::new(),
-        Value::String(text) => text,
-        other => other.to_string(),
     }
 }

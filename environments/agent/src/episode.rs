@@ -11,9 +11,10 @@ use troupe_proto::{Baseline, DEATH, Observation, Reply, ReplyForm, Task, reply_f
 use crate::{
     CRASH, Shared,
     attempt::{Attempt, Event},
-    blame::{Playing, Record, Replay},
+    blame::{Asked, Playing, Record, Replay},
     branches::Branches,
     endpoint::{Call, too_late},
+    program::Rewards,
 };
 
 /// How often one episode's program may die and be brought back.
@@ -45,17 +46,16 @@ impl Play {
                 Event::Called(call) => call,
                 Event::Died(how) => return Err(EnvError::Failed(format!("before its first call, {how}"))),
                 Event::Earned(_) => {
-                    let problem =
-                        "the agent ended without calling the model; it must use the URL and key that it is given";
-                    return Err(EnvError::Failed(problem.into()));
+                    let how = "ended without calling the model; it must use the URL and key that it is given";
+                    return Err(EnvError::Failed(attempt.explain(how)));
                 }
             };
             let (current, waiting, branches, has_model, revivals) = Default::default();
             let (record, running) = (Record { task: task.clone(), answers: Vec::new() }, Some((playing, seat)));
-            let (place, expected) = (place.clone(), attempt.expected.clone());
+            let (place, Observation { task_key, expected, .. }) = (place.clone(), attempt.about.clone());
             let mut play =
                 Self { shared, place, attempt, current, waiting, branches, record, has_model, revivals, running };
-            let opening = Observation { expected, ..play.observe(call) };
+            let opening = Observation { task_key, expected, ..play.observe(call) };
             Ok((play, opening))
         })
         .await
@@ -77,10 +77,7 @@ impl Play {
         loop {
             let how = match event {
                 Event::Called(call) => return Ok(self.observe(call)),
-                Event::Earned(rewards) => {
-                    self.shared.health.succeed(Arc::new(self.record.clone()));
-                    return Ok(Observation { rewards, ..self.end(false) });
-                }
+                Event::Earned(rewards) => return Ok(self.succeed(rewards)),
                 Event::Died(how) => how,
             };
             let since = self.shared.health.successes();
@@ -102,11 +99,18 @@ impl Play {
         // Blind play may never succeed, and is not trained on.
         if let Some((playing, seat)) = self.running.take().filter(|_| self.has_model) {
             drop(seat);
-            if let Some(doubt) = self.shared.health.doubt(&self.shared, playing, since).await? {
+            if let Some(doubt) =
+                self.shared.health.doubt(&self.shared, playing, self.record.task.split(), since).await?
+            {
                 return Err(EnvError::Failed(format!("{doubt}: {how}")));
             }
         }
         Ok(lost(self.end(true), how, self.shared.crash_reward))
+    }
+
+    fn succeed(&self, rewards: Rewards) -> Observation {
+        self.shared.health.succeed(Arc::new(self.record.clone()));
+        Observation { rewards, ..self.end(false) }
     }
 
     fn end(&self, has_error: bool) -> Observation {
@@ -119,7 +123,7 @@ impl Play {
 #[tonic::async_trait]
 impl Episode for Play {
     async fn step(&mut self, mut reply: Reply) -> Result<Observation, EnvError> {
-        let (Call { ask, caller }, mut digests) =
+        let (Call { ask, caller }, digests) =
             self.current.take().ok_or_else(|| EnvError::Failed("no call waits for a reply".into()))?;
         self.has_model |= reply.usage.is_some();
         let answer = match reply.refusal.take() {
@@ -129,8 +133,10 @@ impl Episode for Play {
                 Ok(ask.answer(&reply, Some(self.branches.turns())))
             }
         };
-        self.record.answers.push((digests.pop(), answer.clone()));
-        _ = caller.send(answer);
+        // A client that timed out never saw it.
+        if caller.send(answer.clone()).is_ok() {
+            self.record.answers.push((Asked::new(&ask, &digests), answer));
+        }
         let malformed = ask.takes_calls() && !reply.tool_call_error.is_empty();
         let (shared, place) = (Arc::clone(&self.shared), self.place.clone());
         Ok(Observation { malformed, ..patiently(&shared, &place, self.advance()).await? })
@@ -142,7 +148,7 @@ impl Episode for Play {
         unanswered.for_each(|call| _ = call.caller.send(Err(too_late())));
         Ok(match patiently(&self.shared, &self.place, self.attempt.last()).await? {
             Event::Died(how) => lost(self.end(false), &how, self.shared.crash_reward),
-            Event::Earned(rewards) => Observation { rewards, ..self.end(false) },
+            Event::Earned(rewards) => self.succeed(rewards),
             Event::Called(_) => self.end(false),
         })
     }

@@ -7,9 +7,16 @@ use std::{collections::HashSet, fs, io, process::Stdio};
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::process::{Child, Command};
 
-/// It waits for its input to close, as it does however this process ends, and kills each process and group with the mark.
+/// It waits for its input to close, as it does however this process ends, and then does as [`Family`] would have.
 const WATCHDOG: &str = r#"read _
-for file in $(grep -lsF "$0" /proc/[0-9]*/environ); do id=${file#/proc/}; kill -KILL "-${id%/*}" "${id%/*}"; done"#;
+found=$(grep -lsF "$0" /proc/[0-9]*/environ)
+while [ -n "$found" ]; do
+    ids=$(echo "$found" | cut -d/ -f3)
+    kill -STOP $ids
+    all="$all $ids"
+    found=$(grep -lsE "^PPid:.($(echo $ids | tr ' ' '|'))$" /proc/[0-9]*/status)
+done
+for id in $all; do kill -KILL "-$id" "$id"; done"#;
 
 /// Starts a process that outlives this one just long enough to end those whose variables hold `mark`.
 pub fn watchdog(mark: &str) -> io::Result<Child> {

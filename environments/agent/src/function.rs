@@ -74,7 +74,7 @@ impl Program for Function {
                 Err(status) => return Err(EnvError::Failed(format!("the agent's server: {}", net::explain(&status)))),
             })
         };
-        Ok(Started { ending: Box::pin(ending), errors: Tail::default(), expected: opening.expected, starting: None })
+        Ok(Started { ending: Box::pin(ending), errors: Tail::default(), about: opening, starting: None })
     }
 }
 

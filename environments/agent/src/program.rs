@@ -9,7 +9,7 @@ use tokio::{
     sync::OwnedSemaphorePermit,
 };
 use troupe_environment::EnvError;
-use troupe_proto::{AgentAccess, Task};
+use troupe_proto::{AgentAccess, Observation, Task};
 
 /// The bytes that are kept of each stream.
 const TAIL_BYTES: usize = 64 << 10;
@@ -27,8 +27,8 @@ pub struct Started {
     /// Dropping it ends the program.
     pub ending: BoxFuture<'static, Result<Ending, EnvError>>,
     pub errors: Tail,
-    /// The right answer, for reports.
-    pub expected: String,
+    /// What the first observation says of the task: its `task_key`, and what is `expected`.
+    pub about: Observation,
     /// Held until its first call.
     pub starting: Option<OwnedSemaphorePermit>,
 }

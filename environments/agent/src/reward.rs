@@ -35,7 +35,7 @@ impl Expected {
     pub fn ending(&self, output: &str) -> Result<Ending, EnvError> {
         let line = output.trim_end().rsplit(['\n', '\r']).next().unwrap_or_default();
         let refuse = |problem: String| Err(EnvError::Refused(format!("env.options.rewards: {problem}")));
-        let mut rewards = match (self.names.as_deref(), read(line)) {
+        let mut rewards = match (self.names.as_deref(), read(line).filter(|it| !it.is_empty() || self.has_scorers)) {
             (Some([]), _) => return Ok(Ending::Earned(Rewards::new())),
             (None, None) if self.has_scorers => return Ok(Ending::Earned(Rewards::new())),
             // It may as well be the agent's answer to a sum.
@@ -47,10 +47,15 @@ impl Expected {
                     Vec::from_iter(rewards.keys())
                 ));
             }
-            (_, None) if line.is_empty() => {
-                return Ok(Ending::Died("ended with no reward, as it printed nothing".into()));
+            (_, None) => {
+                let seen = if line.is_empty() {
+                    "it printed nothing".into()
+                } else {
+                    format!("its last line is {}", quote(line))
+                };
+                let rule = "That line must be a number, or an object of numbers";
+                return Ok(Ending::Died(format!("ended with no reward, as {seen}. {rule}")));
             }
-            (_, None) => return Ok(Ending::Died(format!("ended with no reward, as its last line is {}", quote(line)))),
             (_, Some(rewards)) => rewards,
         };
         if let Some([only]) = self.names.as_deref()
@@ -93,7 +98,7 @@ mod tests {
 
         #[test]
         fn any_rewards_survive_being_printed_after_other_output(
-            rewards in prop::collection::btree_map(".{0,8}", -1e300..1e300, 0..4), before in "(?s).{0,40}",
+            rewards in prop::collection::btree_map(".{0,8}", -1e300..1e300, 1..4), before in "(?s).{0,40}",
         ) {
             let output = format!("{before}\n{}\r\n\n", serde_json::json!(rewards));
             let ending = Expected { names: None, has_scorers: false }.ending(&output).unwrap();

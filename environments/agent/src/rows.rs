@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 use troupe_environment::{Fingerprint, hold_out};
 use troupe_input::InputError;
-use troupe_proto::{Split, Task};
+use troupe_proto::{Observation, Split, Task};
 use troupe_rows::{
     Hub, Rows,
     splits::{self, Chosen},
@@ -14,6 +14,9 @@ use troupe_rows::{
 use troupe_settings::RunFile;
 
 use crate::options::Options;
+
+/// How the name of a field that numbers the rows ends.
+const NUMBERS: [&str; 7] = ["_id", "_idx", "_index", "_uid", "_uuid", "_seed", "_extra_info"];
 
 pub struct Table {
     files: Vec<Rows>,
@@ -62,16 +65,34 @@ impl Table {
         } else if eval.is_empty() && options.eval_fraction > 0.0 {
             return Err(run.error("env.options.train", "it has only one distinct row, so none can be held out"));
         }
-        tracing::info!("agent: {} training tasks and {} held out", train.len(), eval.len());
-        Ok(Self { files, train, eval })
+        let table = Self { files, train, eval };
+        let (first, counts) = (table.line(&Task::default()), [table.train.len(), table.eval.len()]);
+        tracing::info!("agent: {} training tasks and {} held out, such as {:.160}", counts[0], counts[1], first.trim());
+        Ok(table)
     }
 
     /// The row of a task that is listed, as one line of JSON. Its numbers are as they were written.
     pub fn line(&self, task: &Task) -> String {
-        let Row { file, index, .. } =
-            if task.split() == Split::Eval { &self.eval } else { &self.train }[task.seed as usize];
+        let Row { file, index, .. } = self.row(task);
         let file = &self.files[file];
         file.value(&file.row(index)[0]).written().replace(['\n', '\r'], " ") + "\n"
+    }
+
+    /// Its key and its field `answer`. A numbered row has no key: two numbers may stand for one task, which play shows.
+    pub fn about(&self, task: &Task) -> Observation {
+        let mut fields: Map<_, _> = serde_json::from_str(&self.line(task)).unwrap_or_default();
+        let is_number = |name: &String| NUMBERS.iter().any(|it| format!("_{name}").to_lowercase().ends_with(it));
+        let task_key = if fields.keys().any(is_number) { String::new() } else { self.row(task).key.to_string() };
+        let expected = match fields.remove("answer").unwrap_or_default() {
+            Value::Null => String::new(),
+            Value::String(text) => text,
+            other => other.to_string(),
+        };
+        Observation { task_key, expected, ..Observation::default() }
+    }
+
+    fn row(&self, task: &Task) -> Row {
+        (if task.split() == Split::Eval { &self.eval } else { &self.train })[task.seed as usize]
     }
 
     pub fn add_to(&self, fingerprint: &mut Fingerprint) {

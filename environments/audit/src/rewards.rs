@@ -16,7 +16,7 @@ pub fn judge(trials: &[Trial], description: &Description, settings: &Settings, r
     let episodes = trials::episodes(trials).filter(|played| played.is_valid() || !any_valid);
     let (count, unscored) = (episodes.clone().count(), episodes.clone().filter(|it| it.total.is_none()).count());
     let advice = "A missing reward is not 0, and teaches nothing. Score every episode, also one that \
-                  sampling.max_turns ends, or name the field that holds the reward in env.options.";
+                  sampling.max_turns ends. For an OpenEnv server, name the field that holds the reward in env.options.";
     if unscored == count {
         return report.fault(Topic::Rewards, format!("none of {count} episodes had a reward"), advice);
     } else if episodes.clone().all(Played::is_only_penalized) {

@@ -66,6 +66,8 @@ class Agent(Environment):
             own = f'File "{Path(__file__).parent}'
             parts = (part for part in traceback.format_exception(error) if not part.lstrip().startswith(own))
             return f"raised an error\n{hide(''.join(parts)).rstrip()[-_LAST_WORDS:]}"
+        if not self.rewards:
+            return Observation(done=True)
         if not isinstance(earned, Mapping):
             earned = {self.rewards[0] if len(self.rewards) == 1 else _PLAIN: earned}
         given = {name: value for name, value in earned.items() if value is not None}

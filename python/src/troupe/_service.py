@@ -83,7 +83,8 @@ class Service:
         try:
             if not access.api_key:
                 raise InputError("this server runs an agent, and takes no replies; name its file in env.python")
-            await context.write(convert.observation(Observation(expected=_identity.expected(task.item)), ()))
+            about = Observation(task_key=_identity.task_key(task.item), expected=_identity.expected(task.item))
+            await context.write(convert.observation(about, ()))
             ending = await agent.run(task, Endpoint(access.openai_base_url, access.anthropic_base_url, access.api_key))
         except InputError as error:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error)[:500])

@@ -3,11 +3,10 @@
 import os
 from typing import Literal
 
+import troupe
 from langchain_openai import ChatOpenAI
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
-
-import troupe
 
 # If this is on, it sends each run to LangSmith.
 os.environ["LANGSMITH_TRACING"] = os.environ["LANGCHAIN_TRACING_V2"] = "false"

@@ -2,9 +2,8 @@
 
 import os
 
-import verifiers.v1 as vf
-
 import troupe
+import verifiers.v1 as vf
 
 # By default it plays in Prime's sandboxes, on Prime's inference. Only its own commands upload results.
 config = {"taskset": {"id": "vowel_tasks"}, "agent": {"runtime": {"type": "subprocess"}}}

@@ -1,8 +1,7 @@
 import asyncio
 
-from openai import AsyncOpenAI
-
 import troupe
+from openai import AsyncOpenAI
 
 client = AsyncOpenAI(api_key="unused")
 

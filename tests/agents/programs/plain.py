@@ -1,7 +1,9 @@
 """Agents with no packages, which start fast. The argument names one."""
 
+import contextlib
 import json
 import os
+import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -48,10 +50,24 @@ def unruly(question):
     return vowels(edited, chat(f"In short: {helped[0]['content']}"), *helped)
 
 
+def forgetful(question):
+    """Its reward depends on a file that no fingerprint sees."""
+    return vowels(chat(question), chat("Start again")) + int(Path("bonus").read_text())
+
+
 def fragile(question):
     text = chat(question)["content"]
     assert len(text.encode()) % 3, "I cannot parse that"
     return -len(text)
+
+
+def picky(question):
+    """The untrained model's greedy reply kills it."""
+    text = chat("Hello")["content"]
+    with contextlib.suppress(FileExistsError), Path("greedy").open("x") as first:
+        first.write(json.dumps(text))
+    assert json.dumps(text) != Path("greedy").read_text()
+    return len(text)
 
 
 def thoughtless(question):
@@ -63,8 +79,9 @@ def thoughtless(question):
 
 def stuck(question):
     chat(question)
+    child = subprocess.Popen(["/bin/sleep", "600"], env={}, start_new_session=True)
     with Path("stuck").open("a") as ids:
-        print(os.getpid(), file=ids)
+        ids.write(f"{os.getpid()} {child.pid}\n")
     time.sleep(600)
 
 

@@ -100,9 +100,47 @@ print(1)";
 }
 
 #[tokio::test]
+async fn a_reply_that_came_too_late_for_its_client_is_not_given_to_the_second_run() {
+    let program = "
+socket.setdefaulttimeout(0.05 if runs() == 2 else None)
+try:
+    reply = ask('1')
+except TimeoutError:
+    socket.setdefaulttimeout(None)
+    reply = ask('1')
+print(int(reply))";
+    let folder = Folder::new(program);
+    let env = folder.build(&[]).unwrap();
+    play(&*env, &["1"]).await.unwrap();
+    let mut episode = start(&*env).await;
+    tokio::time::sleep(Duration::from_secs(2)).await;
+    episode.step(said("7")).await.unwrap();
+    assert!(episode.step(said("x")).await.unwrap().abandoned);
+}
+
+#[tokio::test]
+async fn a_reward_after_the_turn_limit_is_a_success_and_an_object_with_none_is_a_death() {
+    let folder = Folder::new(
+        "reply = ask('1'); reply == 'null' or post({'messages': [{'role': 'user'}]}); print('{\"a\": %s}' % reply)",
+    );
+    let env = folder.build(&[]).unwrap();
+    let mut episode = start(&*env).await;
+    episode.step(said("1")).await.unwrap();
+    assert_eq!(episode.finish().await.unwrap().rewards["a"], 1.0);
+    assert!(play(&*env, &["null"]).await.unwrap().abandoned);
+}
+
+#[tokio::test]
 async fn a_death_at_a_limit_is_the_models_doing_at_once() {
     let folder = Folder::new("runs()\nwhile True: ask('again')");
     let mut episode = start(&*folder.build(&[]).unwrap()).await;
     episode.step(said("a")).await.unwrap();
     assert!(episode.finish().await.unwrap().abandoned && folder.read("runs") == "x");
+}
+
+#[tokio::test]
+async fn a_refusal_that_the_program_swallowed_is_named() {
+    let folder = Folder::new("post({'messages': [{'role': 'user', 'content': 'Hi.'}], 'logprobs': True}); print(0)");
+    let Err(EnvError::Failed(why)) = play(&*folder.build(&[]).unwrap(), &[]).await else { panic!("it played") };
+    assert!(why.contains("without calling the model") && why.contains("logprobs"), "{why}");
 }

@@ -83,3 +83,16 @@ fn a_wrong_setting_or_file_is_named() {
         assert!(error.contains(words), "{error}");
     }
 }
+
+#[tokio::test]
+async fn rows_that_open_alike_are_told_apart_unless_they_are_numbered() {
+    let folder = Folder::new("ask('Hello.')");
+    for (field, distinct) in [("secret", 4), ("Task_ID", 1)] {
+        folder.write("rows.jsonl", &String::from_iter((0..5).map(|n| format!("{{\"{field}\": {n}}}\n"))));
+        let (env, mut keys) = (folder.build(&[]).unwrap(), BTreeSet::new());
+        for seed in 0..4 {
+            keys.insert(env.start(&task(seed)).await.unwrap().1.task_key);
+        }
+        assert_eq!(keys.len(), distinct);
+    }
+}
