@@ -5,6 +5,7 @@ import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import anthropic
 import openai
 import pytest
 
@@ -67,9 +68,29 @@ def test_a_request_sets_the_sampling_and_a_prefix_is_cached(client):
     def draw(**more):
         return say(client, **more).choices[0].message.content
 
-    assert draw() == draw(frequency_penalty=1, extra_body={"top_k": 999}) != draw(temperature=1, seed=1) == draw(temperature=1, seed=1) != draw(temperature=1)
+    assert (
+        draw()
+        == draw(frequency_penalty=1, extra_body={"top_k": 999})
+        != draw(temperature=1, seed=1)
+        == draw(temperature=1, seed=1)
+        != draw(temperature=1)
+    )
     first, second = (say(client, text=f"{'A long prompt. ' * 20}{end}", max_tokens=1).usage for end in "ab")
     assert first.prompt_tokens_details.cached_tokens < 20 < 200 < second.prompt_tokens_details.cached_tokens
+
+
+def test_a_reply_that_the_client_begins_follows_the_ids_that_were_sampled(client):
+    messages = anthropic.Anthropic(base_url=str(client.base_url).removesuffix("v1/"), api_key=client.api_key).messages
+
+    def ask(*texts):
+        history = [{"role": ["user", "assistant"][place % 2], "content": text} for place, text in enumerate(texts)]
+        return messages.create(model="first", max_tokens=30, messages=history)
+
+    reply = ask("Begin").content[0].text
+    whole, begun = (ask("Begin", reply, "More", *start).usage for start in ([], ["q"]))
+    # Its bytes are not UTF-8, so its text would be cut into many more tokens.
+    assert "\ufffd" in reply
+    assert begun.input_tokens + begun.cache_read_input_tokens == whole.input_tokens + whole.cache_read_input_tokens + 1
 
 
 def test_a_stream_comes_in_pieces_that_add_up(client):

@@ -78,7 +78,9 @@ def test_a_first_evaluation_in_which_every_program_dies_does_not_stop_the_run(pr
     project.runs("plain.py", "picky")
     said = project.train("train.learning_rate=0.05", "eval.tasks=1")
     assert [it["metrics"]["errors"] for it in project.lines("out/eval.jsonl")] == [1, 0]
-    assert "Lift of adapter over base: +1.000" in said and "base gave up or died on 1 of the tasks" in said
+    rewards = json.loads((project.path / "out/comparison.json").read_text())["overall"]["rewards"]
+    assert rewards["base"]["mean"] == min(rewards["adapter"]["mean"], rewards["random"]["mean"]) - 1
+    assert "base gave up or died on 1 of the tasks" in said
 
 
 def test_the_turn_limit_ends_a_program_that_never_would(project):
@@ -142,6 +144,6 @@ def test_a_function_that_raises_or_hangs_gets_the_crash_reward(project):
 def test_a_framework_trains(project, file):
     project.runs(file) if file == "on_agents_sdk.py" else project.use(f'env.python = "{file}"')
     apart = [f"env.interpreter={ROOT}/.venv/verifiers/bin/python"] if file == "on_verifiers.py" else []
-    project.train(LONG, "eval.every=0", "train.groups_per_step=1", *apart)
+    project.train("sampling.max_new_tokens=300", "eval.every=0", "train.groups_per_step=1", *apart)
     # The SDK raises on a reply that is cut off, which is the model's doing.
     assert_trained(project, 1, may_die=file == "on_agents_sdk.py")

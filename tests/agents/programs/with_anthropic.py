@@ -48,8 +48,6 @@ for create in (client.messages.create, streamed):
     second = create(**asking("The weather?", *later, tools=TOOLS))
     # Rendered from its text, the reply would take over a hundred tokens.
     assert second.content[0].text == TEXT and 0 < read(second.usage) - read(first.usage) < 55
-    begun = create(**asking("The weather?", *later, {"role": "assistant", "content": "It is "}, tools=TOOLS))
-    assert begun.content[0].text == TEXT[6:] and 0 < read(begun.usage) - read(first.usage) < 55
     one = {"type": "auto", "disable_parallel_tool_use": True}
     assert len(create(**asking("The weather?", tools=TOOLS, tool_choice=one)).content) == 2
     assert create(**asking("Hello", tools=TOOLS, tool_choice={"type": "any"})).content[0].type == "tool_use"
