@@ -68,13 +68,8 @@ def test_a_request_sets_the_sampling_and_a_prefix_is_cached(client):
     def draw(**more):
         return say(client, **more).choices[0].message.content
 
-    assert (
-        draw()
-        == draw(frequency_penalty=1, extra_body={"top_k": 999})
-        != draw(temperature=1, seed=1)
-        == draw(temperature=1, seed=1)
-        != draw(temperature=1)
-    )
+    assert draw() == draw() != draw(temperature=1, seed=1) == draw(temperature=1, seed=1) != draw(temperature=1)
+    assert draw() == draw(frequency_penalty=1, extra_body={"top_k": 999})
     first, second = (say(client, text=f"{'A long prompt. ' * 20}{end}", max_tokens=1).usage for end in "ab")
     assert first.prompt_tokens_details.cached_tokens < 20 < 200 < second.prompt_tokens_details.cached_tokens
 

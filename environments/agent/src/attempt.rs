@@ -26,6 +26,7 @@ pub struct Attempt {
     pub about: Observation,
 }
 
+#[expect(clippy::large_enum_variant, reason = "nearly all are calls")]
 pub enum Event {
     Called(Call),
     Earned(Rewards),
