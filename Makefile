@@ -21,7 +21,7 @@ endif
 
 .PHONY: train test build libtorch lint test-live test-python test-openenv test-storage test-torch-actor bench
 .PHONY: test-terminal reference test-cluster test-kernels test-all test-report test-emulated test-telemetry
-.PHONY: test-collector test-tools test-hf-hub test-out-of-memory test-judge test-agents
+.PHONY: test-collector test-tools test-hf-hub test-out-of-memory test-judge test-agents test-stages
 .NOTPARALLEL:
 
 # Trains the example, or CONFIG. ARGS go to the learner.
@@ -79,6 +79,10 @@ test-judge: build .venv/peers.done .venv/judge.done
 # Real clients and agent frameworks, in training and against `learner serve`.
 test-agents: build .venv/python.done .venv/agents.done
 	tests/agents/run.sh --quiet
+
+# Warm starts and teachers, beside TRL's SFTTrainer and plain PyTorch.
+test-stages: build .venv/peers.done
+	HF_HUB_OFFLINE=1 $(PYTEST) tests/stages
 
 # The report, as a file and live, in headless Chromium. CHROMIUM names a browser of your own.
 test-report: build .venv/report.done

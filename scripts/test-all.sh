@@ -37,7 +37,7 @@ make --assume-old=build test-tutorial
 
 # These spend much of their time waiting, so they run in two lanes.
 start servers make --assume-old=build test-openenv test-storage test-telemetry test-judge test-agents
-make --assume-old=build test-live test-python test-terminal test-report test-emulated test-out-of-memory test-maths
+make --assume-old=build test-live test-stages test-python test-terminal test-report test-emulated test-out-of-memory test-maths
 finish servers
 
 make test-gpu-kit

@@ -7,7 +7,7 @@ use anyhow::bail;
 use troupe_chat::{Chat, ChatError, Message, Tool, begun_reply};
 use troupe_engine::{Generation, Kept};
 use troupe_input::InputError;
-use troupe_proto::{Episode, Mask, Observation, Reply, Sequence, StopReason, Turn};
+use troupe_proto::{Episode, Mask, Observation, Reply, Sampling, Sequence, StopReason, Turn};
 
 use crate::replier::{Replier, chat_messages, chat_tools, read_calls, texts};
 
@@ -36,7 +36,7 @@ impl Conversation {
         episode: &mut Episode,
         seed: u64,
     ) -> anyhow::Result<(Option<Turn>, Option<StopReason>)> {
-        let context = match self.read(replier, observation)? {
+        let context = match self.read(&replier.chat, &replier.sampling, observation)? {
             Ok(context) => context,
             Err(limit) => return Ok((None, Some(limit))),
         };
@@ -45,8 +45,7 @@ impl Conversation {
             return Ok((None, Some(StopReason::ContextLimit)));
         }
 
-        let begun = self.begun.as_ref().filter(|_| self.exchanges.is_empty()).map_or("", |(text, _)| text);
-        let prompt = replier.prompt((context.clone(), begun), observation, &self.tools).map_err(refusal)?;
+        let prompt = replier.prompt((context.clone(), self.begun()), observation, &self.tools).map_err(refusal)?;
         // Positions repeat when the history is cut, so each turn has its own stream.
         let (generation, reply) = replier.reply(prompt, seed.wrapping_add(episode.turns.len() as u64), None).await?;
         let out_of_context = generation.cut_off && room < replier.sampling.max_new_tokens as usize;
@@ -55,16 +54,30 @@ impl Conversation {
             return Ok((None, Some(StopReason::ContextLimit)));
         }
         let reply = read_calls(reply, &replier.chat, &self.tools, false);
-        let text = format!("{}{}", Reply::written(begun, false).text, reply.text);
-        self.last_reply = Some((generation.ids.clone(), text));
+        self.say(generation.ids.clone(), &reply);
         let limit = if out_of_context { StopReason::ContextLimit } else { StopReason::TokenLimit };
         let limit = generation.cut_off.then_some(limit);
         Ok((Some(record(episode, &context, generation, reply)), limit))
     }
 
+    /// The start of the next reply, if its context ends with one.
+    pub fn begun(&self) -> &str {
+        self.begun.as_ref().filter(|_| self.exchanges.is_empty()).map_or("", |(text, _)| text)
+    }
+
+    /// Takes in a reply, and its ids.
+    pub fn say(&mut self, ids: Vec<u32>, reply: &Reply) {
+        self.last_reply = Some((ids, format!("{}{}", Reply::written(self.begun(), false).text, reply.text)));
+    }
+
     /// Takes in an observation, and gives the ids that the model replies to, or the limit that it is far past.
-    fn read(&mut self, replier: &Replier, observation: &Observation) -> anyhow::Result<Result<Vec<u32>, StopReason>> {
-        let (Replier { chat, sampling, .. }, observed) = (replier, chat_messages(&observation.messages)?);
+    pub fn read(
+        &mut self,
+        chat: &Chat,
+        sampling: &Sampling,
+        observation: &Observation,
+    ) -> anyhow::Result<Result<Vec<u32>, StopReason>> {
+        let observed = chat_messages(&observation.messages)?;
         let Some((reply_ids, reply_text)) = self.last_reply.take() else {
             (self.tools, self.opening) = open(chat, observation, sampling.max_context)?;
             self.messages = observed;

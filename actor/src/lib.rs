@@ -7,6 +7,7 @@
 
 mod calls;
 mod conversation;
+mod dictation;
 mod environments;
 mod episode;
 mod metrics;
@@ -33,7 +34,8 @@ use troupe_service::{
 pub use crate::{
     calls::Sampled,
     conversation::open as open_episode,
-    replier::{Prompt, Replier, with_calls},
+    dictation::Dictation,
+    replier::{Prompt, Replier, resent, with_calls},
     sampler::Sampler,
     sampling::sampling,
 };

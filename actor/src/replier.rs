@@ -6,6 +6,7 @@ use anyhow::Context;
 use tokio::sync::watch;
 use troupe_chat::{Chat, ChatError, Form, Guide, Message, Tool};
 use troupe_engine::{Constraint, Engine, Generation, Policy, Request};
+use troupe_episode::StoredTurn;
 use troupe_proto::{Observation, Reply, Sampling, ToolCall, Usage, reply_form};
 
 /// One version of a model, and how it samples.
@@ -94,6 +95,23 @@ impl Replier {
 /// `reply` with the calls that its answer makes of the tools of `offer`: an episode's opening, or an agent's call.
 pub fn with_calls(reply: Reply, chat: &Chat, offer: &Observation) -> Reply {
     read_calls(reply, chat, &chat_tools(&offer.tools).unwrap_or_default(), offer.call.is_some())
+}
+
+/// The reply of a stored `turn`, as the environment got it.
+pub fn resent(turn: &StoredTurn, chat: Option<&Chat>, offer: &Observation) -> Reply {
+    let mut reply = Reply::written(&turn.reply, turn.answer.as_deref() == Some(""));
+    (reply.text, reply.cut_off) = (turn.answer.as_ref().unwrap_or(&turn.reply).clone(), turn.cut_off);
+    reply.usage = turn.prompt_tokens.map(|prompt| Usage { prompt, completion: turn.tokens, thought: 0 });
+    // The text outside an agent's calls is not stored.
+    match (turn.tool_calls.clone().filter(|_| offer.call.is_none()), chat) {
+        (Some(calls), _) => Reply {
+            tool_calls: calls.into_iter().map(|call| ToolCall { name: call.name, arguments: call.arguments }).collect(),
+            tool_call_error: turn.tool_call_error.clone(),
+            ..reply
+        },
+        (None, Some(chat)) => with_calls(reply, chat, offer),
+        (None, None) => reply,
+    }
 }
 
 pub(crate) fn read_calls(reply: Reply, chat: &Chat, tools: &[Tool], with_prose: bool) -> Reply {

@@ -6,7 +6,7 @@ use tokio::time::timeout;
 use tonic::Code;
 use tracing::{info, warn};
 use troupe_chat::Chat;
-use troupe_environment::{EnvError, Environment, Remote, Servers, python};
+use troupe_environment::{EnvError, Environment, Remote, Servers, python, tasks};
 use troupe_input::{InputError, nearest};
 use troupe_proto::{DescribeRequest, Description, Split, Task, environment_client::EnvironmentClient};
 use troupe_scorer::{Patience, Scorers};
@@ -59,6 +59,12 @@ impl Env {
         let scorers = Scorers::find(run, servers.as_ref(), &mut description, credentials, Patience::Endless).await?;
         check(run, &description)?;
         Ok(Self { description, fingerprint, place, scorers: Arc::new(scorers) })
+    }
+
+    /// One with no tasks, for a plain fine-tune.
+    pub fn none() -> Self {
+        let place = Place::Hosted(tasks::none());
+        Self { description: Description::default(), fingerprint: String::new(), place, scorers: Arc::default() }
     }
 
     /// The environment, wherever it is, to play a few episodes without an actor.

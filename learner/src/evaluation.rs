@@ -28,7 +28,7 @@ use troupe_service::terminal;
 use crate::{
     host::Options,
     services::Services,
-    setup::Setup,
+    setup::{Purpose, Setup},
     subject::Subject,
     trainee::{self, Stored},
 };
@@ -69,7 +69,8 @@ pub fn evaluate(
     if !adapters.is_empty() && !with_model {
         bail!(InputError::new("--adapter has no effect without --policy model"));
     }
-    let (mut setup, listener) = Setup::new(run, options, with_model, adapters.first().map(PathBuf::as_path))?;
+    let purpose = if with_model { Purpose::Playing(adapters.first().map(PathBuf::as_path)) } else { Purpose::Nothing };
+    let (mut setup, listener) = Setup::new(run, options, purpose)?;
     // Nothing trains, so the actors have every core.
     setup.settings.train.max_staleness = Some(0);
     require_held_out(run, &setup)?;
@@ -184,7 +185,7 @@ fn entrants(
 
 /// Plays a few tasks with the random policy, through an actor and the environment, and prints them.
 pub fn dry_run(run: &RunFile) -> anyhow::Result<()> {
-    let (mut setup, listener) = Setup::new(run, &Options::default(), false, None)?;
+    let (mut setup, listener) = Setup::new(run, &Options::default(), Purpose::Nothing)?;
     require_baseline(run, &setup, Baseline::Random)?;
     setup.settings.eval.tasks = DRY_RUN_TASKS;
     let round = Services::during(&setup, listener, &CancellationToken::new(), |services| {

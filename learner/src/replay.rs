@@ -8,50 +8,19 @@ use std::{
     time::Duration,
 };
 
-use serde::Deserialize;
 use tokio::time::timeout;
 use tracing::{info, warn};
 use troupe_chat::Chat;
-use troupe_environment::{
-    Environment,
-    rollout::{self, Rollout},
-};
-use troupe_proto::{BRANCH, Message, REFUSAL, Reply, Split, Task, ToolCall, Transcript, Usage};
+use troupe_environment::{Environment, rollout};
+use troupe_episode::{Stored, reward};
+use troupe_proto::{BRANCH, Message, REFUSAL, Split, Task, Transcript};
 use troupe_scorer::{Group, JUDGE, Patience};
-
-use troupe_episode::reward;
 
 use crate::setup::Setup;
 
 /// The episodes that are replayed once, and those that are replayed twice if one of them differs.
 const GLANCE: usize = 8;
 const SCRUTINY: usize = 32;
-
-/// A line of a transcript.
-#[derive(Deserialize)]
-struct Stored {
-    group: String,
-    task: troupe_episode::Task,
-    prompt: Vec<troupe_episode::Message>,
-    rewards: BTreeMap<String, f64>,
-    metrics: BTreeMap<String, f64>,
-    turns: Vec<StoredTurn>,
-}
-
-#[derive(Deserialize)]
-struct StoredTurn {
-    reply: String,
-    answer: Option<String>,
-    cut_off: bool,
-    tool_calls: Option<Vec<troupe_episode::ToolCall>>,
-    #[serde(default)]
-    tool_call_error: String,
-    #[serde(default)]
-    tokens: u32,
-    prompt_tokens: Option<u32>,
-    #[serde(default)]
-    observation: Vec<troupe_episode::Message>,
-}
 
 /// What an environment made of an episode.
 struct Outcome {
@@ -75,62 +44,33 @@ impl Outcome {
     }
 }
 
-impl Stored {
-    fn record(&self, has_judge: bool) -> Outcome {
-        let mut rewards = self.rewards.clone();
-        // The learner adds one, and a judge is neither free nor steady enough to be asked again.
-        rewards.retain(|name, _| name != reward::GIVING_UP && !(has_judge && name == JUDGE));
-        Outcome { prompt: self.prompt.clone(), rewards }
-    }
-
-    fn task(&self) -> Task {
-        Task { scenario: self.task.scenario.clone(), split: Split::Train.into(), seed: self.task.seed }
-    }
-
-    fn has(&self, role: &str) -> bool {
-        self.turns.iter().flat_map(|turn| &turn.observation).chain(&self.prompt).any(|message| message.role == role)
-    }
-
-    /// Whether its replies went to the same questions again. An agent's calls on different branches may race.
-    fn was_followed(&self, again: &Rollout) -> bool {
-        let then = self.turns.iter().flat_map(|turn| &turn.observation).filter(|message| message.role != BRANCH);
-        let now = again.turns.iter().flat_map(|(_, observation)| &observation.messages);
-        !self.has(BRANCH) || then.map(|message| &message.content).eq(now.map(|message| &message.content))
-    }
-
-    async fn replay(&self, env: &dyn Environment, chat: Option<&Chat>, patience: Duration) -> Option<Transcript> {
-        // A refusal is no turn, so it would not be given again.
-        let task = (!self.has(REFUSAL)).then(|| self.task())?;
-        let playing =
-            rollout::play(env, &task, |so_far, _| Some(self.turns.get(so_far.turns.len())?.sent(chat, so_far.offer())));
-        let again = timeout(patience.saturating_mul(self.turns.len() as u32 + 2), playing).await.ok()?.ok()?;
-        self.was_followed(&again).then_some(again.transcript)
-    }
+fn record(episode: &Stored, has_judge: bool) -> Outcome {
+    let mut rewards = episode.rewards.clone();
+    // The learner adds one, and a judge is neither free nor steady enough to be asked again.
+    rewards.retain(|name, _| name != reward::GIVING_UP && !(has_judge && name == JUDGE));
+    Outcome { prompt: episode.prompt.clone(), rewards }
 }
 
-impl StoredTurn {
-    /// The reply as the environment got it.
-    fn sent(&self, chat: Option<&Chat>, offer: &troupe_proto::Observation) -> Reply {
-        let mut reply = Reply::written(&self.reply, self.answer.as_deref() == Some(""));
-        (reply.text, reply.cut_off) = (self.answer.as_ref().unwrap_or(&self.reply).clone(), self.cut_off);
-        reply.usage = self.prompt_tokens.map(|prompt| Usage { prompt, completion: self.tokens, thought: 0 });
-        // The text outside an agent's calls is not stored.
-        match (self.tool_calls.as_ref().filter(|_| offer.call.is_none()), chat) {
-            (Some(calls), _) => {
-                let call = |call: &troupe_episode::ToolCall| ToolCall {
-                    name: call.name.clone(),
-                    arguments: call.arguments.clone(),
-                };
-                Reply {
-                    tool_calls: calls.iter().map(call).collect(),
-                    tool_call_error: self.tool_call_error.clone(),
-                    ..reply
-                }
-            }
-            (None, Some(chat)) => troupe_actor::with_calls(reply, chat, offer),
-            (None, None) => reply,
-        }
-    }
+fn task_of(Stored { task, .. }: &Stored) -> Task {
+    Task { scenario: task.scenario.clone(), split: Split::Train.into(), seed: task.seed }
+}
+
+fn has(episode: &Stored, role: &str) -> bool {
+    episode.turns.iter().flat_map(|turn| &turn.observation).chain(&episode.prompt).any(|message| message.role == role)
+}
+
+async fn play(episode: &Stored, env: &dyn Environment, chat: Option<&Chat>, patience: Duration) -> Option<Transcript> {
+    // A refusal is no turn, so it would not be given again.
+    let task = (!has(episode, REFUSAL)).then(|| task_of(episode))?;
+    let playing = rollout::play(env, &task, |so_far, _| {
+        Some(troupe_actor::resent(episode.turns.get(so_far.turns.len())?, chat, so_far.offer()))
+    });
+    let again = timeout(patience.saturating_mul(episode.turns.len() as u32 + 2), playing).await.ok()?.ok()?;
+    // An agent's calls on different branches may race, and its replies then go to other questions.
+    let then = episode.turns.iter().flat_map(|turn| &turn.observation).filter(|message| message.role != BRANCH);
+    let now = again.turns.iter().flat_map(|(_, observation)| &observation.messages);
+    let is_followed = !has(episode, BRANCH) || then.map(|it| &it.content).eq(now.map(|it| &it.content));
+    is_followed.then_some(again.transcript)
 }
 
 /// Episodes whose rewards differ come first, since a changed reward may leave the commonest score as it was.
@@ -141,13 +81,13 @@ fn sample(episodes: &[Stored]) -> Vec<&Stored> {
     let mut seen = BTreeMap::<_, usize>::new();
     let mut ranked: Vec<_> = (episodes
         .iter()
-        .filter(|episode| !episode.has(REFUSAL) && !episode.metrics.iter().any(has_errors)))
+        .filter(|episode| !has(episode, REFUSAL) && !episode.metrics.iter().any(has_errors)))
     .map(|episode| {
         let kinds = [format!("{:?}", episode.rewards), format!("{} {}", episode.task.seed, episode.task.scenario)];
         (kinds.map(|kind| *seen.entry(kind).and_modify(|count| *count += 1).or_default()), episode)
     })
     .collect();
-    ranked.sort_by_key(|([rewards, task], episode)| (episode.has(BRANCH), *rewards.min(&1), rewards + task));
+    ranked.sort_by_key(|([rewards, task], episode)| (has(episode, BRANCH), *rewards.min(&1), rewards + task));
     ranked.into_iter().map(|(_, episode)| episode).take(SCRUTINY).collect()
 }
 
@@ -164,9 +104,9 @@ pub(crate) fn change(setup: &Setup, transcripts: &[String], with_prompts: bool) 
     let replay = async |episode: &Stored| {
         let is_needed =
             |other: &&Stored| ptr::eq(*other, episode) || scorers.has_served() && other.group == episode.group;
-        let mut group = Group { task: episode.task(), seed: 0, episodes: Vec::new() };
+        let mut group = Group { task: task_of(episode), seed: 0, episodes: Vec::new() };
         for other in stored.iter().filter(is_needed) {
-            group.episodes.push(other.replay(&*env, chat, patience).await?);
+            group.episodes.push(play(other, &*env, chat, patience).await?);
         }
         scorers.score_served(&mut group, Patience::Brief).await.ok()?;
         let place = stored.iter().filter(is_needed).position(|other| ptr::eq(other, episode))?;
@@ -177,8 +117,11 @@ pub(crate) fn change(setup: &Setup, transcripts: &[String], with_prompts: bool) 
     let (replay, has_judge) = (|episode| setup.host.runtime.block_on(replay(episode)), scorers.judge.is_some());
     info!("replaying stored episodes, to see that their rewards are as they were");
 
-    let glanced: Vec<_> =
-        episodes.iter().take(GLANCE).map_while(|episode| Some((episode.record(has_judge), replay(episode)?))).collect();
+    let glanced: Vec<_> = episodes
+        .iter()
+        .take(GLANCE)
+        .map_while(|episode| Some((record(episode, has_judge), replay(episode)?)))
+        .collect();
     if glanced.is_empty() {
         warn!("no stored episode could be replayed, so a change of the rewards would not be seen");
     }
@@ -196,7 +139,7 @@ pub(crate) fn change(setup: &Setup, transcripts: &[String], with_prompts: bool) 
     }
     let noisy: BTreeSet<_> = twice.iter().flat_map(|(_, first, second)| first.differing(second)).collect();
     Ok(twice.iter().find_map(|(episode, now, _)| {
-        let (then, troupe_episode::Task { scenario, seed }) = (episode.record(has_judge), &episode.task);
+        let (then, troupe_episode::Task { scenario, seed }) = (record(episode, has_judge), &episode.task);
         if with_prompts && then.prompt_differs(now) {
             return Some(format!("the environment's tasks changed: task {seed} of `{scenario}` has another prompt"));
         }

@@ -1,6 +1,7 @@
 //! The learner's server and its local actors, from their start to a clean end.
 
 use std::{
+    fmt::Display,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -67,7 +68,23 @@ impl<'a> Services<'a> {
 
     /// Waits until every slot of a round is filled.
     pub fn wait_for(&mut self, id: RoundId) -> anyhow::Result<Round> {
-        let round = self.take(id)?;
+        let fleet = Arc::clone(&self.fleet);
+        let remind = async {
+            let began = Instant::now();
+            loop {
+                time::sleep(REMIND_EVERY).await;
+                if fleet.actors() == 0 {
+                    let seconds = began.elapsed().as_secs();
+                    warn!("{id} has waited {seconds} s for an actor; start one with `actor --learner URL`");
+                }
+            }
+        };
+        let round = self.beside(&id, async {
+            tokio::select! {
+                round = fleet.take(id) => round,
+                never = remind => never,
+            }
+        })?;
         for group in &round.groups {
             let outsized = |episode| reward::outsized(episode, &self.setup.settings.env.reward_weights);
             if let Some((name, reward)) = group.episodes.iter().find_map(outsized) {
@@ -81,24 +98,27 @@ impl<'a> Services<'a> {
         Ok(round)
     }
 
-    fn take(&mut self, id: RoundId) -> anyhow::Result<Round> {
+    /// Does the `work` of some `part` of the run, unless a signal comes or a service ends.
+    pub fn beside<T>(
+        &mut self,
+        part: &dyn Display,
+        work: impl Future<Output = anyhow::Result<T>>,
+    ) -> anyhow::Result<T> {
         self.setup.host.runtime.block_on(async {
-            let began = Instant::now();
-            loop {
-                tokio::select! {
-                    biased;
-                    () = self.interrupted.cancelled() => bail!(Resumable(format!("interrupted in {id}; the same command takes it up again"))),
-                    Some(ended) = self.tasks.join_next() => {
-                        return Err(ended.context("a service crashed")?.err().unwrap_or_else(|| anyhow!("a service stopped")));
-                    }
-                    round = self.fleet.take(id) => return round,
-                    () = time::sleep(REMIND_EVERY) => if self.fleet.actors() == 0 {
-                        let seconds = began.elapsed().as_secs();
-                        warn!("{id} has waited {seconds} s for an actor; start one with `actor --learner URL`");
-                    },
+            tokio::select! {
+                biased;
+                () = self.interrupted.cancelled() => Err(interrupted(part)),
+                Some(ended) = self.tasks.join_next() => {
+                    Err(ended.context("a service crashed")?.err().unwrap_or_else(|| anyhow!("a service stopped")))
                 }
+                done = work => done,
             }
         })
+    }
+
+    /// Fails if a signal has come during this `part` of the run.
+    pub fn proceed(&self, part: &dyn Display) -> anyhow::Result<()> {
+        if self.interrupted.is_cancelled() { Err(interrupted(part)) } else { Ok(()) }
     }
 
     /// Plays the held-out tasks with `baseline`, or with the newest version if that is unspecified.
@@ -182,6 +202,10 @@ impl<'a> Services<'a> {
         }
         Ok(Self { setup, metrics: Metrics::expose(&fleet), fleet, tasks, interrupted })
     }
+}
+
+fn interrupted(part: &dyn Display) -> anyhow::Error {
+    Resumable(format!("interrupted in {part}; the same command takes it up again")).into()
 }
 
 async fn until(closing: CancellationToken, work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {

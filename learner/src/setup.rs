@@ -4,12 +4,13 @@ use std::path::Path;
 
 use anyhow::bail;
 use tokio::net::TcpListener;
-use troupe_base::BaseModel;
+use troupe_base::{BaseModel, Teacher};
 use troupe_compute::{Compute, Guest, machine};
 use troupe_input::InputError;
 use troupe_run::Identity;
 use troupe_settings::{CPU_EPISODES, CPU_MICRO_BATCH_TOKENS, Device, ModelKind, RunFile, Settings};
 use troupe_torch::Hardware;
+use troupe_warm::Source;
 
 use crate::{
     curriculum::Curriculum,
@@ -26,23 +27,44 @@ pub(crate) struct Setup {
     pub curriculum: Curriculum,
     pub subject: Subject,
     pub host: Host,
+    /// That of the warm start, if it is to train.
+    pub source: Option<Source>,
+    /// The hashes of that and of the teacher.
+    given: [Option<String>; 2],
+}
+
+/// What a command does with the model.
+#[derive(Clone, Copy)]
+pub(crate) enum Purpose<'a> {
+    Training,
+    /// With an adapter, if one is to play.
+    Playing(Option<&'a Path>),
+    /// Only the environment's own policies play.
+    Nothing,
 }
 
 impl Setup {
-    /// Checks the cheap things first. The model is opened only if it is to play, and with `adapter` if one is to.
-    pub fn new(
-        run: &RunFile,
-        options: &Options,
-        with_model: bool,
-        adapter: Option<&Path>,
-    ) -> anyhow::Result<(Self, TcpListener)> {
-        let host = Host::new(options)?;
+    /// Checks the cheap things first.
+    pub fn new(run: &RunFile, options: &Options, purpose: Purpose) -> anyhow::Result<(Self, TcpListener)> {
+        let (trains, with_model) = (matches!(purpose, Purpose::Training), !matches!(purpose, Purpose::Nothing));
+        let Settings { train, eval, env, warm_start, .. } = &run.settings;
+        let is_plain =
+            trains && train.steps == 0 && warm_start.data.is_some() && env.name.is_empty() && env.is_built_in();
+        let mut host = Host::new(options)?;
+        if is_plain || trains && train.steps == 0 && eval.every == 0 {
+            host.local_actors = 0;
+        }
         let hardware = if with_model { machine::choose_hardware(run)? } else { Hardware::cpu() };
         let guest = Guest::of(&run.settings, hardware.gpu.is_some(), host.local_actors);
-        let env = host.runtime.block_on(Env::find(run, &host.credentials))?;
+        let env = if is_plain { Env::none() } else { host.runtime.block_on(Env::find(run, &host.credentials))? };
         let curriculum = Curriculum::new(run, &env.description)?;
         let listener = host.listen(options)?;
         let mut settings = guest.with_staleness(run.settings.clone(), host.serves_remote);
+        if is_plain {
+            settings.eval.every = 0;
+        }
+        let source = trains.then(|| Source::open(run, &env.description, &mut settings.warm_start)).transpose()?;
+        let ((source, source_hash), mut teacher_hash) = (source.flatten().unzip(), None);
         let subject = match run.settings.model.kind {
             ModelKind::Tabular if env.description.choices.is_empty() => {
                 let name = &env.description.name;
@@ -51,8 +73,12 @@ impl Setup {
             _ if !with_model => Subject::Nobody,
             ModelKind::Tabular => Subject::Tabular,
             ModelKind::Language => {
-                let base = BaseModel::open(run, adapter, host.serves_remote || !guest.shares_weights())?;
-                let compute = Compute::new(&base, &settings, &hardware, guest);
+                let adapter = if let Purpose::Playing(adapter) = purpose { adapter } else { None };
+                let has_others = host.serves_remote || host.local_actors > 0 && !guest.shares_weights();
+                let base = BaseModel::open(run, adapter, has_others)?;
+                let teacher = trains.then(|| Teacher::open(run, &base, &mut settings)).transpose()?.flatten();
+                teacher_hash = teacher.as_ref().map(|teacher| teacher.hash.clone());
+                let compute = Compute::with_teacher(&base, teacher, &settings, &hardware, guest);
                 settings.model.precision = compute.precision();
                 base.resolve(run, &mut settings);
                 Subject::Language(Box::new(base), Box::new(compute))
@@ -71,16 +97,14 @@ impl Setup {
         settings.eval.temperature.get_or_insert(if tabular { settings.sampling.temperature } else { 0.0 });
         env.resolve(run, &mut settings);
         tch::set_num_threads(machine::split_threads(&settings, host.local_actors).0 as i32);
-        Ok((Self { settings, env, curriculum, subject, host }, listener))
+        Ok((Self { settings, env, curriculum, subject, host, source, given: [source_hash, teacher_hash] }, listener))
     }
 
     /// What tells this run from others.
     pub fn identity(&self) -> Identity {
         let identity = Identity::new(&self.settings, &self.env.description.fingerprint, self.env.description.opaque);
-        self.subject
-            .base()
-            .into_iter()
-            .fold(identity, |it, base| it.on_model(base.hashes(), base.start.hash(), base.limit()))
+        let (Some(base), [source, teacher]) = (self.subject.base(), self.given.clone()) else { return identity };
+        identity.on_model(base.hashes(), base.limit(), [base.start.hash(), source, teacher])
     }
 
     /// Fixes the context limit, which is that of the `earlier` run if this goes on from one, and tries the prompts in it.

@@ -7,7 +7,7 @@ use half::bf16;
 use tokio_util::sync::CancellationToken;
 use tracing::info;
 use troupe_base::{BaseModel, Start, bundle};
-use troupe_episode::{Episode, seed};
+use troupe_episode::{Episode, Sequence, seed};
 use troupe_grpo::Grpo;
 use troupe_input::InputError;
 use troupe_model::{LoraLayout, peft};
@@ -16,7 +16,7 @@ use troupe_service::exit::Resumable;
 use troupe_settings::Settings;
 use troupe_tabular::Tabular;
 use troupe_torch::{Adapter, Hardware, memory, to_vec};
-use troupe_trainee::{Files, StepReport, Trainee, TrainerState};
+use troupe_trainee::{Files, Imitated, StepReport, Trainee, TrainerState};
 
 use crate::subject::Subject;
 
@@ -37,7 +37,7 @@ pub(crate) fn new<'a>(
     info!("training {parameters} parameters on {}{nf4}, computing in {precision} on {}", base.name, hardware.name);
     memory::retain_freed();
     let Start { layout, values } = &base.start;
-    let adapter = || match values {
+    let adapter = match values {
         Some(values) => Adapter::new(layout.clone(), values, hardware.device),
         None => Adapter::untrained(
             layout.clone(),
@@ -45,11 +45,11 @@ pub(crate) fn new<'a>(
             hardware.device,
         ),
     };
-    let mut grpo = Grpo::new(model, adapter(), settings, base.vocab(), Some(limits));
-    // As in TRL, the KL term holds the policy near where it began.
-    if values.is_some() && settings.objective.beta > 0.0 {
-        grpo.trainer.set_reference(adapter());
+    let mut grpo = Grpo::new(model, adapter, settings, base.vocab(), Some(limits));
+    if values.is_some() {
+        grpo.begin();
     }
+    compute.teacher()?.into_iter().for_each(|teacher| grpo.trainer.set_teacher(teacher));
     grpo.trainer.ask_first(move || {
         if stop.is_cancelled() {
             bail!(Resumable("interrupted while training a step; the same command takes it up again".into()));
@@ -98,6 +98,15 @@ impl Trainee for Lora<'_> {
 
     fn step(&mut self, step: u64, groups: &[&[Episode]]) -> anyhow::Result<StepReport> {
         self.grpo.step(step, groups).inspect(|_| self.hardware.leave_free(SAMPLER_HEADROOM))
+    }
+
+    fn imitate(&mut self, sequences: &[Sequence], rate: f64) -> anyhow::Result<Imitated> {
+        self.grpo.trainer.imitate(sequences, rate)
+    }
+
+    fn begin(&mut self) {
+        self.grpo.begin();
+        self.hardware.leave_free(SAMPLER_HEADROOM);
     }
 
     fn state(&self) -> TrainerState {

@@ -13,6 +13,8 @@ const UNKNOWN: &[(&str, &[&str])] = &[
     ("hub", &["model", "rows", "settings"]),
     ("fleet", &["grpo", "trainer", "trainee", "tabular", "model", "settings", "run", "scorer"]),
     ("scorer", &["fleet", "grpo", "chat", "run"]),
+    ("remote", &["scorer", "warm", "proto"]),
+    ("warm", &["trainer", "grpo", "fleet"]),
     ("trainee", &["grpo", "settings", "proto"]),
     ("trainer", &["grpo", "settings", "proto"]),
     ("grpo", &["fleet", "run", "proto"]),

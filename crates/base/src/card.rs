@@ -48,12 +48,15 @@ pub fn card(base: &str, rank: usize, origin: Option<&Origin>, subject: Subject) 
             ("transformers", "A fine-tuned", "from transformers import AutoModelForCausalLM", precision.name())
         }
     };
-    let mut card = format!("---\nlibrary_name: {library}\npipeline_tag: text-generation\ntags: [grpo, troupe]\n");
+    let methods = origin.and_then(|origin| origin.methods.as_deref()).unwrap_or("GRPO");
+    let tags = if methods.contains("GRPO") { "grpo, troupe" } else { "troupe" };
+    let mut card = format!("---\nlibrary_name: {library}\npipeline_tag: text-generation\ntags: [{tags}]\n");
     if !is_local {
         card += &format!("base_model: {base}\n");
     }
-    card += &format!("---\n\n{what} {shown}, trained with GRPO by Troupe");
-    card += &origin.map(|origin| format!(" on the environment `{}`", origin.environment)).unwrap_or_default();
+    card += &format!("---\n\n{what} {shown}, trained with {methods} by Troupe");
+    let environment = origin.map(|origin| &origin.environment).filter(|name| !name.is_empty());
+    card.extend(environment.map(|name| format!(" on the environment `{name}`")));
     card += ".";
     let nf4 = origin.is_some_and(|origin| origin.nf4);
     if nf4 {

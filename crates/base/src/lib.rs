@@ -7,6 +7,7 @@ pub mod card;
 mod lineage;
 mod origin;
 mod start;
+mod teacher;
 
 use std::{
     fmt::Display,
@@ -28,7 +29,7 @@ use troupe_service::{process, terminal::Transfer};
 use troupe_settings::{Quantization, RunFile, Settings};
 
 use self::start::INIT;
-pub use self::{origin::Origin, start::Start};
+pub use self::{origin::Origin, start::Start, teacher::Teacher};
 
 /// For the later turns of a model that has no template, and needs none for its raw prompts.
 const PLAIN: &str = "{% for message in messages %}{{ message.content }}{% endfor %}";

@@ -26,7 +26,10 @@ pub struct Origin {
     /// Whether its prompts were plain text, with no chat template.
     #[serde(default)]
     pub raw_prompts: bool,
-    /// The environment's name.
+    /// How it was trained, in words, unless that is by GRPO alone.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub methods: Option<String>,
+    /// The environment's name. A plain fine-tune may have none.
     pub environment: String,
     /// The settings that a card shows, by name.
     pub settings: Map<String, Value>,
@@ -46,7 +49,15 @@ impl Origin {
             "sampling.temperature",
         ];
         let value = |key: &str| key.split('.').fold(&all, |table, part| &table[part]).clone();
+        let (plays, share) = (settings.train.steps > 0, settings.teacher.weight());
+        let methods = [
+            (settings.warm_start.is_on(), "supervised steps"),
+            (plays && share > 0.0, "on-policy distillation"),
+            (plays && share < 1.0, "GRPO"),
+        ];
+        let methods = Vec::from_iter(methods.into_iter().filter(|(is_used, _)| *is_used).map(|(_, name)| name));
         Ok(Self {
+            methods: (methods != ["GRPO"]).then(|| methods.join(" and ")),
             format: FORMAT,
             nf4: base.checkpoint.is_nf4(),
             base_fingerprint: base.fingerprint.clone(),

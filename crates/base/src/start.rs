@@ -38,8 +38,7 @@ impl Start {
 
     /// That of the adapter of `lora.init`.
     pub(crate) fn folder(run: &RunFile) -> Option<PathBuf> {
-        let folder = run.resolve(INIT, run.settings.lora.init.as_ref()?);
-        Some(if folder.join("adapter").join(peft::CONFIG).exists() { folder.join("adapter") } else { folder })
+        Some(adapter_in(run.resolve(INIT, run.settings.lora.init.as_ref()?)))
     }
 
     /// Writes the adapter's shape into `settings`.
@@ -54,4 +53,9 @@ impl Start {
     pub fn hash(&self) -> Option<String> {
         self.values.as_ref().map(|values| blake3::hash(bytemuck::cast_slice(values)).to_string())
     }
+}
+
+/// The adapter that is meant by `folder`, which may be a run directory.
+pub(crate) fn adapter_in(folder: PathBuf) -> PathBuf {
+    if folder.join("adapter").join(peft::CONFIG).exists() { folder.join("adapter") } else { folder }
 }

@@ -1,8 +1,8 @@
-//! Reads tool calls out of a reply's answer, in time that is linear in its length.
+//! Reads tool calls out of a reply's answer, in time that is linear in its length, and writes them.
 
-use serde_json::{Deserializer, Map, Value};
+use serde_json::{Deserializer, Map, Value, json};
 
-use crate::{Tool, ToolCall};
+use crate::{Tool, ToolCall, spaced};
 
 pub const OPEN_CALL: &str = "<tool_call>";
 pub const CLOSE_CALL: &str = "</tool_call>";
@@ -34,6 +34,31 @@ impl Syntax {
         match self {
             Self::Hermes | Self::Xml => "arguments",
             Self::Llama => "parameters",
+        }
+    }
+
+    /// The answer that says `prose` and then makes `calls`, which a reply form would spell alike.
+    pub fn write(self, prose: &str, calls: &[ToolCall]) -> String {
+        let call = |ToolCall { name, arguments }: &ToolCall| {
+            let json = spaced(&json!({"name": name, self.arguments_key(): arguments}));
+            let parameter = |(key, value): (&String, &Value)| {
+                let value = value.as_str().map_or_else(|| spaced(value), Into::into);
+                format!("{OPEN_PARAMETER}{key}>\n{value}\n</parameter>\n")
+            };
+            match self {
+                Self::Hermes => format!("{OPEN_CALL}\n{json}\n{CLOSE_CALL}"),
+                Self::Llama => json,
+                Self::Xml => {
+                    let parameters = String::from_iter(arguments.iter().map(parameter));
+                    format!("{OPEN_CALL}\n{OPEN_FUNCTION}{name}>\n{parameters}</function>\n{CLOSE_CALL}")
+                }
+            }
+        };
+        let written = Vec::from_iter(calls.iter().map(call)).join(if self == Self::Llama { "; " } else { "\n" });
+        match (calls.is_empty() || prose.is_empty(), self) {
+            (true, _) => format!("{prose}{written}"),
+            (false, Self::Llama) => format!("{prose}{PYTHON_TAG}{written}"),
+            (false, _) => format!("{}\n{written}", prose.trim_end()),
         }
     }
 
@@ -172,5 +197,22 @@ fn typed(value: &str, schema: &Value) -> Value {
         "False" => false.into(),
         "None" => Value::Null,
         other => serde_json::from_str(other).unwrap_or_else(|_| value.into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn calls_that_are_written_are_read_back() {
+        let arguments = json!({"text": "a \"b\"\n</tool_call>", "list": [1, {"x": null}], "flag": true});
+        let call = ToolCall { name: "f".into(), arguments: arguments.as_object().unwrap().clone() };
+        for syntax in [Syntax::Hermes, Syntax::Llama, Syntax::Xml] {
+            for (prose, calls) in [("", vec![call.clone(); 2]), ("First.", vec![call.clone()]), ("None.", vec![])] {
+                let (around, read) = syntax.parse(&syntax.write(prose, &calls), &[]).unwrap();
+                assert_eq!((around.trim(), read), (prose, calls), "{syntax:?}");
+            }
+        }
     }
 }

@@ -167,6 +167,27 @@ impl Chat {
         self.vocabulary.encode_continuation(reply)
     }
 
+    /// The ids of a whole reply to `context` that says `text`, with any thought in its tags, and then makes `calls`.
+    /// `begun` is any start of the reply that `context` ends with.
+    pub fn dictate(&self, context: &[u32], begun: &str, text: &str, calls: &[ToolCall]) -> Result<Vec<u32>, ChatError> {
+        let text = match (self.stage_after(context, begun)?, text.rsplit_once(CLOSE_THOUGHT)) {
+            (Stage::Thinking, Some(_)) => {
+                text.trim_start().strip_prefix(OPEN_THOUGHT).map_or(text, str::trim_start).into()
+            }
+            (Stage::Thinking, None) => format!("\n{CLOSE_THOUGHT}\n\n{text}"),
+            // The template has turned thinking off.
+            (Stage::Answering, Some((_, answer))) => answer.trim_start().into(),
+            _ => text.to_owned(),
+        };
+        let written = match text.rsplit_once(CLOSE_THOUGHT).filter(|(_, prose)| prose.trim().is_empty()) {
+            Some(_) => text + &self.dialect.syntax.write("", calls),
+            None => self.dialect.syntax.write(&text, calls),
+        };
+        let with_tag = |text: String, tag: &&str| text.replace(&self.vocabulary.escape(tag), tag);
+        let ids = self.vocabulary.encode_continuation(&TAGS.iter().fold(self.vocabulary.escape(&written), with_tag))?;
+        Ok([ids, vec![self.stops()?.1]].concat())
+    }
+
     /// The calls in the `answer` of a reply, possibly none, or a sentence that tells the model its mistake.
     pub fn tool_calls(&self, answer: &str, tools: &[Tool]) -> Result<Vec<ToolCall>, String> {
         self.prose_and_calls(answer, tools).map(|(_, calls)| calls)

@@ -22,6 +22,7 @@ pub use grammar::{Form, Grammar};
 pub use guide::Guide;
 use serde_json::{Map, Value};
 pub use template::standalone_template;
+pub use tojson::spaced;
 
 /// The file in which a checkpoint keeps its chat template.
 pub const TEMPLATE: &str = "chat_template.jinja";

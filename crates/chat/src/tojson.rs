@@ -26,6 +26,11 @@ pub fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
     Ok(if ensure_ascii { to_ascii(&text) } else { text })
 }
 
+/// `json` as templates write it, and as reply forms do.
+pub fn spaced(json: &Json) -> String {
+    Layout { indent: None, comma: ", ".into(), colon: ": ".into() }.write(json, 0)
+}
+
 struct Layout {
     indent: Option<usize>,
     comma: String,

@@ -10,12 +10,13 @@ use std::{panic::resume_unwind, thread, time::Instant};
 use anyhow::{Context, bail};
 use parking_lot::Mutex;
 use tracing::{debug, info, warn};
-use troupe_base::BaseModel;
+use troupe_base::{BaseModel, Teacher};
 use troupe_cuda::{CudaOptions, Program};
 use troupe_engine::{Engine, Vocabulary};
 use troupe_input::InputError;
+use troupe_model::Checkpoint;
 use troupe_settings::Settings;
-use troupe_torch::{Hardware, Loading, TorchBackend, Transformer, memory};
+use troupe_torch::{Adapter, Hardware, Loading, TorchBackend, Transformer, memory};
 use troupe_trainer::Limits;
 
 use self::plan::{Capacity, Plan};
@@ -28,6 +29,7 @@ pub struct Compute {
     hardware: Hardware,
     guest: Guest,
     loading: Loading,
+    teacher: Option<Teacher>,
     /// The run's context, which the KV cache must hold.
     context: usize,
     /// Loaded when it is first wanted, since an evaluation on CPU actors never wants it.
@@ -44,7 +46,18 @@ struct Loaded {
 impl Compute {
     /// Loads nothing yet.
     pub fn new(base: &BaseModel, settings: &Settings, hardware: &Hardware, guest: Guest) -> Self {
-        let Plan { footprint, .. } = plan(base, settings, hardware, guest);
+        Self::with_teacher(base, None, settings, hardware, guest)
+    }
+
+    /// The same, with room for a `teacher`.
+    pub fn with_teacher(
+        base: &BaseModel,
+        teacher: Option<Teacher>,
+        settings: &Settings,
+        hardware: &Hardware,
+        guest: Guest,
+    ) -> Self {
+        let Plan { footprint, .. } = plan(base, teacher.as_ref(), settings, hardware, guest);
         let loading =
             Loading { device: hardware.device, precision: footprint.precision, dequantize: !footprint.quantized };
         Self {
@@ -52,6 +65,7 @@ impl Compute {
             hardware: hardware.clone(),
             guest,
             loading,
+            teacher,
             context: 0,
             loaded: Mutex::default(),
         }
@@ -88,7 +102,7 @@ impl Compute {
     }
 
     fn plan<'a>(&'a self, base: &'a BaseModel) -> Plan<'a> {
-        plan(base, &self.settings, &self.hardware, self.guest).holding(self.context)
+        plan(base, self.teacher.as_ref(), &self.settings, &self.hardware, self.guest).holding(self.context)
     }
 
     /// A handle on the one copy of `base` to train on, and how hard the device can be driven.
@@ -98,6 +112,20 @@ impl Compute {
         let Some(program) = training else { return Ok((model, limits)) };
         info!("training with Troupe's CUDA kernels");
         Ok((model.tuned(&program)?, limits))
+    }
+
+    /// Puts the teacher on the device, if there is one.
+    pub fn teacher(&self) -> Result<Option<troupe_trainer::Teacher>, InputError> {
+        let Some(Teacher { checkpoint, adapter, .. }) = &self.teacher else { return Ok(None) };
+        let loading = Loading { dequantize: false, ..self.loading };
+        let loaded = memory::within(|| {
+            let model = checkpoint.as_ref().map(|checkpoint| Transformer::load_as(checkpoint, loading)).transpose();
+            let adapter = adapter.as_ref().map(|(layout, values)| Adapter::new(layout.clone(), values, loading.device));
+            model.map(|model| Some(troupe_trainer::Teacher { model, adapter }))
+        });
+        let advice =
+            |error| InputError(format!("{error} while loading the teacher; `--dry-run --gpu NAME` says what fits"));
+        loaded.map_err(advice)?.map_err(|error| InputError(format!("teacher.name: {error}")))
     }
 
     /// What local actors sample with, unless that is a CPU engine of their own. Grammars may use `threads`.
@@ -176,10 +204,19 @@ impl Compute {
     }
 }
 
-fn plan<'a>(base: &'a BaseModel, settings: &'a Settings, hardware: &Hardware, guest: Guest) -> Plan<'a> {
+fn plan<'a>(
+    base: &'a BaseModel,
+    teacher: Option<&'a Teacher>,
+    settings: &'a Settings,
+    hardware: &Hardware,
+    guest: Guest,
+) -> Plan<'a> {
     let gpu = hardware.gpu.as_ref().zip(hardware.memory);
     let capacity = gpu.map(|(gpu, memory)| Capacity { memory, capability: gpu.capability });
-    Plan::new(settings, (base.checkpoint.config(), &base.start.layout), capacity, guest)
+    let teacher = teacher.map_or((None, 0), |Teacher { checkpoint, adapter, .. }| {
+        (checkpoint.as_ref().map(Checkpoint::config), adapter.as_ref().map_or(0, |(layout, _)| layout.parameters))
+    });
+    Plan::new(settings, (base.checkpoint.config(), &base.start.layout), teacher, capacity, guest)
 }
 
 /// `program`, if it was made and passes `check`. If not, the user is told why the `work` of that `setting` is slow.

@@ -8,6 +8,7 @@ pub mod reward;
 pub mod seed;
 mod sequence;
 pub mod stats;
+mod stored;
 
 use std::collections::BTreeMap;
 
@@ -17,6 +18,7 @@ pub use self::{
     fingerprint::Fingerprint,
     group::{Fate, GroupId, Played, Round, RoundId, Scoring, Split},
     sequence::{Draw, Sequence, Support},
+    stored::{Stored, StoredTurn},
 };
 
 /// With its round's split, it fixes everything that the environment does.

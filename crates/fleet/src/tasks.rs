@@ -33,7 +33,7 @@ impl Tasks {
     }
 
     /// A scenario by `weights`, and the next of its tasks in an order that is new each epoch.
-    pub(crate) fn train(&self, GroupId { round, slot, draw }: GroupId, weights: &[f64]) -> Task {
+    pub fn train(&self, GroupId { round, slot, draw }: GroupId, weights: &[f64]) -> Task {
         let place = (round.step - 1) * u64::from(self.groups_per_step) + u64::from(slot);
         // A redraw keeps its slot's scenario, so that refilling does not shift the mix.
         let fraction = seed::derive("scenario", &[self.seed]).wrapping_add(place.wrapping_mul(GOLDEN_RATIO)) as f64

@@ -65,20 +65,29 @@ impl Grpo {
             limits: limits.unwrap_or(Limits { tokens, most: tokens, room: None }),
             checkpointing: train.activation_checkpointing.forced(),
         };
-        let (trainer, loss) = (Trainer::new(model, adapter, options), Surrogate(settings.objective.clone()));
+        let (trainer, loss) = (Trainer::new(model, adapter, options), Surrogate::new(settings));
         Self { trainer, loss, settings: settings.clone() }
+    }
+
+    /// Makes the adapter as it is now version 0. As in TRL, the KL term holds the policy near where it began.
+    pub fn begin(&mut self) {
+        self.trainer.restart_optimizer();
+        if self.settings.objective.beta > 0.0 {
+            self.trainer.keep_as_reference();
+        }
     }
 
     /// Finds the advantages, and packs the episodes that are to be trained on.
     pub fn prepare<'a>(&self, groups: &[&'a [Episode]]) -> Prepared<'a> {
-        let Settings { train, objective, env, .. } = &self.settings;
+        let Settings { train, objective, env, teacher, .. } = &self.settings;
         let rewards_of =
             |group: &&[Episode]| group.iter().map(|episode| reward::total(episode, &env.reward_weights)).collect();
         let rewards: Vec<Vec<_>> = groups.iter().map(rewards_of).collect();
         let advantages = advantages::advantages(&rewards, objective.scale_rewards);
         let uniform: Vec<_> = rewards.into_iter().map(reward::is_uniform).collect();
-        // A KL term gives even a uniform group a gradient.
-        let skips_uniform = train.uniform_groups != UniformGroups::Train && objective.beta == 0.0;
+        // A KL term or a teacher gives even a uniform group a gradient.
+        let skips_uniform =
+            train.uniform_groups != UniformGroups::Train && objective.beta == 0.0 && teacher.weight() == 0.0;
 
         let is_masked = |episode: &Episode| objective.mask_cut_off && episode.is_cut_off();
         let episodes = || groups.iter().copied().flatten();
@@ -105,12 +114,17 @@ impl Grpo {
     /// the uniform groups would do, so skipping them changes nothing but the time.
     pub fn step(&mut self, step: u64, groups: &[&[Episode]]) -> anyhow::Result<StepReport> {
         let Prepared { advantages, packed, uniform, skips_uniform, places } = self.prepare(groups);
-        let (Settings { train, objective, .. }, tokens) = (&self.settings, Vec::from_iter(packed.tokens()));
+        let (Settings { train, objective, teacher, .. }, mut tokens) =
+            (&self.settings, Vec::from_iter(packed.tokens()));
         let probed = tokens.is_empty().then(|| self.probe(groups)).transpose()?;
         let learning_rate = train.rate_at(step);
         let passes = self.trainer.step(&packed, &self.loss, learning_rate, objective.passes)?;
 
-        let first = &passes[0];
+        let (first, share) = (&passes[0], teacher.weight() as f32);
+        let to_teacher = || first.log_probs.iter().zip(&first.teacher_log_probs).map(|(own, taught)| own - taught);
+        for (token, gap) in tokens.iter_mut().zip(to_teacher()) {
+            token.advantage = token.advantage * (1.0 - share) - gap * share;
+        }
         let (drawn, scored) = match &probed {
             Some((drawn, scored)) => (drawn.clone(), scored),
             None => (tokens.iter().map(|token| (places[token.datum], token.sampler_log_prob)).collect(), first),
@@ -134,6 +148,7 @@ impl Grpo {
             sampler_kl: stats::divergence(log_ratios.iter().flatten().copied()),
             divergences: groups.iter().map(|group| by_episode.by_ref().take(group.len()).collect()).collect(),
             reference_kl: stats::divergence(from_reference.map(|(reference, own)| f64::from(reference - own))),
+            teacher_kl: stats::mean(to_teacher().map(f64::from)),
             clipped_ratio: mean(&clipped),
             sampler_capped_ratio: capped_share(objective.sampler_weight_cap, log_ratios.iter().flatten().copied()),
             entropy: stats::mean(scored.entropies.iter().copied().map(f64::from)).unwrap_or(f64::NAN),

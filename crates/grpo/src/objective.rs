@@ -32,13 +32,21 @@ pub(super) fn token_share(settings: &Settings, step: StepSize, tokens: usize) ->
 
 /// The clipped surrogate of a policy gradient. For [`Ratio::Episode`], each episode must be one datum.
 #[derive(Clone, Debug)]
-pub struct Surrogate(pub Objective);
+pub struct Surrogate {
+    objective: Objective,
+    /// The teacher's share of each advantage.
+    teacher: f64,
+}
 
 impl troupe_trainer::Loss for Surrogate {
     fn of_tokens(&self, tokens: &Tokens) -> Tensor {
-        let (Self(objective), &Tokens { policy, old, reference, .. }) = (self, tokens);
+        let (Self { objective, teacher: share }, &Tokens { policy, old, reference, teacher, .. }) = (self, tokens);
         let per_token = |values: &[f32]| send(values, policy.device());
-        let advantages = per_token(tokens.advantages);
+        let advantages = match teacher {
+            // In expectation, this gives the gradient of each position's KL divergence from the policy to the teacher.
+            Some(teacher) => (teacher - old) * *share + per_token(tokens.advantages) * (1.0 - share),
+            None => per_token(tokens.advantages),
+        };
         let log_ratio = (policy - old).clamp_max(MAX_LOG_RATIO);
         let ratio = match objective.ratio {
             Ratio::Token => log_ratio.exp(),
@@ -62,15 +70,23 @@ impl troupe_trainer::Loss for Surrogate {
     }
 
     fn wants_reference(&self) -> bool {
-        self.0.beta > 0.0
+        self.objective.beta > 0.0
+    }
+
+    fn wants_teacher(&self) -> bool {
+        self.teacher > 0.0
     }
 }
 
 impl Surrogate {
+    pub(super) fn new(settings: &Settings) -> Self {
+        Self { objective: settings.objective.clone(), teacher: settings.teacher.weight() }
+    }
+
     /// The share of `tokens` whose ratio is clipped, as TRL counts it. NaN if there are none. Each has its log-ratio of
     /// the policy now to the policy when the step began. This has no part in the gradient.
     pub(super) fn clipped_share(&self, tokens: &[(Token, f32)]) -> f64 {
-        let (Self(objective), mut episodes) = (self, HashMap::<_, (f64, f64)>::new());
+        let (Self { objective, .. }, mut episodes) = (self, HashMap::<_, (f64, f64)>::new());
         for (token, log_ratio) in tokens.iter().filter(|_| objective.ratio == Ratio::Episode) {
             let (sum, count) = episodes.entry(token.datum).or_default();
             (*sum, *count) = (*sum + f64::from(*log_ratio), *count + 1.0);
@@ -103,8 +119,9 @@ mod tests {
         let tokens = [(0, 1.0, 2.0), (0, 1.0, 0.5), (0, 1.0, 1.1), (1, -1.0, 2.0), (1, -1.0, 0.1), (2, 0.0, 9.0)]
             .map(|(datum, advantage, ratio)| (Token { datum, advantage, sampler_log_prob: 0.0 }, f32::ln(ratio)));
         let objective = Objective { epsilon_low: 0.2, epsilon_high: 0.2, cispo_cap: 1.05, ..Objective::default() };
-        let share =
-            |loss, ratio, tokens| Surrogate(Objective { loss, ratio, ..objective.clone() }).clipped_share(tokens);
+        let share = |loss, ratio, tokens| {
+            Surrogate { objective: Objective { loss, ratio, ..objective.clone() }, teacher: 0.0 }.clipped_share(tokens)
+        };
         assert_eq!(share(Loss::Dapo, Ratio::Token, &tokens[..]), 2.0 / 6.0);
         // The episodes' ratios are 1.03 and 0.45.
         assert_eq!(share(Loss::Dapo, Ratio::Episode, &tokens[..5]), 2.0 / 5.0);

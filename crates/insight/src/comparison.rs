@@ -283,7 +283,7 @@ struct Row {
 pub struct Comparison {
     format: u32,
     policies: Vec<String>,
-    /// The adapter if there is one, or else the start, or else the first policy.
+    /// The adapter if there is one, or else what it starts from, or else the first policy.
     subject: String,
     /// A task that one policy lacks counts for none.
     #[serde(flatten)]
@@ -302,7 +302,7 @@ impl Comparison {
     pub fn new(all: &[Scores], sorted: &Sorted) -> Self {
         let (paired, name) = (Paired::new(all, sorted), |policy: usize| all[policy].policy.clone());
         let named = |name: &str| all.iter().position(|scores| scores.policy == name);
-        let own = named("adapter").or(named("start")).unwrap_or(0);
+        let own = named("adapter").or(named("warm_start")).or(named("start")).unwrap_or(0);
         let others = || (0..all.len()).filter(|&policy| policy != own);
         let row = |scenario: Option<&str>| {
             let tasks =

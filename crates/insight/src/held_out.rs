@@ -32,10 +32,18 @@ pub struct Exposure {
 const TRAINED: &str = "troupe_tasks.json";
 
 /// Hashes of those tasks: each one's opening and key, and apart from those its scenario and key.
-#[derive(Default, Serialize, Deserialize)]
-struct Trained {
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Trained {
     openings: BTreeSet<(u64, Option<u64>)>,
     keys: BTreeSet<(String, u64)>,
+}
+
+impl Trained {
+    /// Takes in a task of `scenario`.
+    pub fn add(&mut self, scenario: String, Look { opening, key, .. }: Look) {
+        self.openings.insert((opening, key));
+        self.keys.extend(key.map(|key| (scenario, key)));
+    }
 }
 
 /// An evaluation's tasks, as they count.
@@ -64,15 +72,19 @@ impl Exposure {
     pub fn inherit(&mut self, adapter: &Path) {
         for folder in [".", "adapter", "../adapter"] {
             let bytes = fs::read(adapter.join(folder).join(TRAINED)).unwrap_or_default();
-            let Trained { openings, keys } = serde_json::from_slice(&bytes).unwrap_or_default();
-            self.trained.openings.extend(openings);
-            self.trained.keys.extend(keys);
+            self.include(&serde_json::from_slice(&bytes).unwrap_or_default());
         }
         for line in ledger(adapter).chain(ledger(&adapter.join(".."))) {
             if line.split() == Split::Train {
                 self.note(Split::Train, line.task, line.look);
             }
         }
+    }
+
+    /// Takes in tasks that were trained on, and are in no ledger.
+    pub fn include(&mut self, Trained { openings, keys }: &Trained) {
+        self.trained.openings.extend(openings);
+        self.trained.keys.extend(keys.iter().cloned());
     }
 
     /// The name and contents of the adapter's record of its tasks.
@@ -103,9 +115,8 @@ impl Exposure {
             self.evaluated.extend((!self.looks.contains_key(&task)).then(|| task.clone()));
             let known = self.looks.entry(task).or_default();
             *known = look.or(*known);
-        } else if let Some(Look { opening, key, .. }) = look {
-            self.trained.openings.insert((opening, key));
-            self.trained.keys.extend(key.map(|key| (task.scenario, key)));
+        } else if let Some(look) = look {
+            self.trained.add(task.scenario, look);
         }
     }
 
@@ -124,8 +135,7 @@ impl Exposure {
             }
         }
         for Self { trained, confirmed, hiding, noisy, .. } in all {
-            shared.trained.openings.extend(&trained.openings);
-            shared.trained.keys.extend(trained.keys.iter().cloned());
+            shared.include(trained);
             shared.confirmed.extend(confirmed);
             shared.hiding.extend(hiding.iter().cloned());
             shared.noisy.extend(noisy.iter().cloned());

@@ -22,9 +22,9 @@ pub struct Best {
 }
 
 impl Best {
-    /// The version that `record` evaluates, if it is a trained one and has a score.
+    /// The version that `record` evaluates, if it has a score.
     pub(super) fn candidate(record: &EvalRecord) -> Option<Self> {
-        let reward_mean = record.outcomes.reward_mean.filter(|mean| mean.is_finite() && record.step > 0)?;
+        let reward_mean = record.outcomes.reward_mean.filter(|mean| mean.is_finite())?;
         Some(Self { step: record.step, reward_mean })
     }
 

@@ -14,12 +14,14 @@ use troupe_input::InputError;
 use troupe_trainee::{LossScale, TrainerState};
 
 use crate::{
-    Best, EvalRecord, StepRecord,
+    Best, EvalRecord, StepRecord, WarmStart,
     files::{PARTIAL, names_in, remove, write_atomically},
 };
 
 const FORMAT: u32 = 1;
 const TENSORS: [&str; 3] = ["parameters", "first_statistic", "second_statistic"];
+/// A fourth, which only some have.
+const REFERENCE: &str = "reference";
 
 /// What the training loop keeps in a checkpoint beside the rest. Its fields are stored among those of [`Progress`].
 pub trait Notes: Clone + Default + PartialEq + Serialize + DeserializeOwned {}
@@ -39,11 +41,18 @@ pub struct Progress<N> {
     /// The latest, if there has been one.
     pub evaluations: Vec<EvalRecord>,
     pub best: Option<Best>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub warm_start: Option<WarmStart>,
     #[serde(flatten)]
     pub notes: N,
 }
 
 impl<N> Progress<N> {
+    /// Whether there is anything to lose.
+    pub(crate) fn has_begun(&self) -> bool {
+        self.step > 0 || self.warm_start.is_some()
+    }
+
     /// Takes in a step.
     pub fn count_step(&mut self, record: &StepRecord) {
         (self.step, self.wall_seconds) = (record.step, record.wall_seconds);
@@ -59,8 +68,8 @@ impl<N> Progress<N> {
 
     /// Says whether it is the best of the trained versions so far.
     pub fn count_evaluation(&mut self, record: EvalRecord) -> bool {
-        let better =
-            Best::candidate(&record).filter(|new| self.best.is_none_or(|old| new.reward_mean > old.reward_mean));
+        let trained = Best::candidate(&record).filter(|_| record.step > 0 || self.warm_start.is_some());
+        let better = trained.filter(|new| self.best.is_none_or(|old| new.reward_mean > old.reward_mean));
         (self.best, self.evaluations) = (better.or(self.best), vec![record]);
         better.is_some()
     }
@@ -99,10 +108,10 @@ pub(super) fn write<N: Notes>(folder: &Path, saved: &Saved<N>, keep: usize) -> a
         loss_scale: state.loss_scale,
         log_bytes: *log_bytes,
     })?;
-    let data = state.vectors.each_ref().map(|values| bytemuck::cast_slice::<f32, u8>(values));
-    let metadata = [("troupe_checkpoint", FORMAT.to_string()), ("checksum", checksum(&header, data)), ("run", header)];
-    let [adapter, mean, mean_square] = data.map(|bytes| TensorView::new(Dtype::F32, vec![bytes.len() / 4], bytes));
-    let views = TENSORS.into_iter().zip([adapter?, mean?, mean_square?]);
+    let data = Vec::from_iter(state.vectors.iter().chain(&state.reference).map(|values| bytemuck::cast_slice(values)));
+    let metadata = [("troupe_checkpoint", FORMAT.to_string()), ("checksum", checksum(&header, &data)), ("run", header)];
+    let views = data.iter().map(|bytes| TensorView::new(Dtype::F32, vec![bytes.len() / 4], bytes));
+    let views = TENSORS.into_iter().chain([REFERENCE]).zip(views.collect::<Result<Vec<_>, _>>()?);
     let bytes =
         safetensors::serialize(views, Some(HashMap::from(metadata.map(|(key, value)| (key.to_owned(), value)))))?;
     write_atomically(&folder.join(file_name(progress.step)), &bytes)?;
@@ -140,12 +149,13 @@ pub(super) fn read<N: Notes>(path: &Path) -> anyhow::Result<Saved<N>> {
     };
     let checked = || {
         let [adapter, mean, mean_square] = TENSORS.map(|name| tensors.tensor(name).map(|tensor| tensor.data()));
-        let data = [adapter?, mean?, mean_square?];
-        ensure!(checksum(field("run")?, data) == *field("checksum")?, "it does not match its checksum");
-        Ok(data)
+        let (data, reference) = ([adapter?, mean?, mean_square?], tensors.tensor(REFERENCE).ok().map(|it| it.data()));
+        let all = Vec::from_iter(data.into_iter().chain(reference));
+        ensure!(checksum(field("run")?, &all) == *field("checksum")?, "it does not match its checksum");
+        Ok((data, reference.map(bytemuck::pod_collect_to_vec)))
     };
     // The checksum does not cover the format, and so outranks it. A later format must change how it is made.
-    let data = checked().map_err(|damage| match field("troupe_checkpoint") {
+    let (data, reference) = checked().map_err(|damage| match field("troupe_checkpoint") {
         Ok(format) if format.parse::<u32>().is_ok_and(|number| number > FORMAT) => {
             let path = path.display();
             InputError(format!("{path} has format {format}, from a newer Troupe; this one reads {FORMAT}")).into()
@@ -155,14 +165,14 @@ pub(super) fn read<N: Notes>(path: &Path) -> anyhow::Result<Saved<N>> {
     let Header { progress, updates, loss_scale, log_bytes } = serde_json::from_str(field("run")?)?;
     Ok(Saved {
         progress,
-        state: TrainerState { updates, loss_scale, vectors: data.map(bytemuck::pod_collect_to_vec) },
+        state: TrainerState { updates, loss_scale, vectors: data.map(bytemuck::pod_collect_to_vec), reference },
         log_bytes,
     })
 }
 
-fn checksum(header: &str, data: [&[u8]; 3]) -> String {
+fn checksum(header: &str, data: &[&[u8]]) -> String {
     let mut hasher = blake3::Hasher::new();
-    data.into_iter().fold(hasher.update(header.as_bytes()), |hasher, bytes| hasher.update(bytes)).finalize().to_string()
+    data.iter().fold(hasher.update(header.as_bytes()), |hasher, bytes| hasher.update(bytes)).finalize().to_string()
 }
 
 /// Each checkpoint's step and path, newest first.

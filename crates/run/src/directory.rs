@@ -76,8 +76,8 @@ impl<N: Notes> RunDirectory<N> {
             make_folder(folder).with_context(|| format!("cannot write to {}", path.display()))?;
         }
         let mut saved = crate::migration::newest_checkpoint::<N>(&checkpoints)?;
-        let step = saved.as_ref().map_or(0, |saved| saved.progress.step);
-        if step > settings.train.steps {
+        let step = saved.as_ref().map(|saved| saved.progress.step);
+        if let Some(step) = step.filter(|&step| step > settings.train.steps) {
             bail!(refuse(format!("its run has taken {step} steps, which is more than train.steps")));
         }
         let taken = bucket.map(|bucket| bucket.take_over(path, settings, identity, step)).transpose()?;
@@ -168,7 +168,7 @@ impl<N: Notes> RunDirectory<N> {
 
     /// Saves the run, unless it has not moved since it was last saved.
     pub fn checkpoint(&mut self, progress: &Progress<N>, trainee: &dyn Trainee) -> anyhow::Result<()> {
-        if progress.step == 0 || *progress == self.saved.0 || self.torn {
+        if !progress.has_begun() || *progress == self.saved.0 || self.torn {
             return Ok(());
         }
         // A sync that has failed may succeed when it is tried again, with the data lost all the same.
@@ -228,7 +228,7 @@ impl<N: Notes> RunDirectory<N> {
 
     fn upload(&self, stage: Stage) -> anyhow::Result<()> {
         let (Progress { step, best, .. }, log_bytes) = self.saved;
-        let Some(mirror) = self.mirror.as_ref().filter(|_| step > 0) else { return Ok(()) };
+        let Some(mirror) = self.mirror.as_ref().filter(|_| self.saved.0.has_begun()) else { return Ok(()) };
         let path = self.checkpoint_path(step);
         let checkpoint = File::open(&path).with_context(|| format!("cannot read {}", path.display()))?;
         let best = best.map(|best| (best, File::open(self.checkpoint_path(best.step)).ok()));

@@ -19,6 +19,20 @@ const FREE: &[&str] = &[
     "model.chat_template",
     "model.precision",
     "lora.init",
+    "warm_start.data",
+    "warm_start.subset",
+    "warm_start.split",
+    "warm_start.revision",
+    "warm_start.encoding",
+    "warm_start.url",
+    "warm_start.key_variable",
+    "warm_start.insecure",
+    "warm_start.timeout_seconds",
+    "warm_start.run",
+    "warm_start.concurrency",
+    "teacher.name",
+    "teacher.revision",
+    "teacher.adapter",
     "train.steps",
     "train.activation_checkpointing",
     "train.backend",
@@ -44,9 +58,11 @@ const FREE: &[&str] = &[
 ];
 
 /// Tables of settings that have no say in what a task is, or in what a reply to it earns.
-const OF_THE_POLICY: &[&str] = &["seed", "model", "lora", "train", "objective", "sampling", "curriculum", "eval"];
+const OF_THE_POLICY: &[&str] =
+    &["seed", "model", "lora", "warm_start", "teacher", "train", "objective", "sampling", "curriculum", "eval"];
 
-pub(crate) const INITIAL_ADAPTER: &str = "the adapter of lora.init";
+/// What a run may be given to learn from, besides its model.
+pub(crate) const GIVEN: [&str; 3] = ["the adapter of lora.init", "the source of the warm start", "the teacher"];
 pub(crate) const ENVIRONMENT: &str = "the environment's data or options";
 /// Until it is settled, it is the run file's, or `null`.
 pub(crate) const CONTEXT: &str = "sampling.max_context";
@@ -63,25 +79,27 @@ impl Identity {
     /// For an environment with that `fingerprint`, which is blind to some of its scoring if that is `opaque`.
     pub fn new(settings: &Settings, fingerprint: &str, opaque: bool) -> Self {
         let given = settings.sampling.max_context.is_some();
-        Self(parts_of(settings)).with([
-            (ENVIRONMENT, json!(fingerprint)),
-            (OPAQUE, json!(opaque)),
-            (CONTEXT_GIVEN, json!(given)),
-            (MODEL_LIMIT, Value::Null),
-            (INITIAL_ADAPTER, Value::Null),
-        ])
+        Self(parts_of(settings))
+            .with([
+                (ENVIRONMENT, json!(fingerprint)),
+                (OPAQUE, json!(opaque)),
+                (CONTEXT_GIVEN, json!(given)),
+                (MODEL_LIMIT, Value::Null),
+            ])
+            .with(GIVEN.map(|name| (name, Value::Null)))
     }
 
-    /// Adds a language model: the hash of each of its parts, that of `lora.init`, and its `limit` on the context.
+    /// Adds a language model: the hash of each of its parts, its `limit` on the context, and the hashes of any
+    /// `lora.init`, warm start's source and teacher that it is `given`.
     #[must_use]
     pub fn on_model(
         self,
         hashes: impl IntoIterator<Item = (&'static str, String)>,
-        init: Option<String>,
         limit: u32,
+        given: [Option<String>; 3],
     ) -> Self {
         self.with(hashes.into_iter().map(|(name, hash)| (format!("the model's {name}"), json!(hash))))
-            .with([(INITIAL_ADAPTER, json!(init)), (MODEL_LIMIT, json!(limit))])
+            .with(GIVEN.into_iter().zip(given.map(Value::from)).chain([(MODEL_LIMIT, json!(limit))]))
     }
 
     /// The same run, once its context is settled.
@@ -138,7 +156,8 @@ impl Identity {
         let scores = |name: &str| {
             !(OF_THE_POLICY.contains(&name.split('.').next().unwrap_or(name))
                 || name.starts_with("the model's")
-                || [INITIAL_ADAPTER, CONTEXT_GIVEN, MODEL_LIMIT, OPAQUE].contains(&name))
+                || GIVEN.contains(&name)
+                || [CONTEXT_GIVEN, MODEL_LIMIT, OPAQUE].contains(&name))
         };
         let differs = |name: &str| match (name, [self, other].map(|it| it.0.get(name))) {
             // It may be left out with `env.urls`.

@@ -6,6 +6,10 @@ pub const MANIFEST: &str = "troupe.json";
 pub const SETTINGS: &str = "run.toml";
 /// A line for each step, each evaluation and each group.
 pub const LOGS: [&str; 3] = ["metrics.jsonl", "eval.jsonl", "ledger.jsonl"];
+/// How far the warm start has come.
+pub const WARM_START: &str = "warm_start.json";
+/// The conversations that were played for it.
+pub const CONVERSATIONS: &str = "warm_start.jsonl";
 /// The folder of transcripts.
 pub const EPISODES: &str = "episodes";
 /// The folder that a run resumes from.

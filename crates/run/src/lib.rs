@@ -18,6 +18,7 @@ mod manifest;
 pub mod migration;
 mod records;
 pub mod transcript;
+mod warm_start;
 
 pub use self::{
     best::Best,
@@ -31,6 +32,7 @@ pub use self::{
     manifest::has_steps,
     migration::LedgerReader,
     records::{Counts, EvalRecord, Outcomes, StepRecord, Supply, Timing},
+    warm_start::{WarmStart, WarmStep},
 };
 
 /// The context of a failure that ends this learner but not the run, which another is to take up.

@@ -25,9 +25,9 @@ pub struct Look {
 }
 
 impl Look {
-    /// That of a task of which only the `prompt` is known.
-    pub(crate) fn of_prompt(prompt: &[Message]) -> Self {
-        Self { opening: opening_of(prompt), key: None, alike: None, noisy: false }
+    /// That of a task of which only the `prompt` is known, and its `key` unless that is empty.
+    pub fn new(prompt: &[Message], key: &str) -> Self {
+        Self { opening: opening_of(prompt), key: (!key.is_empty()).then(|| short([key])), alike: None, noisy: false }
     }
 }
 
@@ -51,8 +51,7 @@ pub fn looks(round: &Round) -> Vec<Option<Look>> {
         }
     }
     let look = |episode: &Episode| {
-        let opening = opening_of(&episode.prompt);
-        let key = (!episode.task_key.is_empty()).then(|| short([&*episode.task_key]));
+        let Look { opening, key, .. } = Look::new(&episode.prompt, &episode.task_key);
         Look {
             opening,
             key,

@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::{Identity, layout::MANIFEST, migration};
 use crate::{
     files::write_atomically,
-    layout::{ADAPTER, BEST, CHECKPOINTS, EPISODES, LOGS, SETTINGS},
+    layout::{ADAPTER, BEST, CHECKPOINTS, CONVERSATIONS, EPISODES, LOGS, SETTINGS, WARM_START},
 };
 
 const FORMAT: u32 = 1;
@@ -28,7 +28,10 @@ pub(super) fn write(path: &Path, identity: &Identity) -> anyhow::Result<()> {
 /// Refuses a place with no run in it, if something `exists` there that a run would write.
 /// `also` names more such files.
 pub(super) fn check_vacant(also: &[&str], exists: impl Fn(&str) -> bool) -> anyhow::Result<()> {
-    let mut ours = [SETTINGS, EPISODES, CHECKPOINTS, ADAPTER, BEST].into_iter().chain(LOGS).chain(also.iter().copied());
+    let mut ours = [SETTINGS, EPISODES, CHECKPOINTS, ADAPTER, BEST, WARM_START, CONVERSATIONS]
+        .into_iter()
+        .chain(LOGS)
+        .chain(also.iter().copied());
     ours.find(|name| exists(name)).map_or(Ok(()), |name| bail!("a run would overwrite its {name}"))
 }
 

@@ -15,7 +15,7 @@ use troupe_settings::Settings;
 
 use crate::{
     Best, Follower, Identity, Look, Notes, Saved, checkpoint,
-    identity::{CONTEXT, CONTEXT_GIVEN, ENVIRONMENT, INITIAL_ADAPTER, MODEL_LIMIT, OPAQUE, parts_of},
+    identity::{CONTEXT, CONTEXT_GIVEN, ENVIRONMENT, GIVEN, MODEL_LIMIT, OPAQUE, parts_of},
     layout::{EPISODES, LOGS},
     ledger::{Line, Results},
     transcript,
@@ -24,7 +24,9 @@ use crate::{
 /// A `stored` identity, as it is to be compared with `ours`.
 pub(crate) fn identity(Identity(mut stored): Identity, Identity(ours): &Identity) -> Identity {
     // The run did what a setting's default does, before there was that setting.
-    for (name, default) in parts_of(&Settings::default()).into_iter().chain([(INITIAL_ADAPTER.into(), Value::Null)]) {
+    for (name, default) in
+        parts_of(&Settings::default()).into_iter().chain(GIVEN.map(|name| (name.into(), Value::Null)))
+    {
         stored.entry(name).or_insert(default);
     }
     if stored.contains_key(CONTEXT_GIVEN) {
@@ -106,8 +108,7 @@ impl LedgerReader {
             while let Ok(Some(Episode { group, prompt, reward, rewards, advantage, stop_reason, turns })) =
                 follower.read()
             {
-                let (_, results) =
-                    groups.entry(group).or_insert_with(|| (Look::of_prompt(&prompt), Results::default()));
+                let (_, results) = groups.entry(group).or_insert_with(|| (Look::new(&prompt, ""), Results::default()));
                 let named = rewards.iter().map(|(name, reward)| (&**name, *reward));
                 results.push([reward, advantage], named, &stop_reason, turns.iter().map(|turn| turn.tokens));
             }

@@ -132,6 +132,8 @@ pub struct StepRecord {
     pub sampler_kl: f64,
     /// NaN without a KL term.
     pub reference_kl: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub teacher_kl: Option<f64>,
     pub clipped_ratio: f64,
     pub sampler_capped_ratio: f64,
     pub entropy: f64,
@@ -198,6 +200,7 @@ impl StepRecord {
             sampler_kl: report.sampler_kl,
             entropy: report.entropy,
             reference_kl: report.reference_kl,
+            teacher_kl: report.teacher_kl,
             clipped_ratio: report.clipped_ratio,
             sampler_capped_ratio: report.sampler_capped_ratio,
             staleness_max: staleness().max().unwrap_or(0),

@@ -1,6 +1,9 @@
 //! What was said in each episode, under `episodes/`.
 
-use std::{fs, path::Path};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
 use anyhow::Context;
 use serde_json::{Value, json};
@@ -125,6 +128,14 @@ pub(crate) fn newest(mut names: Vec<String>) -> Vec<String> {
 pub fn latest(folder: &Path) -> Vec<String> {
     let (folder, read) = (folder.join(EPISODES), |path| fs::read_to_string(path).ok());
     newest(names_in(&folder).unwrap_or_default()).iter().filter_map(|name| read(folder.join(name))).collect()
+}
+
+/// The training transcripts that the run in `folder` has, oldest first.
+pub fn all(folder: &Path) -> anyhow::Result<Vec<PathBuf>> {
+    let mut names = names_in(&folder.join(EPISODES))?;
+    names.retain(|name| name.starts_with("train") && step_of(name).is_some());
+    names.sort_by_key(|name| step_of(name));
+    Ok(names.iter().map(|name| folder.join(EPISODES).join(name)).collect())
 }
 
 /// Deletes the transcripts of steps after `step`, which a resume plays again.

@@ -3,7 +3,6 @@
 //! A scorer's failure is tried again, and is never a score. It must not know the ledger, the algorithm or any token.
 
 mod judge;
-mod pause;
 mod served;
 
 use std::{sync::Arc, time::Instant};
@@ -13,14 +12,13 @@ use troupe_environment::Servers;
 use troupe_episode::{Fingerprint, Scoring, reward};
 use troupe_input::InputError;
 use troupe_proto::{Description, Score, Task, Transcript};
+use troupe_remote::Outage;
+pub use troupe_remote::Patience;
 use troupe_service::Credentials;
 use troupe_settings::RunFile;
 
+pub use self::judge::{Judge, REWARD as JUDGE, read_verdict};
 use self::served::Served;
-pub use self::{
-    judge::{Judge, REWARD as JUDGE, read_verdict},
-    pause::Patience,
-};
 
 /// The episodes of one task.
 #[derive(Clone, Debug)]
@@ -42,6 +40,12 @@ pub enum Miss {
     Refused(String),
 }
 
+impl From<Outage> for Miss {
+    fn from(Outage(problem): Outage) -> Self {
+        Self::Failed(problem)
+    }
+}
+
 impl From<Miss> for anyhow::Error {
     fn from(miss: Miss) -> Self {
         match miss {
@@ -52,6 +56,7 @@ impl From<Miss> for anyhow::Error {
 }
 
 /// A run's scorers. Each sees the rewards of those before it.
+#[derive(Default)]
 pub struct Scorers {
     served: Vec<Served>,
     /// It comes last.

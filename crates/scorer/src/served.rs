@@ -19,15 +19,13 @@ use troupe_environment::Servers;
 use troupe_proto::{
     DescribeRequest, Description, MAX_MESSAGE_BYTES, Score, ScoreRequest, WAITING_EVERY, scorer_client::ScorerClient,
 };
+use troupe_remote::{Patience, Pauses, Reminder};
 use troupe_service::{
     dial::{self, Channel},
     net,
 };
 
-use crate::{
-    Group, Miss,
-    pause::{Patience, Pauses, Reminder},
-};
+use crate::{Group, Miss};
 
 /// Groups that are sent at once. A function that is `async` works on them all.
 const AT_ONCE: u32 = 256;

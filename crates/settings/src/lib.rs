@@ -35,6 +35,9 @@ pub const MAX_KEPT: u32 = 256;
 /// The most episodes of a step or an evaluation, which are all in memory at once.
 pub const MAX_ROUND: u64 = 1 << 18;
 
+/// The most conversations of a warm start. Every checkpoint holds a hash of each one's prompt.
+pub const MAX_CONVERSATIONS: u32 = 1_000_000;
+
 /// `train.micro_batch_tokens`, where no GPU decides it.
 pub const CPU_MICRO_BATCH_TOKENS: usize = 1024;
 /// `actor.episodes`, likewise.
@@ -80,6 +83,10 @@ table! {
         model: Model = Model::default(),
         /// The adapter: a small addition to the linear layers, and all that training changes.
         lora: Lora = Lora::default(),
+        /// [Supervised steps](guides/warm-start.md) before GRPO, on conversations from `data`, `policy`, `url` or `run`.
+        warm_start: WarmStart = WarmStart::default(),
+        /// [A model that scores each token](guides/distil.md) of the episodes.
+        teacher: Teacher = Teacher::default(),
         /// A step plays `groups_per_step` tasks `group_size` times each, and makes the episodes that beat their group
         /// more likely.
         train: Train = Train::default(),
@@ -155,10 +162,74 @@ table! {
 }
 
 table! {
+    WarmStart {
+        /// A [file, glob or folder](guides/dataset.md#sources) of conversations, or a dataset on the Hub.
+        data: Option<String> = None,
+        /// Which subset of that dataset.
+        /// Default: its own default.
+        subset: Option<String> = None,
+        /// Which of its splits.
+        /// Default: `train`.
+        split: Option<String> = None,
+        /// Its branch, tag or commit.
+        /// Default: `main`.
+        revision: Option<String> = None,
+        /// The encoding of files that have no byte-order mark.
+        /// Default: UTF-8.
+        encoding: Option<String> = None,
+        /// The environment's own policy plays.
+        policy: Option<Policy> = None,
+        /// A model plays, on this OpenAI-compatible server.
+        url: Option<String> = None,
+        /// Its name there.
+        model: Option<String> = None,
+        /// The variable that holds the API key, if the server needs one.
+        key_variable: String = "WARM_START_API_KEY".into(),
+        /// Allow the key to go over `http://` to another machine.
+        insecure: bool = false,
+        /// For each of its replies.
+        timeout_seconds: f64 = 120.0,
+        /// Further fields of each request, such as `{ temperature = 0.7 }`.
+        #[schemars(with = "AnyTable")]
+        options: toml::Table = toml::Table::new(),
+        /// The directory of an earlier run, whose best episodes are played again.
+        run: Option<String> = None,
+        /// How many are played, or how many rows of `data` are drawn.
+        /// Default: 256, or every row.
+        episodes: Option<u32> = None,
+        /// Played at once.
+        concurrency: usize = 8,
+        /// A played episode that earns less is left out.
+        /// Default: halfway to the best.
+        min_reward: Option<f64> = None,
+        /// Passes over the conversations.
+        epochs: u32 = 1,
+        /// Conversations in one step.
+        batch_size: u32 = 4,
+        /// It falls linearly towards 0.
+        learning_rate: f64 = 3e-4,
+    }
+}
+
+table! {
+    Teacher {
+        /// A model with the same tokenizer: a folder, or a name on huggingface.co.
+        /// Default: the base model.
+        name: Option<String> = None,
+        /// Its branch, tag or commit.
+        revision: String = "main".into(),
+        /// A PEFT adapter or a run directory, on that model.
+        adapter: Option<String> = None,
+        /// Its share of each token's advantage. The reward has the rest.
+        share: f64 = 1.0,
+    }
+}
+
+table! {
     Train {
-        /// The length of the run.
+        /// The length of the run. With 0, it ends after its warm start.
         steps: u64 = 100,
-        /// Episodes of one task. A language model needs at least 2.
+        /// Episodes of one task. A language model needs at least 2, unless it learns from a teacher alone.
         group_size: u32 = 8,
         /// Tasks in one step.
         groups_per_step: u32 = 4,
@@ -446,6 +517,26 @@ impl Settings {
     }
 }
 
+impl WarmStart {
+    /// Whether the run has one.
+    pub fn is_on(&self) -> bool {
+        self.sources().next().is_some()
+    }
+
+    /// The settings that name a source of conversations.
+    fn sources(&self) -> impl Iterator<Item = &'static str> {
+        let given = [self.data.is_some(), self.policy.is_some(), self.url.is_some(), self.run.is_some()];
+        ["data", "policy", "url", "run"].into_iter().zip(given).filter_map(|(name, is_given)| is_given.then_some(name))
+    }
+}
+
+impl Teacher {
+    /// Its share of the advantage, which is 0 if there is none.
+    pub fn weight(&self) -> f64 {
+        if self.name.is_some() || self.adapter.is_some() { self.share } else { 0.0 }
+    }
+}
+
 impl Env {
     /// Whether it is one of Troupe's own, which `options` and `system_prompt` reach.
     pub fn is_built_in(&self) -> bool {
@@ -460,6 +551,7 @@ choice!(Switch { Auto, On, Off });
 choice!(ActorBackend { Auto, Cpu, Torch });
 choice!(TrainBackend { Auto, Torch });
 choice!(CurriculumKind { All, Single, Steps, Reward, Mastery });
+choice!(Policy { Heuristic });
 choice!(Schedule { Constant, Linear, Cosine });
 choice!(UniformGroups { Skip, Refill, Train });
 choice!(Loss { Dapo, Grpo, DrGrpo, Cispo });

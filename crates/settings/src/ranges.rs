@@ -5,7 +5,7 @@ use std::ops::{
     RangeBounds,
 };
 
-use super::{Judge, MAX_KEPT, MAX_ROUND, ModelKind, Settings};
+use super::{Judge, MAX_CONVERSATIONS, MAX_KEPT, MAX_ROUND, ModelKind, Settings, Teacher, WarmStart};
 
 /// The finite numbers that a setting may take.
 #[derive(Clone, Copy)]
@@ -58,7 +58,14 @@ pub(crate) const RANGES: &[(&str, Range)] = &[
     ("lora.rank", from(1, 1024)),
     ("lora.alpha", POSITIVE),
     ("lora.dropout", BELOW_ONE),
-    ("train.steps", SOME),
+    ("warm_start.timeout_seconds", WITHIN_A_DAY),
+    ("warm_start.episodes", from(1, MAX_CONVERSATIONS)),
+    ("warm_start.concurrency", from(1, 4096)),
+    ("warm_start.min_reward", FINITE),
+    ("warm_start.epochs", from(1, 10_000)),
+    ("warm_start.batch_size", from(1, 65536)),
+    ("warm_start.learning_rate", from(0, 100)),
+    ("teacher.share", NUCLEUS),
     ("train.group_size", from(1, MAX_GROUP)),
     ("train.discount", from(0, 1)),
     ("train.groups_per_step", from(1, 65536)),
@@ -114,7 +121,7 @@ impl Settings {
     pub(crate) fn validate(&self) -> Result<(), Violation> {
         let Self { train, curriculum, env, scorer, judge, .. } = self;
         // GRPO compares a group's episodes with each other; REINFORCE can do without.
-        if self.model.kind != ModelKind::Tabular {
+        if self.model.kind != ModelKind::Tabular && self.teacher.weight() < 1.0 {
             from(2, MAX_GROUP).check("train.group_size", train.group_size.into())?;
         }
         let written = toml::Value::try_from(self).map_err(|error| (String::new(), error.to_string()))?;
@@ -154,6 +161,47 @@ impl Settings {
         if let Some((key, _)) = missing.filter(|_| *judge != Judge::default()) {
             return Err(((*key).into(), "a judge needs `url`, `model` and `rubric`".into()));
         }
-        Ok(())
+        self.validate_stages()
+    }
+
+    fn validate_stages(&self) -> Result<(), Violation> {
+        let Self { warm_start, teacher, train, .. } = self;
+        let refuse = |key: &str, problem: &str| Err((key.into(), problem.into()));
+        if self.model.kind == ModelKind::Tabular && (warm_start.is_on() || teacher.weight() > 0.0) {
+            return refuse("model.kind", "a warm start and a teacher are for a language model");
+        } else if train.steps == 0 && !warm_start.is_on() {
+            return refuse("train.steps", "must be at least 1, not 0, unless there is a warm start");
+        } else if teacher.weight() == 0.0 && *teacher != Teacher::default() {
+            return refuse("teacher.name", "a teacher needs a `name`, an `adapter` or both");
+        }
+        let WarmStart { subset, split, revision, encoding, model, options, min_reward, .. } = warm_start;
+        let sources = Vec::from_iter(warm_start.sources());
+        let belonging = [
+            ("subset", subset.is_some(), "data"),
+            ("split", split.is_some(), "data"),
+            ("revision", revision.is_some(), "data"),
+            ("encoding", encoding.is_some(), "data"),
+            ("model", model.is_some(), "url"),
+            ("options", !options.is_empty(), "url"),
+        ];
+        let stray = belonging.into_iter().find(|(_, is_set, source)| *is_set && !sources.contains(source));
+        match (&sources[..], stray) {
+            ([first, second, ..], _) => {
+                refuse(&format!("warm_start.{second}"), &format!("give this or `{first}`, not both"))
+            }
+            (_, Some((name, _, source))) => {
+                refuse(&format!("warm_start.{name}"), &format!("has no effect without warm_start.{source}"))
+            }
+            ([], _) if *warm_start != WarmStart::default() => {
+                refuse("warm_start", "it needs conversations, from one of `data`, `policy`, `url` and `run`")
+            }
+            (["url"], _) if model.is_none() => {
+                refuse("warm_start.model", "`url` needs the model's name on that server")
+            }
+            (["data"], _) if min_reward.is_some() => {
+                refuse("warm_start.min_reward", "it is for episodes that are played, and has no effect on `data`")
+            }
+            _ => Ok(()),
+        }
     }
 }

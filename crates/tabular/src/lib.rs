@@ -129,6 +129,7 @@ impl Trainee for Tabular<'_> {
                 let mut of = |episode: &Episode| Some(stats::divergence(rest.by_ref().take(episode.turns.len())));
                 groups.iter().map(|group| group.iter().map(&mut of).collect()).collect()
             },
+            teacher_kl: None,
             reference_kl: f64::NAN,
             clipped_ratio: 0.0,
             sampler_capped_ratio: capped_share(objective.sampler_weight_cap, gaps.iter().copied()),
@@ -146,6 +147,7 @@ impl Trainee for Tabular<'_> {
 
     fn state(&self) -> TrainerState {
         TrainerState {
+            reference: None,
             loss_scale: None,
             updates: self.episodes,
             vectors: [self.logits.clone(), vec![self.mean_return], self.last_returns.clone()],

@@ -5,7 +5,7 @@
 mod loss_scale;
 
 use half::bf16;
-use troupe_episode::{Episode, stats};
+use troupe_episode::{Episode, Sequence, stats};
 
 pub use self::loss_scale::LossScale;
 
@@ -20,6 +20,14 @@ pub trait Trainee {
     /// Trains on the `groups` of `step`, which is counted from 1. A step that fails changes nothing.
     fn step(&mut self, step: u64, groups: &[&[Episode]]) -> anyhow::Result<StepReport>;
 
+    /// Makes the draws of `sequences` more likely, by one update at `rate`. One that fails changes nothing.
+    fn imitate(&mut self, _sequences: &[Sequence], _rate: f64) -> anyhow::Result<Imitated> {
+        anyhow::bail!("only a language model has a warm start")
+    }
+
+    /// Makes the policy as it is now version 0, as if the run had been given it.
+    fn begin(&mut self) {}
+
     /// A copy of everything that a resume needs.
     fn state(&self) -> TrainerState;
 
@@ -33,6 +41,17 @@ pub trait Trainee {
     fn summary(&self) -> Vec<String> {
         Vec::new()
     }
+}
+
+/// What a supervised step did.
+#[derive(Clone, Copy, Debug)]
+pub struct Imitated {
+    /// The mean over its trained tokens, in nats.
+    pub loss: f64,
+    /// Before clipping. If it is not finite, the update was skipped.
+    pub grad_norm: f64,
+    /// Those that it ran through the model.
+    pub packed_tokens: usize,
 }
 
 /// What a step did. With several passes, the loss, the norm and the clipped share are their means.
@@ -50,6 +69,8 @@ pub struct StepReport {
     pub divergences: Vec<Vec<Option<f64>>>,
     /// The mean per-token KL divergence from the policy to the reference, if the loss has a KL term.
     pub reference_kl: f64,
+    /// The same to the teacher, if there is one.
+    pub teacher_kl: Option<f64>,
     pub clipped_ratio: f64,
     pub sampler_capped_ratio: f64,
     pub entropy: f64,
@@ -71,6 +92,8 @@ pub struct TrainerState {
     pub loss_scale: Option<LossScale>,
     /// The parameters, then two running statistics: for an adapter, AdamW's moments.
     pub vectors: [Vec<f32>; 3],
+    /// The parameters that a KL term holds it near, unless that is the base model.
+    pub reference: Option<Vec<f32>>,
 }
 
 /// [`StepReport::sampler_capped_ratio`], from each draw's log-ratio of the learner to the sampler. A `cap` of 0 is none.

@@ -16,7 +16,7 @@ use troupe_torch::{
 };
 use troupe_trainee::LossScale;
 
-use crate::{Checkpointing, Loss, Options, Tokens, batch::MicroBatch};
+use crate::{Checkpointing, Loss, Options, Teacher, Tokens, batch::MicroBatch};
 
 /// The loss and its gradient.
 #[derive(Debug)]
@@ -40,6 +40,8 @@ pub struct Pass {
     pub entropies: Vec<f32>,
     /// Under the reference. Empty if the loss does not want it.
     pub reference_log_probs: Vec<f32>,
+    /// Likewise under the teacher.
+    pub teacher_log_probs: Vec<f32>,
 }
 
 /// The micro-batches so far, on the device. Each list has a tensor for each.
@@ -51,6 +53,7 @@ struct Sum {
     log_probs: Vec<Tensor>,
     entropies: Vec<Tensor>,
     reference_log_probs: Vec<Tensor>,
+    teacher_log_probs: Vec<Tensor>,
 }
 
 impl Sum {
@@ -59,14 +62,16 @@ impl Sum {
         if factor != 1.0 {
             self.values /= factor;
         }
-        let (square, batches) = (self.values.square().sum(Kind::Float).view([1]), self.losses.len());
-        let all = [vec![square], self.losses, self.log_probs, self.entropies, self.reference_log_probs];
-        let mut all = to_vec(&Tensor::cat(&all.iter().flatten().collect::<Vec<_>>(), 0)).into_iter();
-        let [square, losses, log_probs, entropies, reference_log_probs]: [Vec<_>; 5] =
-            [1, batches, self.tokens, self.tokens, self.tokens].map(|count| all.by_ref().take(count).collect());
+        let square = vec![self.values.square().sum(Kind::Float).view([1])];
+        let lists =
+            [square, self.losses, self.log_probs, self.entropies, self.reference_log_probs, self.teacher_log_probs];
+        let mut all = to_vec(&Tensor::cat(&lists.iter().flatten().collect::<Vec<_>>(), 0)).into_iter();
+        let [square, losses, log_probs, entropies, reference_log_probs, teacher_log_probs]: [Vec<_>; 6] =
+            lists.map(|list| all.by_ref().take(list.iter().map(Tensor::numel).sum()).collect());
         let (norm, loss) =
             (f64::from(square[0]).sqrt(), losses.into_iter().fold(0.0, |sum, loss| sum + f64::from(loss)));
-        Gradient { values: self.values, pass: Pass { loss, norm, log_probs, entropies, reference_log_probs } }
+        let pass = Pass { loss, norm, log_probs, entropies, reference_log_probs, teacher_log_probs };
+        Gradient { values: self.values, pass }
     }
 }
 
@@ -87,6 +92,7 @@ pub(super) struct Differentiator {
     pub options: Options,
     /// The adapter of the reference, if that is not the base model.
     pub reference: Option<Adapter>,
+    pub teacher: Option<Teacher>,
     checkpointing: Cell<Checkpointing>,
     /// Set for float16 alone.
     pub loss_scale: Cell<Option<LossScale>>,
@@ -103,6 +109,7 @@ impl Differentiator {
             model,
             options,
             reference: None,
+            teacher: None,
             checkpointing: Checkpointing::new(options.checkpointing, options.limits.room).into(),
             loss_scale,
             proceed: Box::new(|| Ok(())),
@@ -120,8 +127,9 @@ impl Differentiator {
         loop {
             let factor = scale.map_or(1.0, |scale| scale.factor);
             let values = memory::within(|| inputs.adapter.flat().zeros_like())?;
-            let (losses, log_probs, entropies, reference_log_probs) = Default::default();
-            let mut sum = Sum { values, tokens: 0, losses, log_probs, entropies, reference_log_probs };
+            let (losses, log_probs, entropies, reference_log_probs, teacher_log_probs) = Default::default();
+            let mut sum =
+                Sum { values, tokens: 0, losses, log_probs, entropies, reference_log_probs, teacher_log_probs };
             batches.iter().try_for_each(|batch| self.add(batch, inputs, factor, &mut sum))?;
             let gradient = memory::within(|| sum.read(factor))?;
             // No scale mends a forward pass that overflowed. The optimizer skips that step.
@@ -185,7 +193,12 @@ impl Differentiator {
     /// Adds `batch` to `total`, with its loss times `factor`. If memory runs out, it adds nothing.
     fn differentiate(&self, batch: &MicroBatch, inputs: Inputs, (factor, checkpointing): (f64, bool), total: &mut Sum) {
         let (Inputs { loss: objective, adapter, old, updates }, first) = (inputs, total.tokens);
-        let Options { distribution, dropout, seed, .. } = self.options;
+        let Options { mut distribution, dropout, seed, .. } = self.options;
+        distribution.temperature = objective.temperature().unwrap_or(distribution.temperature);
+        let teacher = self.teacher.as_ref().filter(|_| objective.wants_teacher()).map(|Teacher { model, adapter }| {
+            let model = model.as_ref().unwrap_or(&self.model);
+            model.evaluate(&batch.tree, adapter.as_ref(), &batch.targets, distribution).log_probs
+        });
         let reference = objective.wants_reference().then(|| self.evaluate(batch, self.reference.as_ref()).log_probs);
         let old = old.map(|old| send(&old[first..][..batch.targets.len()], self.model.device()));
         let seed = seed::derive("dropout", &[seed, updates, first as u64]) as u32;
@@ -195,6 +208,7 @@ impl Differentiator {
                 policy,
                 old: &old.as_ref().unwrap_or(policy).detach(),
                 reference: reference.as_ref(),
+                teacher: teacher.as_ref(),
                 sampler: &batch.sampler_log_probs,
                 advantages: &batch.advantages,
                 data: &batch.data,
@@ -210,5 +224,6 @@ impl Differentiator {
         total.log_probs.push(scores.log_probs.detach());
         total.entropies.push(scores.entropies);
         total.reference_log_probs.extend(reference);
+        total.teacher_log_probs.extend(teacher);
     }
 }

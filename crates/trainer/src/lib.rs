@@ -14,11 +14,12 @@ use tch::Tensor;
 use tracing::debug;
 use troupe_episode::Sequence;
 use troupe_torch::{Adapter, Distribution, Scores, Transformer, memory, to_vec};
-use troupe_trainee::TrainerState;
+use troupe_trainee::{Imitated, TrainerState};
 
 use self::{
     batch::MicroBatch,
     gradient::{Differentiator, Inputs},
+    loss::Likelihood,
     optimizer::AdamW,
 };
 pub use self::{
@@ -48,6 +49,14 @@ pub struct Options {
     pub checkpointing: Option<bool>,
 }
 
+/// A frozen policy that scores the same tokens, within the same supports.
+pub struct Teacher {
+    /// Unless it is the one that is trained on.
+    pub model: Option<Transformer>,
+    /// On that model.
+    pub adapter: Option<Adapter>,
+}
+
 /// The model, its adapter and its optimizer.
 pub struct Trainer {
     frozen: Differentiator,
@@ -61,9 +70,23 @@ impl Trainer {
         Self { frozen: Differentiator::new(model, options), optimizer: AdamW::new(adapter.flat()), adapter }
     }
 
-    /// Makes the reference the model with this adapter, in place of the base model.
-    pub fn set_reference(&mut self, reference: Adapter) {
-        self.frozen.reference = Some(reference);
+    /// Makes the reference the model with the adapter as it is now, in place of the base model.
+    pub fn keep_as_reference(&mut self) {
+        self.frozen.reference = Some(self.like_adapter(&to_vec(self.adapter.flat())));
+    }
+
+    fn like_adapter(&self, values: &[f32]) -> Adapter {
+        Adapter::new(self.adapter.layout().clone(), values, self.adapter.flat().device())
+    }
+
+    /// Gives it one, for a loss that asks.
+    pub fn set_teacher(&mut self, teacher: Teacher) {
+        self.frozen.teacher = Some(teacher);
+    }
+
+    /// Has the optimizer forget its updates, whose sizes say nothing of another loss's.
+    pub fn restart_optimizer(&mut self) {
+        self.optimizer = AdamW::new(self.adapter.flat());
     }
 
     /// Has `proceed` asked before each micro-batch. Its error fails the step.
@@ -107,6 +130,14 @@ impl Trainer {
         Ok(taken)
     }
 
+    /// One update at `rate`, on the mean cross-entropy of the draws of `sequences`.
+    pub fn imitate(&mut self, sequences: &[Sequence], rate: f64) -> anyhow::Result<Imitated> {
+        let weight = (sequences.iter().map(|sequence| sequence.draws.len()).sum::<usize>() as f32).recip();
+        let packed = self.pack(sequences.chunks(1).map(|sequence| Datum::even(sequence, weight, 0.0)));
+        let Pass { loss, norm, .. } = self.step(&packed, &Likelihood, rate, 1)?.remove(0);
+        Ok(Imitated { loss, grad_norm: norm, packed_tokens: packed.sizes().iter().sum() })
+    }
+
     /// The loss and its gradient. `old` is [`Pass::log_probs`] from the step's first pass, unless this is it.
     pub fn gradient(&self, packed: &Packed, loss: &dyn Loss, old: Option<&[f32]>) -> anyhow::Result<Gradient> {
         self.frozen.gradient(&packed.0, Inputs { loss, adapter: &self.adapter, old, updates: self.optimizer.updates })
@@ -126,6 +157,7 @@ impl Trainer {
             updates: *updates,
             loss_scale: self.frozen.loss_scale.get(),
             vectors: [self.adapter.flat(), mean, mean_square].map(to_vec),
+            reference: self.frozen.reference.as_ref().map(|reference| to_vec(reference.flat())),
         }
     }
 
@@ -137,6 +169,10 @@ impl Trainer {
             tensor.copy_(&Tensor::from_slice(values));
         }
         *updates = state.updates;
+        if let Some(values) = &state.reference {
+            ensure!(values.len() == self.adapter.layout().parameters, "the checkpoint is of another adapter");
+            self.frozen.reference = Some(self.like_adapter(values));
+        }
         // A run may resume in another precision.
         self.frozen.loss_scale.update(|own| own.map(|fresh| state.loss_scale.unwrap_or(fresh)));
         Ok(())

@@ -30,6 +30,8 @@ pub struct Tokens<'a> {
     pub old: &'a Tensor,
     /// Under the reference, if the loss [wants it](Loss::wants_reference).
     pub reference: Option<&'a Tensor>,
+    /// Under the teacher, if there is one and the loss [wants it](Loss::wants_teacher).
+    pub teacher: Option<&'a Tensor>,
     /// Under whatever drew them.
     pub sampler: &'a [f32],
     /// As their data have them.
@@ -46,5 +48,28 @@ pub trait Loss {
     /// Whether it needs the reference's log-probabilities, which cost another forward pass.
     fn wants_reference(&self) -> bool {
         false
+    }
+
+    /// Likewise for the teacher's.
+    fn wants_teacher(&self) -> bool {
+        false
+    }
+
+    /// What divides the logits, if it is not what a sampler used.
+    fn temperature(&self) -> Option<f64> {
+        None
+    }
+}
+
+/// The cross-entropy of tokens that were given, and not sampled.
+pub(crate) struct Likelihood;
+
+impl Loss for Likelihood {
+    fn of_tokens(&self, tokens: &Tokens) -> Tensor {
+        -tokens.policy
+    }
+
+    fn temperature(&self) -> Option<f64> {
+        Some(1.0)
     }
 }

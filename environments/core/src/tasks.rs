@@ -69,6 +69,12 @@ pub fn environment<T: Send + Sync + 'static, E: Episode + 'static>(
     Arc::new(Listed { description, options, start })
 }
 
+/// An environment with no tasks at all.
+pub fn none() -> Arc<dyn Environment> {
+    let start = |_: &Description, _: &Task| -> Started { Err(EnvError::UnknownTask("there are none".into())) };
+    Arc::new(Listed { description: Description::default(), options: toml::Table::new(), start })
+}
+
 type Started = Result<(Box<dyn Episode>, Observation), EnvError>;
 
 struct Listed<F> {

@@ -10,6 +10,7 @@ mod fields;
 pub mod json;
 pub mod layout;
 pub mod literal;
+pub mod messages;
 mod parquet;
 pub mod source;
 mod spill;

@@ -99,6 +99,29 @@ pub struct Chosen {
     pub files: Vec<PathBuf>,
 }
 
+impl Chosen {
+    /// The files of `source`, which the setting `key` names. The settings of its parts start with `prefix`.
+    pub fn new(
+        run: &RunFile,
+        [key, prefix]: [&'static str; 2],
+        source: Source,
+        [subset, split, revision]: [&Option<String>; 3],
+        hub: &Hub,
+    ) -> Result<Self, InputError> {
+        for (name, _) in
+            [("subset", subset), ("split", split), ("revision", revision)].iter().filter(|it| it.1.is_some())
+        {
+            if matches!((&source, *name), (Source::Files(_), _) | (Source::Folder(_), "revision")) {
+                let problem = format!("it is for a dataset on the Hub, and {} is none", source.name().display());
+                return Err(run.error(&format!("{prefix}{name}"), problem));
+            }
+        }
+        let part = Part { subset: subset.as_deref(), split: split.as_deref(), is_eval: prefix.ends_with("eval_") };
+        let files = source.files(part, hub, revision.as_deref().unwrap_or("main"));
+        Ok(Self { key, files: files.map_err(|problem| run.error(key, problem))?, source })
+    }
+}
+
 impl Splits<'_> {
     /// Checks what needs no file.
     pub fn check(&self, run: &RunFile) -> Result<(), InputError> {
@@ -134,27 +157,14 @@ pub fn choose(run: &RunFile, options: Splits, hub: &Hub) -> Result<(Chosen, Opti
     let key = if eval_split.is_some() { "env.options.eval_split" } else { "env.options.eval_subset" };
     let eval = named.or_else(|| options.has_eval().then(|| (key, train.clone())));
 
-    let chosen = |key, source: Source, prefix: &str, [subset, split, revision]: [&Option<String>; 3]| {
-        for (name, _) in
-            [("subset", subset), ("split", split), ("revision", revision)].iter().filter(|it| it.1.is_some())
-        {
-            if matches!((&source, *name), (Source::Files(_), _) | (Source::Folder(_), "revision")) {
-                let problem = format!("it is for a dataset on the Hub, and {} is none", source.name().display());
-                return Err(run.error(&format!("env.options.{prefix}{name}"), problem));
-            }
-        }
-        let part = Part { subset: subset.as_deref(), split: split.as_deref(), is_eval: !prefix.is_empty() };
-        let files = source.files(part, hub, revision.as_deref().unwrap_or("main"));
-        Ok(Chosen { key, files: files.map_err(|problem| run.error(key, problem))?, source })
-    };
     if eval.is_none() && eval_revision.is_some() {
         return Err(run.error("env.options.eval_revision", "has no effect without `eval` or `eval_split`"));
     }
-    let train = chosen("env.options.train", train, "", [subset, split, revision])?;
+    let train = Chosen::new(run, ["env.options.train", "env.options."], train, [subset, split, revision], hub)?;
     let eval = eval.map(|(key, source)| {
         let [subset, revision] = [(eval_subset, subset), (eval_revision, revision)]
             .map(|(own, trained)| if own.is_none() && source == train.source { trained } else { own });
-        chosen(key, source, "eval_", [subset, eval_split, revision])
+        Chosen::new(run, [key, "env.options.eval_"], source, [subset, eval_split, revision], hub)
     });
     let eval = eval.transpose()?;
     Ok((train, eval))

@@ -2,6 +2,7 @@
 
 mod agent;
 mod chat;
+mod conversation;
 mod files;
 mod judge;
 mod maths;
@@ -57,6 +58,7 @@ targets! {
     verdict: judge::verdict, judge::seeds, 2000;
     api_request: agent::request, agent::request_seeds, 2000;
     agent_reward: agent::reward, agent::reward_seeds, 2000;
+    conversation: conversation::row, conversation::seeds, 2000;
     openenv_frame: openenv::frame, openenv::frame_seeds, 150;
     openenv_form: openenv::form, openenv::form_seeds, 150;
 }

@@ -12,7 +12,7 @@ use troupe_insight::{
     comparison::{Comparison, Estimate},
     diagnosis::Diagnosis,
 };
-use troupe_run::{Counts, EvalRecord, Progress, StepRecord, layout::BEST};
+use troupe_run::{Counts, EvalRecord, Progress, StepRecord, WarmStart, layout::BEST};
 use troupe_service::terminal::{self, Meter, Reading};
 use troupe_settings::Settings;
 
@@ -30,10 +30,15 @@ struct Watched {
     /// When the latest step or evaluation ended.
     since: Instant,
     is_evaluating: bool,
+    /// That of a warm start, while it lasts.
+    warming: Option<Reading>,
 }
 
 impl Watched {
     fn read(&self, fleet: &Fleet) -> Reading {
+        if let Some(reading) = &self.warming {
+            return reading.clone();
+        }
         let (pace, spent) = (&self.pace, self.since.elapsed().as_secs_f64());
         let mut notes: Vec<_> = pace.trend().into_iter().chain(pace.notes(fleet.actors(), spent)).collect();
         // Quick steps would only make this flicker.
@@ -44,19 +49,26 @@ impl Watched {
             });
         }
         let label = format!("step {}/{}", pace.step, pace.steps);
-        Reading { label, share: pace.step as f64 / pace.steps as f64, notes }
+        Reading { label, share: pace.step as f64 / pace.steps.max(1) as f64, notes }
     }
 }
 
 impl Display {
     pub fn new<N>(settings: &Settings, progress: &Progress<N>, fleet: &Arc<Fleet>) -> Self {
-        let watched = Watched { pace: Pace::new(settings, progress), since: Instant::now(), is_evaluating: false };
+        let watched =
+            Watched { pace: Pace::new(settings, progress), since: Instant::now(), is_evaluating: false, warming: None };
         let watched = Arc::new(Mutex::new(watched));
         let meter = Meter::new({
             let (watched, fleet) = (Arc::clone(&watched), Arc::clone(fleet));
             move || watched.lock().read(&fleet)
         });
         Self { fleet: Arc::clone(fleet), watched, meter: Some(meter) }
+    }
+
+    /// Shows how far a warm start has come, until it is told of nothing.
+    pub fn warming(&self, reading: Option<Reading>) {
+        let mut watched = self.watched.lock();
+        (watched.warming, watched.since) = (reading, Instant::now());
     }
 
     pub fn evaluating(&self) {
@@ -134,10 +146,15 @@ impl Display {
         let Progress { step, wall_seconds, groups, uniform_groups, failed_groups, evaluations, .. } = progress;
         let opening =
             if is_news { "Trained" } else { "This run had already finished, so this command trained nothing. It took" };
-        let mut lines = vec![format!(
-            "{opening} {step} steps in {wall_seconds:.0} s, on {groups} groups, of which {uniform_groups} were uniform."
-        )];
-        if uniform_groups == groups {
+        let warm = progress.warm_start.as_ref().map(|WarmStart { planned, seconds, conversations, .. }| {
+            format!("a warm start of {planned} steps in {seconds:.0} s, on {conversations} conversations")
+        });
+        let played = (*step > 0).then(|| {
+            format!("{step} steps in {wall_seconds:.0} s, on {groups} groups, of which {uniform_groups} were uniform")
+        });
+        let mut lines =
+            vec![format!("{opening} {}.", Vec::from_iter(warm.into_iter().chain(played)).join(", and then "))];
+        if *step > 0 && uniform_groups == groups {
             lines.push("No group had rewards that differed, so the rewards taught the model nothing.".into());
         }
         if *failed_groups > 0 {
@@ -147,7 +164,8 @@ impl Display {
         if let Some(comparison) = comparison {
             // From the table, so that both are of the same tasks.
             let before = comparison.reward_of("start").or(comparison.reward_of("base"));
-            for (when, reward) in [("before:", before), ("after: ", comparison.reward_of("adapter"))] {
+            let after = comparison.reward_of("adapter").or(comparison.reward_of("warm_start"));
+            for (when, reward) in [("before:", before), ("after: ", after)] {
                 let title = comparison.counts.title();
                 lines.extend(reward.map(|reward| format!("{title} {when} {reward} on {} tasks", reward.tasks)));
             }

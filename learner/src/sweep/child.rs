@@ -32,7 +32,12 @@ use super::{
     Args,
     plan::{self, Planned},
 };
-use crate::{host::Options, resume, setup::Setup, train};
+use crate::{
+    host::Options,
+    resume,
+    setup::{Purpose, Setup},
+    train,
+};
 
 /// How long after a child has ended the signal that ended it may yet reach the sweep.
 const SIGNAL_DELAY: Duration = Duration::from_millis(100);
@@ -144,7 +149,7 @@ pub(super) fn work(args: Args, service: &'static str) -> anyhow::Result<()> {
 /// What training does before it writes anything.
 fn check(run: &RunFile, options: &Options, live: &LiveArgs, folder: PathBuf) -> anyhow::Result<()> {
     let bucket = Bucket::connect(run, report::is_foreign)?;
-    let (mut setup, _) = Setup::new(run, options, true, None)?;
+    let (mut setup, _) = Setup::new(run, options, Purpose::Training)?;
     live.listen(&setup.host.credentials, options.insecure)?;
     let (folder, identity) = resume::find(run, &mut setup, Some(folder), bucket.as_ref())?;
     let stored = identity.stored_in(&folder).filter(|_| has_steps(&folder));

@@ -89,13 +89,18 @@ pub(crate) struct Plan<'a> {
     guest: Guest,
     /// The run's context, once it is settled.
     context: usize,
+    teacher: Taught<'a>,
 }
+
+/// A teacher's model, unless that is the base model, and the parameters of its adapter.
+pub(crate) type Taught<'a> = (Option<&'a Config>, usize);
 
 impl<'a> Plan<'a> {
     /// It counts on Troupe's CUDA kernels wherever they are wanted and support the model.
     pub fn new(
         settings: &'a Settings,
         (config, layout): (&'a Config, &'a LoraLayout),
+        teacher: Taught<'a>,
         gpu: Option<Capacity>,
         guest: Guest,
     ) -> Self {
@@ -117,7 +122,7 @@ impl<'a> Plan<'a> {
         };
         let supported =
             gpu.is_some_and(|gpu| Program::supports(gpu.capability, &config.architecture, footprint.precision).is_ok());
-        let open = Self { settings, layout, footprint, memory: gpu.map(|gpu| gpu.memory), guest, context: 0 };
+        let open = Self { settings, layout, footprint, memory: gpu.map(|gpu| gpu.memory), guest, context: 0, teacher };
         let trains = supported && settings.train.backend == TrainBackend::Auto;
         let [dense, plan] = [false, footprint.quantized].map(|quantized| open.taking(quantized, trains, supported));
         // Plain sampling would dequantize the whole model for every token, and the kernels are faster on dense weights.
@@ -281,9 +286,24 @@ impl<'a> Plan<'a> {
             }
         };
         let mut parts = vec![("Base weights", footprint.weights()), ("Adapter and optimizer", footprint.optimizer())];
+        parts.extend(Some(("Teacher", self.teacher())).filter(|(_, bytes)| *bytes > 0));
         parts.extend(sampling.map(|bytes| ("Sampling", bytes)));
         parts.push(("Runtime", if self.memory.is_some() { GPU_RUNTIME } else { CPU_RUNTIME }));
         parts
+    }
+
+    /// Its pass keeps nothing and comes before the student's, so only what it takes beyond that counts.
+    fn teacher(&self) -> usize {
+        let (config, adapter) = self.teacher;
+        let model = config.map_or(0, |Config { architecture, nf4, .. }| {
+            let quantized = *nf4 || self.settings.model.quantization == Quantization::Nf4;
+            let [ours, theirs] =
+                [self.footprint, Footprint { architecture, quantized, tuned: false, ..self.footprint }]
+                    .map(|footprint| Footprint { budget: STEP, ..footprint });
+            let pass = |footprint: Footprint| footprint.activations(self.episode(), true);
+            theirs.weights() + pass(theirs).saturating_sub(pass(ours))
+        });
+        model + adapter * size_of::<f32>()
     }
 
     fn total(&self, tokens: usize) -> usize {

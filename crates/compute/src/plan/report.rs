@@ -63,7 +63,8 @@ pub fn print(run: &RunFile, gpu: Gpu, local_actors: usize, serves_remote: bool) 
     let guest = Guest::of(&run.settings, gpu.is_some(), local_actors);
     let capacity = gpu.as_ref().map(|gpu| Capacity { memory: gpu.mebibytes << 20, capability: gpu.capability });
     let settings = guest.with_staleness(run.settings.clone(), serves_remote);
-    let plan = Plan::new(&settings, (&config, &start.layout), capacity, guest);
+    let (teacher, its_adapter) = troupe_base::Teacher::outline(run, &config)?;
+    let plan = Plan::new(&settings, (&config, &start.layout), (teacher.as_ref(), its_adapter), capacity, guest);
     let plan = plan.holding(settings.sampling.max_context.unwrap_or(0) as usize);
 
     let weights = match (plan.footprint.quantized, config.nf4 || run.settings.model.quantization != Quantization::None)

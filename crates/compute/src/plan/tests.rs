@@ -26,7 +26,7 @@ fn with_plan<T>(
     let (config, mut settings) = (Config::parse(&config.to_string()).unwrap(), Settings::default());
     change(&mut settings);
     let layout = LoraLayout::new(&config.architecture, settings.lora.rank as usize, 32.0);
-    look(Plan::new(&settings, (&config, &layout), Some(gpu), Guest::of(&settings, true, 1)))
+    look(Plan::new(&settings, (&config, &layout), (None, 0), Some(gpu), Guest::of(&settings, true, 1)))
 }
 
 fn nf4(settings: &mut Settings) {

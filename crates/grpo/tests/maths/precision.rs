@@ -87,7 +87,7 @@ fn the_kl_term_is_zero_at_the_adapter_that_training_started_from() {
     let model = Model::new();
     let trainer = || model.trainer(&model.adapter(1), |settings| settings.objective.beta = 0.1);
     let mut anchored = trainer();
-    anchored.trainer.set_reference(Adapter::new(model.layout.clone(), &model.adapter(1), device()));
+    anchored.begin();
     let groups = group(&anchored, 0.0);
     let largest = |trainer: &Grpo| {
         let values = try_gradient(trainer, &groups).unwrap().values;

@@ -1,7 +1,7 @@
 //! When each cause shows, and what to say of it.
 
 use troupe_run::Counts;
-use troupe_settings::{Device, Settings, UniformGroups};
+use troupe_settings::{Device, ModelKind, Settings, UniformGroups};
 
 use super::{
     Cause, Diagnosis,
@@ -40,6 +40,8 @@ pub struct Context<'a> {
     pub has_remote_actors: bool,
     /// The environment's.
     pub name: &'a str,
+    /// Whether it has a heuristic policy.
+    pub has_heuristic: bool,
 }
 
 impl Context<'_> {
@@ -50,6 +52,20 @@ impl Context<'_> {
             _ if self.settings.env.is_built_in() => "env.system_prompt",
             _ => "the environment's prompt",
         }
+    }
+
+    /// For a model that has to be shown what to do. It comes last, as it ends with lines to paste.
+    fn warm_start(&self) -> String {
+        let lines = match self.has_heuristic {
+            _ if self.settings.warm_start.is_on() || self.settings.model.kind == ModelKind::Tabular => {
+                return String::new();
+            }
+            true => "policy = \"heuristic\"",
+            false => "data = \"good_conversations.jsonl\" # or the `url` and `model` of a stronger model",
+        };
+        format!(
+            " If the model never finds good replies, show it some first. Add to the run file:\n[warm_start]\n{lines}"
+        )
     }
 
     /// `advice` that only the bridge can follow.
@@ -178,7 +194,7 @@ fn missing_rewards(history: &History, context: &Context) -> Finding {
     );
     let problem = format!("{} of episodes had no reward, or only the `format` penalty", percent(share));
     let passed_over = history.share(|step| step.passed_over, |step| step.episodes);
-    (share > 0.5 || passed_over > 0.02).then_some((problem, advice))
+    ((share > 0.5 || passed_over > 0.02) && context.settings.teacher.weight() < 1.0).then_some((problem, advice))
 }
 
 fn no_tool_calls(history: &History, context: &Context) -> Finding {
@@ -187,7 +203,7 @@ fn no_tool_calls(history: &History, context: &Context) -> Finding {
         "No reward can teach a call that is never tried. Ask for one in {}, have the environment require one with \
          its reply form, or choose a model that was tuned to use tools.",
         context.prompt()
-    );
+    ) + &context.warm_start();
     let offered = history.sum(|step| step.with_tools);
     let problem = format!("the model never called a tool, in {offered} episodes that had some; it said {example}");
     (history.sum(|step| step.calling) == 0).then_some((problem, advice))
@@ -250,7 +266,7 @@ fn malformed_replies(history: &History, context: &Context) -> Finding {
 }
 
 fn uniform_groups(history: &History, context: &Context) -> Finding {
-    if is_learned(history) || is_thinned(history) {
+    if is_learned(history) || is_thinned(history) || context.settings.teacher.weight() > 0.0 {
         return None;
     }
     let train = &context.settings.train;
@@ -279,6 +295,9 @@ fn uniform_groups(history: &History, context: &Context) -> Finding {
     });
     if share < 1.0 && train.uniform_groups != UniformGroups::Refill {
         advice += " train.uniform_groups = \"refill\" draws other tasks in their place.";
+    }
+    if history.progress() < SOLVED {
+        advice += &context.warm_start();
     }
     let meaning = "all episodes of a task got the same reward";
     Some((format!("{extent}: {meaning} (mean {mean}), so there is nothing to learn from them"), advice))
@@ -401,11 +420,20 @@ fn starved_by_actors(history: &History, context: &Context) -> Finding {
 /// What shows at the end of a run. `lift` is the trained policy's reward less the random one's, task by task.
 pub(super) fn against_random(history: &History, step: u64, lift: Estimate, context: &Context) -> Vec<Diagnosis> {
     let problem = format!("the trained policy is no better than random: its lift is {lift:+} on {} tasks", lift.tasks);
-    let advice = "Mend any other diagnosis first. If reward_mean in metrics.jsonl is flat, raise train.learning_rate \
-                  or train.steps, or ease the tasks. If it rose, raise eval.tasks to narrow the interval, and check \
-                  that the held-out tasks resemble the others.";
+    let advice = match context.settings.train.steps {
+        0 => {
+            "Raise warm_start.episodes, warm_start.epochs or warm_start.learning_rate, and check that the \
+              conversations resemble the held-out tasks."
+        }
+        _ => {
+            "Mend any other diagnosis first. If reward_mean in metrics.jsonl is flat, raise train.learning_rate \
+              or train.steps, or ease the tasks. If it rose, raise eval.tasks to narrow the interval, and check \
+              that the held-out tasks resemble the others."
+        }
+    };
     let alone = "An evaluation scores each task alone, so a reward that only ranks a group shows no lift there. ";
-    let advice = history.median(|step| step.scoring_seconds).map_or("", |_| alone).to_owned() + advice;
+    let advice =
+        history.median(|step| step.scoring_seconds).map_or("", |_| alone).to_owned() + advice + &context.warm_start();
     // A policy that settles for the best it has seen looks solved until something else is measured.
     let collapse = (Cause::EntropyCollapse, low_entropy(history, context));
     diagnoses(step, [collapse, (Cause::NoBetterThanRandom, Some((problem, advice)))])

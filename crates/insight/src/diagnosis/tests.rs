@@ -32,7 +32,11 @@ fn run(steps: u64, has_remote_actors: bool, symptoms: impl Fn(u64) -> Symptoms) 
     (settings.train.steps, settings.train.max_staleness) = (steps, Some(0));
     let mut diagnoses = Diagnoses::default();
     for step in 1..=steps {
-        diagnoses.observe(step, symptoms(step), &Context { settings: &settings, has_remote_actors, name: "" });
+        diagnoses.observe(
+            step,
+            symptoms(step),
+            &Context { settings: &settings, has_remote_actors, name: "", has_heuristic: false },
+        );
         let resumed = serde_json::from_str(&serde_json::to_string(&diagnoses).unwrap()).unwrap();
         assert_eq!(diagnoses, resumed);
     }
@@ -99,7 +103,7 @@ fn a_wait_is_blamed_on_whoever_took_the_time() {
 fn further_training_can_overturn_the_verdict_on_random() {
     let mut diagnoses: Diagnoses = serde_json::from_str("{}").unwrap();
     let lift = |mean| Estimate { mean, interval: Some(0.1), tasks: 50 };
-    let context = Context { settings: &Settings::default(), has_remote_actors: false, name: "" };
+    let context = Context { settings: &Settings::default(), has_remote_actors: false, name: "", has_heuristic: false };
     let steps = |diagnoses: &Diagnoses| diagnoses.found().iter().map(|found| found.step).collect::<Vec<_>>();
     diagnoses.judge(5, (lift(0.05), Verdict::Unclear), &context);
     diagnoses.withdraw_verdict();
@@ -113,7 +117,7 @@ fn further_training_can_overturn_the_verdict_on_random() {
 
 #[test]
 fn settling_for_less_than_random_is_a_collapse_even_if_no_episode_did_better() {
-    let context = Context { settings: &Settings::default(), has_remote_actors: false, name: "" };
+    let context = Context { settings: &Settings::default(), has_remote_actors: false, name: "", has_heuristic: false };
     let mut diagnoses = Diagnoses::default();
     for step in 1..=12 {
         let (entropy, reward) = if step < 4 { (0.5, -0.04) } else { (0.01, 0.0) };

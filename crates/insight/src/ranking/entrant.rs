@@ -53,7 +53,8 @@ impl Entrant {
             let mut exposure = Exposure::default();
             exposure.inherit(&folder.join("adapter"));
             exposure.resume(folder);
-            let first = scores(if settings.contains_key("lora.init") { "start" } else { "base" }, 0);
+            let first =
+                scores(if settings.contains_key("lora.init") || is_warm(&settings) { "start" } else { "base" }, 0);
             let last = scores(name, step).ok_or("its ledger lacks the last evaluation")?;
             Ok(Evaluations { last, first, exposure, identity })
         });
@@ -73,9 +74,11 @@ impl Entrant {
         }
         // Where no fingerprint shows a change of the rewards, the same policy's scores before training do.
         let is_opaque = ours.identity.is_opaque() || theirs.identity.is_opaque();
-        let starts_alike = !differing([&self.settings, &other.settings])
-            .iter()
-            .any(|name| name.starts_with("model.") || name == "lora.init" || shapes_play(name));
+        let starts_alike = !is_warm(&self.settings)
+            && !is_warm(&other.settings)
+            && !differing([&self.settings, &other.settings])
+                .iter()
+                .any(|name| name.starts_with("model.") || name == "lora.init" || shapes_play(name));
         let firsts = ours.first.clone().zip(theirs.first.clone()).filter(|_| is_opaque && starts_alike);
         let verdict =
             firsts.map(|(ours, theirs)| Paired::new(&[ours, theirs], &shared.sort()).verdict([0, 1], CHANGE_AMONG));
@@ -84,6 +87,10 @@ impl Entrant {
                 .then(|| "what the same untrained policy earned".into()),
         )
     }
+}
+
+fn is_warm(settings: &Settings) -> bool {
+    ["data", "policy", "url", "run"].iter().any(|source| settings.contains_key(&format!("warm_start.{source}")))
 }
 
 /// Those of the run in `folder`, if it is one, without any secret.

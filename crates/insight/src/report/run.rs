@@ -12,7 +12,7 @@ use serde_json::{Map, Value, json};
 use troupe_input::InputError;
 use troupe_run::{
     Counts, Follower,
-    layout::{COMPARISON, DIAGNOSES, EPISODES, LOGS, MANIFEST, RANKING, SETTINGS},
+    layout::{COMPARISON, DIAGNOSES, EPISODES, LOGS, MANIFEST, RANKING, SETTINGS, WARM_START},
     migration::{self, Evaluated},
     transcript,
 };
@@ -221,13 +221,20 @@ impl Run {
     /// What `assets/data.js` knows as a run.
     pub fn summary(&mut self) -> Value {
         let settings = self.document(SETTINGS, |text| Ok(json!(migration::settings(text)?)));
-        let [comparison, diagnoses, ranking] = [COMPARISON, DIAGNOSES, RANKING].map(|name| {
+        let [comparison, diagnoses, ranking, mut warm] = [COMPARISON, DIAGNOSES, RANKING, WARM_START].map(|name| {
             self.document(name, |text| {
                 let fields: Value = serde_json::from_str(text)?;
                 anyhow::ensure!(fields["format"] == FORMAT, "it has format {}", fields["format"]);
                 Ok(fields)
             })
         });
+        if let Some(Value::Array(steps)) = warm.as_object_mut().and_then(|fields| fields.remove("steps")) {
+            let mut curves = Curves::default();
+            for (figures, step) in steps.iter().filter_map(Value::as_object).zip(1u64..) {
+                curves.push(&figures.clone().into_iter().chain([("step".into(), step.into())]).collect());
+            }
+            (warm["step"], warm["log"]) = (steps.len().into(), curves.to_json());
+        }
         let comparison = self.current(comparison, &settings);
         json!({
             "name": self.name,
@@ -238,6 +245,7 @@ impl Run {
             "comparison": comparison,
             "ranking": ranking,
             "diagnoses": diagnoses["diagnoses"],
+            "warmStart": warm,
             "training": self.training.to_json(),
             "heldOut": self.held_out.to_json(),
             "notes": self.notes(),

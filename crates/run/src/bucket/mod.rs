@@ -91,7 +91,7 @@ impl Bucket {
         path: &Path,
         settings: &Settings,
         identity: Identity,
-        step: u64,
+        step: Option<u64>,
     ) -> anyhow::Result<(Mirror, bool)> {
         let Self { store, nonce, is_foreign, runtime } = self;
         let url = store.url.clone();

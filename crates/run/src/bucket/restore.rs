@@ -22,9 +22,9 @@ use crate::{
 
 /// Brings the newest whole checkpoint after `step` to the run directory `path`, and says whether there was one.
 /// Those that are found damaged leave `index`.
-pub(super) async fn restore(store: &Store, index: &mut Index, path: &Path, step: u64) -> anyhow::Result<bool> {
+pub(super) async fn restore(store: &Store, index: &mut Index, path: &Path, step: Option<u64>) -> anyhow::Result<bool> {
     let (download, had_any) = (Download { store, folder: path.join(CHECKPOINTS) }, !index.checkpoints.is_empty());
-    while let Some(entry) = index.checkpoints.first().filter(|entry| entry.step > step) {
+    while let Some(entry) = index.checkpoints.first().filter(|entry| Some(entry.step) > step) {
         let Some(mut moves) = download.entry(entry, path).await? else {
             index.checkpoints.remove(0);
             continue;
@@ -37,7 +37,7 @@ pub(super) async fn restore(store: &Store, index: &mut Index, path: &Path, step:
         }
         // What is here may be of a history that the bucket's parted from, so it goes before the logs are replaced.
         // A crash from here on leaves the directory behind the bucket, and the next start restores it again.
-        transcript::remove_after(&path.join(EPISODES), step)?;
+        transcript::remove_after(&path.join(EPISODES), step.unwrap_or(0))?;
         checkpoint::list(&download.folder)?.iter().try_for_each(|(_, old)| remove(old))?;
         sync(&download.folder)?;
         for (from, to) in moves {
@@ -47,7 +47,7 @@ pub(super) async fn restore(store: &Store, index: &mut Index, path: &Path, step:
         info!("fetched the checkpoint of step {} from {}", entry.step, store.url);
         return Ok(true);
     }
-    if had_any && index.checkpoints.is_empty() && step == 0 {
+    if had_any && index.checkpoints.is_empty() && step.is_none() {
         bail!(InputError::new("every checkpoint there is damaged; choose another prefix to start again"));
     }
     Ok(false)

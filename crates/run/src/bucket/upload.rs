@@ -20,7 +20,10 @@ use crate::{
     best::{self, Best},
     checkpoint,
     files::{PARTIAL, names_in},
-    layout::{ADAPTER, BEST, CHECKPOINTS, COMPARISON, CURVE, DIAGNOSES, EPISODES, LOGS, REPORT, SETTINGS, TABLE},
+    layout::{
+        ADAPTER, BEST, CHECKPOINTS, COMPARISON, CONVERSATIONS, CURVE, DIAGNOSES, EPISODES, LOGS, REPORT, SETTINGS,
+        TABLE, WARM_START,
+    },
     transcript,
 };
 
@@ -210,7 +213,7 @@ impl Uploader {
     /// Copies what people read under the names that it has in the directory. No resume depends on these.
     async fn copy_results(&mut self, snapshot: &Snapshot) -> anyhow::Result<()> {
         let mut folders = Vec::from_iter(best::is_ours(&self.folder.join(BEST)).then_some(BEST));
-        let mut names = vec![SETTINGS.to_owned(), DIAGNOSES.into()];
+        let mut names = vec![SETTINGS.to_owned(), DIAGNOSES.into(), WARM_START.into(), CONVERSATIONS.into()];
         // A verdict on a run that has since been trained further.
         if snapshot.step > self.inherited
             && !self.copied.contains_key(COMPARISON)

@@ -15,7 +15,7 @@ fn stored() -> PathBuf {
 fn compare(limit: u32, label: &str, change: impl FnOnce(&mut Settings)) -> (Option<String>, Option<u32>) {
     let mut settings: Settings = toml::from_str(&fs::read_to_string(stored().join(SETTINGS)).unwrap()).unwrap();
     change(&mut settings);
-    let ours = Identity::new(&settings, &format!("{label}:0"), false).on_model([], None, limit);
+    let ours = Identity::new(&settings, &format!("{label}:0"), false).on_model([], limit, Default::default());
     let theirs = ours.stored_in(&stored()).unwrap();
     assert!(theirs.is_opaque() && !ours.has_fingerprint_of(&theirs));
     (ours.difference(&theirs), theirs.context())

@@ -1,7 +1,6 @@
 //! The judge: a model behind an OpenAI-compatible server, which scores a group's transcripts by a rubric.
 
 mod case;
-mod client;
 mod shorten;
 mod verdict;
 
@@ -14,19 +13,14 @@ use std::{
 use serde_json::json;
 use tokio::sync::Semaphore;
 use troupe_episode::{Scoring, seed};
-use troupe_input::{InputError, text};
+use troupe_input::{InputError, secrets, text};
 use troupe_proto::{Description, Score};
+use troupe_remote::{Client, Patience, Pauses, Reminder, Server, Trouble};
 use troupe_settings::RunFile;
 
+use self::case::Case;
 pub use self::verdict::read_verdict;
-use self::{
-    case::Case,
-    client::{Client, Trouble},
-};
-use crate::{
-    Group, Miss,
-    pause::{Patience, Pauses, Reminder},
-};
+use crate::{Group, Miss};
 
 /// The name of the judge's reward.
 pub const REWARD: &str = "judge";
@@ -64,8 +58,17 @@ impl Judge {
         if rubric.is_empty() {
             return Err(run.error("judge.rubric", "its file is empty"));
         }
+        let server = Server {
+            table: "judge",
+            url: settings.url.as_deref().unwrap_or_default(),
+            model: settings.model.as_deref().unwrap_or_default(),
+            key_variable: &settings.key_variable,
+            needs_key: settings.key_variable != troupe_settings::Judge::default().key_variable,
+            insecure: settings.insecure,
+            options: &settings.options,
+        };
         let (client, room, (has_worked, reminder)) =
-            (Client::new(run)?, Semaphore::new(settings.concurrency), Default::default());
+            (Client::new(run, &server)?, Semaphore::new(settings.concurrency), Default::default());
         Ok(Some(Self { client, rubric, settings, room, has_worked, reminder }))
     }
 
@@ -107,11 +110,11 @@ impl Judge {
                 | Trouble::Rejected(_)
                 | Trouble::Broken(_)
                 | Trouble::Unreadable(_)
-                | Trouble::CutOff => {
+                | Trouble::CutOff(_) => {
                     late += u32::from(matches!(trouble, Trouble::Late(_)));
                     useless += 1;
-                    garbled += u64::from(matches!(trouble, Trouble::Unreadable(_) | Trouble::CutOff));
-                    budget = shorter.filter(|_| trouble == Trouble::CutOff).unwrap_or(budget);
+                    garbled += u64::from(matches!(trouble, Trouble::Unreadable(_) | Trouble::CutOff(_)));
+                    budget = shorter.filter(|_| matches!(trouble, Trouble::CutOff(_))).unwrap_or(budget);
                     if useless % CONTROL_EVERY == 0 {
                         match self.ask(&Case::trivial(), limit, taken).await {
                             Ok(_) => {
@@ -124,7 +127,7 @@ impl Judge {
                                     None => passed += 1,
                                 }
                             }
-                            Err(Trouble::Unreadable(_) | Trouble::CutOff) => failed += 1,
+                            Err(Trouble::Unreadable(_) | Trouble::CutOff(_)) => failed += 1,
                             Err(_) => {}
                         }
                     }
@@ -150,9 +153,16 @@ impl Judge {
             { "role": "system", "content": verdict::instructions(&self.rubric) },
             { "role": "user", "content": format!("{}\n\n{}", case.quoted, verdict::request(case.count)) },
         ]);
-        let (answer, is_cut_off) = self.client.complete(question, verdict::schema(case.count), limit, taken).await?;
-        let verdict = read_verdict(&answer, case.count)
-            .map_err(|problem| if is_cut_off { Trouble::CutOff } else { Trouble::Unreadable(problem) })?;
+        let schema = json!({ "name": "verdict", "strict": true, "schema": verdict::schema(case.count) });
+        let format = json!({ "type": "json_schema", "json_schema": schema });
+        // These make a verdict repeatable and well formed.
+        let optional = vec![("temperature", json!(0)), ("seed", json!(0)), ("response_format", format)];
+        let (answer, is_cut_off) = self.client.complete([("messages", question)], optional, limit, taken).await?;
+        let verdict = read_verdict(answer["content"].as_str().unwrap_or_default(), case.count);
+        let verdict = verdict.map_err(|problem| match is_cut_off {
+            true => Trouble::CutOff("ran out of tokens before its verdict was complete".into()),
+            false => Trouble::Unreadable(format!("gave an unreadable verdict: {}", secrets::scrub_echo(&problem))),
+        })?;
         self.has_worked.store(true, Ordering::Relaxed);
         let score = |&(place, is_shortened): &(usize, bool)| Score {
             rewards: [(REWARD.into(), verdict[place].0)].into(),

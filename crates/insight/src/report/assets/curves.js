@@ -24,6 +24,7 @@ const SHELVES = [
     { title: 'Entropy', fields: { entropy: '' }, hint: 'Nats a token' },
     { title: 'KL from the sampler', fields: { sampler_kl: '' }, hint: 'Nats a token' },
     { title: 'KL from the reference', fields: { reference_kl: '' }, hint: 'Nats a token' },
+    { title: 'KL to the teacher', fields: { teacher_kl: '' }, hint: 'Nats a token' },
     { title: 'Clipped tokens', fields: { clipped_ratio: '' }, format: percent },
     { title: 'Learning rate', fields: { learning_rate: '' }, exact: true },
     { title: 'Staleness', fields: { staleness_mean: 'mean', staleness_max: 'oldest' }, exact: true },
@@ -65,7 +66,7 @@ class Curves {
 
   show(runs) {
     this.#runs = runs.map((run, number) => ({ ...run, number })).filter((run) => run.kind === 'training');
-    this.#root.hidden = !this.#runs.some((run) => run.step > 0 || run.evaluations.length);
+    this.#root.hidden = !this.#runs.some((run) => run.step > 0 || run.evaluations.length || run.warmStart?.step > 0);
     const toggle = ({ name, number }) => {
       const onchange = () => (this.#hidden.delete(number) || this.#hidden.add(number), this.#draw());
       const box = html('input', { type: 'checkbox', checked: true, onchange, style: { 'accent-color': colour(number) } });
@@ -82,7 +83,14 @@ class Curves {
     const pick = (round) => ({ run }, { step, after }) => this.#onPick(run.number, round, after + 1, step);
     const scores = (runs.length === 1 && runs[0].comparison?.overall.rewards) || {};
     const rewards = { format: fixed, formatTick: brief, legend: this.#overlaid };
+    const warmLoss = ({ loss = [], step } = {}) => this.#smooth(loss.flatMap((y, at) => (isNumber(y) ? [{ x: step[at], y, step: step[at] }] : [])));
     arrange(this.#main, [
+      this.#axis.value === 'step' && this.#chart('warm', {
+        ...rewards,
+        title: 'Warm start loss',
+        hint: 'Nats a token, by its own steps',
+        lines: runs.map((run) => line(run, warmLoss(run.warmStart?.log?.curves))),
+      }),
       this.#chart('training', {
         ...rewards,
         title: 'Training reward',

@@ -31,7 +31,10 @@ function duration(seconds) {
   return seconds < 7200 ? `${Math.round(seconds / 60)} min` : `${(seconds / 3600).toFixed(1)} h`;
 }
 
-const POLICIES = new Map([['adapter', 'Trained'], ['start', 'Start'], ['base', 'Base'], ['random', 'Random'], ['heuristic', 'Heuristic']]);
+const POLICIES = new Map([
+  ['adapter', 'Trained'], ['warm_start', 'Warm start'], ['start', 'Start'],
+  ['base', 'Base'], ['random', 'Random'], ['heuristic', 'Heuristic'],
+]);
 const policyName = (policy) => POLICIES.get(policy) ?? String(policy);
 
 /** About `wanted` round numbers between `low` and `high`. */

@@ -1,8 +1,8 @@
 // Did it learn? The trained policy beside the others on held-out tasks, and what the run found wrong with itself.
 
 const RIVALS = new Map([
-  ['adapter', 'the trained model'], ['start', 'the starting adapter'], ['base', 'the base model'],
-  ['random', 'random play'], ['heuristic', 'the heuristic'],
+  ['adapter', 'the trained model'], ['warm_start', 'the warm start'], ['start', 'the starting adapter'],
+  ['base', 'the base model'], ['random', 'random play'], ['heuristic', 'the heuristic'],
 ]);
 const rivalName = (policy) => RIVALS.get(policy) ?? String(policy);
 const verdictTone = (verdict) => (verdict === 'better' || verdict === 'worse' ? verdict : verdict === WITHHELD ? 'caution' : 'unclear');
@@ -15,7 +15,7 @@ function headline(run, table) {
   const { subject, policies, verdicts, overall: { rewards, lift } } = table;
   const heldOut = table.held_out !== false;
   const [score, before] = [fixed(rewards[subject]?.mean), ['start', 'base'].find((policy) => policies.includes(policy))];
-  if (subject !== 'adapter' || !before) {
+  if (!['adapter', 'warm_start'].includes(subject) || !before) {
     return ['unclear', `${capital(rivalName(subject))} scores ${score} on ${heldOut ? 'held-out tasks' : 'tasks that were trained on'}`];
   }
   const what = heldOut ? 'held-out reward' : 'reward on tasks that were trained on';
@@ -106,12 +106,13 @@ function diagnosis({ cause, step, problem, advice }) {
 function facts(run, live) {
   if (run.kind === 'evaluation') return 'An evaluation, with no training';
   const { model, env, train } = run.settings ?? {};
-  const short = run.step < train?.steps;
+  const [short, warm] = [run.step < train?.steps, run.warmStart];
   const seconds = run.training.curves.wall_seconds?.at(-1);
   return [
     model?.kind === 'tabular' ? 'tabular policy' : model?.name,
     env?.urls?.length ? null : env?.name,
-    short ? `${live ? '' : 'unfinished, at '}step ${count(run.step)} of ${count(train.steps)}` : plural(run.step, 'step'),
+    warm && `a warm start of ${warm.step < warm.planned ? `${count(warm.step)} of ` : ''}${plural(warm.planned, 'step')} on ${plural(warm.conversations, 'conversation')}`,
+    train?.steps === 0 ? null : short ? `${live ? '' : 'unfinished, at '}step ${count(run.step)} of ${count(train.steps)}` : plural(run.step, 'step'),
     isNumber(seconds) && `${duration(seconds)} of training`,
   ].filter(Boolean).join('  ·  ');
 }

@@ -1,12 +1,10 @@
-//! Waiting for a scorer that is down or busy.
+//! Waiting for a server that is down or busy.
 
 use std::time::{Duration, Instant};
 
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use parking_lot::Mutex;
 use tracing::warn;
-
-use crate::Miss;
 
 const PAUSES: ExponentialBuilder = ExponentialBuilder::new()
     .with_min_delay(Duration::from_millis(100))
@@ -27,14 +25,18 @@ pub enum Patience {
     Brief,
 }
 
-/// When a scorer's trouble was last logged. Every group that waits has the same.
-#[derive(Default)]
-pub(crate) struct Reminder(Mutex<Option<Instant>>);
+/// The problem with which patience ran out.
+pub struct Outage(pub String);
 
-/// The pauses between the attempts at one group.
-pub(crate) struct Pauses<'a>(ExponentialBackoff, &'a Reminder);
+/// When a server's trouble was last logged. Every call that waits has the same.
+#[derive(Default)]
+pub struct Reminder(Mutex<Option<Instant>>);
+
+/// The pauses between the attempts at one call.
+pub struct Pauses<'a>(ExponentialBackoff, &'a Reminder);
 
 impl<'a> Pauses<'a> {
+    /// The first is the shortest.
     pub fn new(patience: Patience, reminder: &'a Reminder) -> Self {
         let pauses =
             if patience == Patience::Brief { PAUSES.with_max_times(BRIEF) } else { PAUSES.without_max_times() };
@@ -42,8 +44,8 @@ impl<'a> Pauses<'a> {
     }
 
     /// Sleeps after `problem`, for at least as long as the server `asked`, unless patience has run out.
-    pub async fn after(&mut self, problem: String, asked: Duration) -> Result<(), Miss> {
-        let Some(pause) = self.0.next() else { return Err(Miss::Failed(problem)) };
+    pub async fn after(&mut self, problem: String, asked: Duration) -> Result<(), Outage> {
+        let Some(pause) = self.0.next() else { return Err(Outage(problem)) };
         {
             let mut told = self.1.0.lock();
             if told.is_none_or(|told| told.elapsed() >= REMIND_EVERY) {

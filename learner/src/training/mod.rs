@@ -1,5 +1,7 @@
 //! The training loop: wait for a step's groups, train on them, publish the next version.
 
+mod warm_start;
+
 use std::{
     path::PathBuf,
     time::{Duration, Instant},
@@ -15,18 +17,24 @@ use troupe_insight::{
     Loggers,
     comparison::{Comparison, Scores},
     diagnosis::{Context, Diagnoses, Symptoms},
-    held_out::Exposure,
+    held_out::{Exposure, Trained},
     report::{self, LiveArgs},
 };
 use troupe_proto::Baseline;
-use troupe_run::{Bucket, EvalRecord, Progress, RunDirectory, StepRecord, Supply, Timing};
+use troupe_run::{Bucket, EvalRecord, Progress, RunDirectory, StepRecord, Supply, Timing, WarmStart};
 use troupe_service::exit::Resumable;
 use troupe_settings::{RunFile, Settings};
 use troupe_trainee::Trainee;
 use troupe_weights::Weights;
 
 use crate::{
-    curriculum::CurriculumState, display::Display, host::Options, resume, services::Services, setup::Setup, trainee,
+    curriculum::CurriculumState,
+    display::Display,
+    host::Options,
+    resume,
+    services::Services,
+    setup::{Purpose, Setup},
+    trainee,
 };
 
 /// Steps in a row whose gradient is not finite before the run is given up.
@@ -43,6 +51,9 @@ struct Notes {
     /// The run's id in Weights & Biases, once it has been sent there.
     #[serde(skip_serializing_if = "Option::is_none")]
     wandb_id: Option<String>,
+    /// Those of the warm start, which are in no ledger.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    warm_tasks: Option<Trained>,
 }
 
 /// Trains, or resumes, the run in the directory `out`, which by default is named after the run file and its settings.
@@ -51,7 +62,7 @@ pub fn train(run: &RunFile, options: &Options, live: &LiveArgs, out: Option<Path
     // Before the model, which may take minutes to fetch.
     let bucket = Bucket::connect(run, report::is_foreign)?;
     let has_bucket = bucket.is_some();
-    let (mut setup, listener) = Setup::new(run, options, true, None)?;
+    let (mut setup, listener) = Setup::new(run, options, Purpose::Training)?;
     let page = live.listen(&setup.host.credentials, options.insecure)?;
     let (out, identity) = resume::find(run, &mut setup, out, bucket.as_ref())?;
     let (mut directory, saved) = RunDirectory::open(&out, &setup.settings, identity, bucket)?;
@@ -64,7 +75,8 @@ pub fn train(run: &RunFile, options: &Options, live: &LiveArgs, out: Option<Path
         progress = saved.progress;
         info!("resuming after step {} of {}", progress.step, setup.settings.train.steps);
     }
-    let is_news = progress.step < setup.settings.train.steps;
+    let is_warm = setup.source.is_none() || progress.warm_start.as_ref().is_some_and(WarmStart::is_done);
+    let is_news = progress.step < setup.settings.train.steps || !is_warm;
     if is_news {
         progress.notes.diagnoses.withdraw_verdict();
         directory.reopen(&progress.notes)?;
@@ -72,7 +84,9 @@ pub fn train(run: &RunFile, options: &Options, live: &LiveArgs, out: Option<Path
     let mut exposure = Exposure::default();
     setup.settings.lora.init.iter().for_each(|init| exposure.inherit(init.as_ref()));
     exposure.resume(directory.path());
-    // Like the logs, the file goes back to what the checkpoint knew.
+    progress.notes.warm_tasks.iter().for_each(|tasks| exposure.include(tasks));
+    // Like the logs, the files go back to what the checkpoint knew.
+    progress.warm_start.iter().try_for_each(|warm_start| warm_start.write(directory.path()))?;
     progress.notes.diagnoses.write(directory.path())?;
     let mut wandb_id = progress.notes.wandb_id.take();
     let mut loggers = Loggers::start(directory.path(), &setup.settings, &progress, &mut wandb_id);
@@ -134,12 +148,13 @@ struct Training<'a> {
 impl<'a> Training<'a> {
     fn context(&self) -> Context<'a> {
         let Setup { settings, host, env, .. } = self.setup;
-        Context { settings, has_remote_actors: host.serves_remote, name: &env.description.name }
+        let has_heuristic = env.description.baselines().any(|own| own == Baseline::Heuristic);
+        Context { settings, has_remote_actors: host.serves_remote, name: &env.description.name, has_heuristic }
     }
 
     /// Trains to the last step. However that ends, the steps that were completed are checkpointed.
     fn run(mut self, services: &mut Services, is_news: bool) -> anyhow::Result<()> {
-        let outcome = self.run_steps(services);
+        let outcome = self.warm_up(services).and_then(|()| self.run_steps(services));
         self.display.clear();
         let saving = self.directory.checkpoint(&self.progress, &*self.trainee);
         graver(outcome, saving)?;
@@ -268,12 +283,11 @@ impl<'a> Training<'a> {
             self.exposure.observe(&round);
             anyhow::Ok(Scores::new(policy, &round, &setup.settings))
         };
-        if let Some(base) = setup.subject.base().filter(|base| base.start.values.is_some()) {
-            // Version 0 was the adapter of lora.init.
-            scores
-                .iter_mut()
-                .filter(|scores| scores.policy == "base")
-                .for_each(|scores| scores.policy = "start".into());
+        let is_warm = self.progress.warm_start.is_some();
+        if let Some(base) = setup.subject.base().filter(|base| is_warm || base.start.values.is_some()) {
+            // Version 0 was not the base model.
+            let first = if is_warm { "warm_start" } else { "start" };
+            scores.iter_mut().filter(|scores| scores.policy == "base").for_each(|scores| scores.policy = first.into());
             services.fleet.publish(self.progress.step, Weights::new(vec![bf16::ZERO; base.start.layout.parameters]));
             scores.insert(0, play("base", Baseline::Unspecified, services)?);
         }
