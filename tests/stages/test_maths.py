@@ -127,6 +127,7 @@ def test_a_teachers_step_is_that_of_plain_pytorch(project, student, larger, adap
         f"sampling.temperature={temperature}",
         "sampling.max_new_tokens=30",
     ]
+    settings += ["train.group_size=12", "env.options.reply_pattern=[ae]"]
     project.train(*PLAIN, *settings, "objective.sampler_weight_cap=0", "train.micro_batch_tokens=64")
 
     def log_probs(policy, prompt, reply):

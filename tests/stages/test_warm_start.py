@@ -12,6 +12,7 @@ from harness import until
 
 DATA = ("warm_start.data=good.jsonl", "warm_start.learning_rate=0.03")
 TRIAGE = 'env = { name = "support-ops", options = { scenarios = ["triage"], max_turns = 4 } }'
+TUNER = 'env = { name = "neural-tuner", options = { scenarios = ["easy-keyword"], max_turns = 6 } }'
 
 
 def good(count=16):
@@ -79,11 +80,11 @@ def test_held_out_tasks_that_the_data_has_do_not_count_even_after_a_resume(proje
 
 
 def test_a_heuristics_episodes_are_stored_as_data_that_trains_alike(project):
-    project.use(TRIAGE)
+    project.use(TUNER)
     quick = ("train.steps=0", "eval.every=0")
     project.train("warm_start.policy=heuristic", "warm_start.episodes=4", *quick)
     rows = project.lines("out/warm_start.jsonl")
-    assert len(rows) == 4 and all(row["played"]["reward"] == pytest.approx(1) and row["tools"] for row in rows)
+    assert len(rows) == 4 and all(row["played"]["reward"] > 0.5 and row["tools"] for row in rows)
     project.train("warm_start.data=out/warm_start.jsonl", *quick, out="again")
     assert project.adapter("again") == project.adapter("out")
     said = project.train("warm_start.policy=heuristic", "warm_start.min_reward=2", *quick, out="none", code=2)
@@ -102,6 +103,10 @@ def test_an_earlier_runs_best_episodes_are_scored_again_and_are_never_held_out_o
     assert "has another prompt" in project.train("warm_start.run=first", out="other", code=1)
 
 
+def heard(messages):
+    return tuple(it["content"] for it in messages if it["role"] != "assistant")
+
+
 @pytest.fixture
 def stronger():
     """A server that is busy at first, refuses an optional field, and then makes the calls in its `plan`."""
@@ -117,8 +122,7 @@ def stronger():
             elif "parallel_tool_calls" in asked:
                 status, answer = 400, {"error": {"message": "parallel_tool_calls is not supported"}}
             else:
-                turn = sum(it["role"] == "assistant" for it in asked["messages"])
-                call = server.plan[asked["messages"][1]["content"]][turn]
+                call = server.plan[heard(asked["messages"])]
                 arguments = json.dumps(dict(reversed(call["arguments"].items())), indent=1)
                 message = {"content": "Let me see.", "tool_calls": [{"function": call | {"arguments": arguments}}]}
                 status, answer = 200, {"choices": [{"message": message}]}
@@ -134,12 +138,15 @@ def stronger():
 
 
 def test_a_stronger_model_that_plays_as_the_heuristic_does_teaches_the_same(project, stronger):
-    project.use(TRIAGE)
+    project.use(TUNER)
     quick = ("train.steps=0", "eval.every=0", "warm_start.episodes=4")
     project.train("warm_start.policy=heuristic", *quick, out="heuristic")
+    talks = [row["prompt"] + row["completion"] for row in project.lines("heuristic/warm_start.jsonl")]
     stronger.plan = {
-        row["prompt"][1]["content"]: [call["function"] for it in row["completion"] for call in it.get("tool_calls", [])]
-        for row in project.lines("heuristic/warm_start.jsonl")
+        heard(talk[:end]): call["function"]
+        for talk in talks
+        for end, it in enumerate(talk)
+        for call in it.get("tool_calls", [])
     }
     remote = (f"warm_start.url=http://127.0.0.1:{stronger.server_port}", "warm_start.model=big", *quick)
     assert "waiting, and trying again" in project.train(*remote, WARM_START_API_KEY="open-sesame")
