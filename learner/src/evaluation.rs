@@ -14,6 +14,7 @@ use troupe_base::BaseModel;
 use troupe_input::InputError;
 use troupe_proto::Baseline;
 use troupe_settings::RunFile;
+use troupe_warm::{Conversation, Source};
 use troupe_weights::Weights;
 
 use troupe_insight::{
@@ -185,7 +186,17 @@ fn entrants(
 
 /// Plays a few tasks with the random policy, through an actor and the environment, and prints them.
 pub fn dry_run(run: &RunFile) -> anyhow::Result<()> {
-    let (mut setup, listener) = Setup::new(run, &Options::default(), Purpose::Nothing)?;
+    let (mut setup, listener) = Setup::new(run, &Options::default(), Purpose::DryRun)?;
+    if let Some(Source::Rows(conversations)) = &setup.source {
+        let first = conversations.first().map(Conversation::to_row).unwrap_or_default();
+        terminal::print(format!(
+            "The warm start has {} conversations. The first is:\n{first:#}\n",
+            conversations.len()
+        ));
+    }
+    if setup.env.description.scenarios.is_empty() {
+        return Ok(());
+    }
     require_baseline(run, &setup, Baseline::Random)?;
     setup.settings.eval.tasks = DRY_RUN_TASKS;
     let round = Services::during(&setup, listener, &CancellationToken::new(), |services| {

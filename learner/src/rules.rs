@@ -33,7 +33,12 @@ pub(crate) fn new(settings: &Settings, subject: &Subject, env: &Env, scenarios: 
         sampling: troupe_actor::sampling(settings),
         has_scorers: !env.scorers.is_empty(),
         review: Box::new(review),
-        max_refills: if train.uniform_groups == UniformGroups::Refill { train.max_refills } else { 0 },
+        // To a teacher alone, no group is better than another.
+        max_refills: if train.uniform_groups == UniformGroups::Refill && settings.teacher.weight() < 1.0 {
+            train.max_refills
+        } else {
+            0
+        },
         lease: Duration::from_secs_f64(fleet.lease_seconds),
         max_actors: fleet.max_actors,
         usual_capacity: settings.actor.episodes.unwrap_or(CPU_EPISODES),

@@ -7,6 +7,7 @@ use tokio::net::TcpListener;
 use troupe_base::{BaseModel, Teacher};
 use troupe_compute::{Compute, Guest, machine};
 use troupe_input::InputError;
+use troupe_proto::Description;
 use troupe_run::Identity;
 use troupe_settings::{CPU_EPISODES, CPU_MICRO_BATCH_TOKENS, Device, ModelKind, RunFile, Settings};
 use troupe_torch::Hardware;
@@ -41,15 +42,19 @@ pub(crate) enum Purpose<'a> {
     Playing(Option<&'a Path>),
     /// Only the environment's own policies play.
     Nothing,
+    /// Likewise, but all that training would read without the model is checked.
+    DryRun,
 }
 
 impl Setup {
     /// Checks the cheap things first.
     pub fn new(run: &RunFile, options: &Options, purpose: Purpose) -> anyhow::Result<(Self, TcpListener)> {
-        let (trains, with_model) = (matches!(purpose, Purpose::Training), !matches!(purpose, Purpose::Nothing));
+        let trains = matches!(purpose, Purpose::Training);
+        let (with_model, with_source) =
+            (trains || matches!(purpose, Purpose::Playing(_)), trains || matches!(purpose, Purpose::DryRun));
         let Settings { train, eval, env, warm_start, .. } = &run.settings;
         let is_plain =
-            trains && train.steps == 0 && warm_start.data.is_some() && env.name.is_empty() && env.is_built_in();
+            with_source && train.steps == 0 && warm_start.data.is_some() && env.name.is_empty() && env.is_built_in();
         let mut host = Host::new(options)?;
         if is_plain || trains && train.steps == 0 && eval.every == 0 {
             host.local_actors = 0;
@@ -63,7 +68,8 @@ impl Setup {
         if is_plain {
             settings.eval.every = 0;
         }
-        let source = trains.then(|| Source::open(run, &env.description, &mut settings.warm_start)).transpose()?;
+        let trained_on = Description { scenarios: curriculum.scenarios(), ..env.description.clone() };
+        let source = with_source.then(|| Source::open(run, &trained_on, &mut settings.warm_start)).transpose()?;
         let ((source, source_hash), mut teacher_hash) = (source.flatten().unzip(), None);
         let subject = match run.settings.model.kind {
             ModelKind::Tabular if env.description.choices.is_empty() => {
@@ -102,7 +108,12 @@ impl Setup {
 
     /// What tells this run from others.
     pub fn identity(&self) -> Identity {
-        let identity = Identity::new(&self.settings, &self.env.description.fingerprint, self.env.description.opaque);
+        self.identity_under(&self.settings)
+    }
+
+    /// What would, if it had these `settings`.
+    pub fn identity_under(&self, settings: &Settings) -> Identity {
+        let identity = Identity::new(settings, &self.env.description.fingerprint, self.env.description.opaque);
         let (Some(base), [source, teacher]) = (self.subject.base(), self.given.clone()) else { return identity };
         identity.on_model(base.hashes(), base.limit(), [base.start.hash(), source, teacher])
     }

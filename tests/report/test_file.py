@@ -271,3 +271,18 @@ def test_secrets_in_an_old_run_file_do_not_reach_the_report(page: Page, tmp_path
     text = (tmp_path / "page.html").read_bytes()
     blocks = [gzip.decompress(base64.b64decode(it)) for it in re.findall(rb'"application/gzip" id=.*?>(.*?)<', text)]
     assert blocks and not any(b"sesame" in part for part in [text, *blocks])
+
+
+def test_a_plain_fine_tune_has_a_verdict_and_a_curve_of_its_loss(page: Page, language: Path, tmp_path: Path) -> None:
+    write_records(tmp_path / "good.jsonl", [{"prompt": f"Other {row}", "completion": "e"} for row in range(120)])
+    settings = ["train.steps=0", f"warm_start.data={tmp_path}/good.jsonl", "warm_start.learning_rate=0.01"]
+    learner(language, "--config=run.toml", f"--out={tmp_path}/run", *(f"--set={it}" for it in settings))
+    page.goto((tmp_path / "run/report.html").as_uri())
+    expect(page.locator(".headline")).to_contain_text("to 1.000")
+    expect(page.locator(".facts")).to_contain_text("a warm start of 30 steps on 120 conversations")
+    expect(page.locator(".forest .subject")).to_contain_text("Warm start")
+    loss = chart(page, "Warm start loss")
+    loss.get_by_role("group").focus()
+    page.keyboard.press("Home")
+    first = json.loads((tmp_path / "run/warm_start.json").read_text())["steps"][0]["loss"]
+    assert numbers(loss.locator(".tip")) == close_to([first])

@@ -28,6 +28,8 @@ def test_the_table_shows_what_the_warm_start_gave_and_what_grpo_added(project):
     assert rewards["base"]["mean"] < 0.5 and rewards["warm_start"]["mean"] == 1
     assert project.json("out/best/evaluation.json") == {"step": 0, "reward_mean": 1}
     assert "already finished" in project.train(*DATA, "warm_start.epochs=3")
+    project.train(*DATA, "lora.init=out", "train.steps=0", out="further")
+    assert project.json("further/comparison.json")["policies"] == ["base", "start", "warm_start", "random"]
 
     project.write("good.jsonl", good(41))
     assert "the source of the warm start changed" in project.train(*DATA, "warm_start.epochs=3", code=2)
@@ -42,6 +44,7 @@ def test_a_plain_fine_tune_needs_no_environment_and_is_what_grpo_would_start_fro
     assert "supervised steps by Troupe." in (project.path / "out/adapter/README.md").read_text()
     project.run("learner", "--config=out/run.toml", "--out=again")
     assert project.adapter("again") == project.adapter("out")
+    assert "has 16 conversations" in project.run("learner", "--config=out/run.toml", "--dry-run")
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
@@ -149,7 +152,12 @@ def test_a_stronger_model_that_plays_as_the_heuristic_does_teaches_the_same(proj
         for call in it.get("tool_calls", [])
     }
     remote = (f"warm_start.url=http://127.0.0.1:{stronger.server_port}", "warm_start.model=big", *quick)
-    assert "waiting, and trying again" in project.train(*remote, WARM_START_API_KEY="open-sesame")
+    assert "waiting, and trying" in project.train(
+        *remote, "warm_start.min_reward=2", code=2, WARM_START_API_KEY="open-sesame"
+    )
+    paid = len(stronger.requests)
+    project.train(*remote, WARM_START_API_KEY="open-sesame")
+    assert len(stronger.requests) == paid and not (project.path / "out/warm_start.played").exists()
     assert project.adapter("out") == project.adapter("heuristic")
     *_, asking, result = max((it["messages"] for it in stronger.requests), key=len)
     assert result["tool_call_id"] == asking["tool_calls"][0]["id"]

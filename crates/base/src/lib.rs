@@ -1,4 +1,4 @@
-//! Finds the model that a run file names, and readies it for the learner and for actors.
+//! Finds the model that a run file names, and any teacher, and readies it for the learner and for actors.
 //!
 //! It also says what an adapter must carry to be used with that model. It must not know libtorch, or how anything trains.
 

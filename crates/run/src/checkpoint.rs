@@ -53,6 +53,10 @@ impl<N> Progress<N> {
         self.step > 0 || self.warm_start.is_some()
     }
 
+    pub(crate) fn warm_steps(&self) -> u64 {
+        self.warm_start.as_ref().map_or(0, |warm_start| warm_start.steps.len() as u64)
+    }
+
     /// Takes in a step.
     pub fn count_step(&mut self, record: &StepRecord) {
         (self.step, self.wall_seconds) = (record.step, record.wall_seconds);

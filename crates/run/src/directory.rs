@@ -76,11 +76,11 @@ impl<N: Notes> RunDirectory<N> {
             make_folder(folder).with_context(|| format!("cannot write to {}", path.display()))?;
         }
         let mut saved = crate::migration::newest_checkpoint::<N>(&checkpoints)?;
-        let step = saved.as_ref().map(|saved| saved.progress.step);
-        if let Some(step) = step.filter(|&step| step > settings.train.steps) {
+        let reached = saved.as_ref().map(|saved| [saved.progress.step, saved.progress.warm_steps()]);
+        if let Some([step, _]) = reached.filter(|&[step, _]| step > settings.train.steps) {
             bail!(refuse(format!("its run has taken {step} steps, which is more than train.steps")));
         }
-        let taken = bucket.map(|bucket| bucket.take_over(path, settings, identity, step)).transpose()?;
+        let taken = bucket.map(|bucket| bucket.take_over(path, settings, identity, reached)).transpose()?;
         let (mirror, restored) = taken.unzip();
         if restored == Some(true) {
             saved = crate::migration::newest_checkpoint(&checkpoints)?;
@@ -232,8 +232,8 @@ impl<N: Notes> RunDirectory<N> {
         let path = self.checkpoint_path(step);
         let checkpoint = File::open(&path).with_context(|| format!("cannot read {}", path.display()))?;
         let best = best.map(|best| (best, File::open(self.checkpoint_path(best.step)).ok()));
-        let evaluated = self.saved.0.is_evaluated();
-        mirror.offer(Snapshot { step, evaluated, checkpoint, best, log_bytes, stage });
+        let (evaluated, warm_steps) = (self.saved.0.is_evaluated(), self.saved.0.warm_steps());
+        mirror.offer(Snapshot { step, warm_steps, evaluated, checkpoint, best, log_bytes, stage });
         Ok(())
     }
 

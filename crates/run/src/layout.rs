@@ -10,6 +10,8 @@ pub const LOGS: [&str; 3] = ["metrics.jsonl", "eval.jsonl", "ledger.jsonl"];
 pub const WARM_START: &str = "warm_start.json";
 /// The conversations that were played for it.
 pub const CONVERSATIONS: &str = "warm_start.jsonl";
+/// Each episode that has been played for it, until those are stored.
+pub const PLAYED: &str = "warm_start.played";
 /// The folder of transcripts.
 pub const EPISODES: &str = "episodes";
 /// The folder that a run resumes from.

@@ -200,7 +200,7 @@ table! {
         /// Played at once.
         concurrency: usize = 8,
         /// A played episode that earns less is left out.
-        /// Default: halfway to the best.
+        /// Default: half of the best, and above 0.
         min_reward: Option<f64> = None,
         /// Passes over the conversations.
         epochs: u32 = 1,

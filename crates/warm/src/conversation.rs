@@ -120,10 +120,21 @@ impl Conversation {
         (task.scenario, Look::new(&Vec::from_iter(self.prompt.iter().map(said)), &task_key))
     }
 
-    /// All its messages, in order.
+    /// The start of the next reply, if it has one.
+    pub(crate) fn begun(&self) -> &str {
+        self.prompt.last().filter(|last| last.role == "assistant" && self.turns.is_empty()).map_or("", |it| &it.content)
+    }
+
+    /// All its messages, in order. A reply and its start are one.
     pub(crate) fn messages(&self) -> impl Iterator<Item = Message> {
         let later = self.turns.iter().flat_map(|turn| [turn.message()].into_iter().chain(turn.observation.clone()));
-        self.prompt.iter().cloned().chain(later)
+        let (mut prompt, mut later) = (self.prompt.clone(), Vec::from_iter(later));
+        if let Some(first) = later.first_mut()
+            && let Some(begun) = prompt.pop_if(|last| last.role == "assistant")
+        {
+            first.content.insert_str(0, &begun.content);
+        }
+        prompt.into_iter().chain(later)
     }
 
     /// Its tools, as chat APIs take them.
@@ -133,6 +144,12 @@ impl Conversation {
             json!({"type": "function", "function": {"name": name, "description": description, "parameters": parameters}})
         };
         self.tools.iter().map(definition).collect()
+    }
+}
+
+impl Played {
+    pub fn place(&self) -> String {
+        format!("task {} of `{}`", self.task.seed, self.task.scenario)
     }
 }
 

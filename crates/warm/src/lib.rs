@@ -5,6 +5,7 @@
 mod conversation;
 mod course;
 mod earlier;
+mod journal;
 mod play;
 mod player;
 mod rows;
@@ -18,7 +19,7 @@ use troupe_proto::{Baseline, Description};
 use troupe_run::{files::write_atomically, json_lines, layout::CONVERSATIONS};
 use troupe_settings::{RunFile, WarmStart};
 
-pub use self::{conversation::Conversation, course::Course, play::Stage, player::Player};
+pub use self::{conversation::Conversation, course::Course, journal::Journal, play::Stage, player::Player};
 
 /// Where the conversations come from.
 pub enum Source {
@@ -29,7 +30,8 @@ pub enum Source {
 }
 
 impl Source {
-    /// That of `run`, if it has one, with a hash that tells it from others. Paths in `settings` become absolute.
+    /// That of `run`, if it has one, with a hash that tells it from others. `env` has only the scenarios that are
+    /// trained on. Paths in `settings` become absolute.
     pub fn open(run: &RunFile, env: &Description, settings: &mut WarmStart) -> anyhow::Result<Option<(Self, String)>> {
         let mut hash = troupe_episode::Fingerprint::default();
         let player = if settings.data.is_some() {

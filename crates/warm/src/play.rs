@@ -14,7 +14,7 @@ use troupe_proto::{Baseline, Split, Task, Transcript};
 use troupe_scorer::{Group, Miss, Patience, Scorers};
 use troupe_settings::Settings;
 
-use crate::{Conversation, Player, conversation::Played, script::Script};
+use crate::{Conversation, Journal, Player, conversation::Played, script::Script};
 
 /// `warm_start.episodes`, where they are played.
 pub(crate) const EPISODES: u32 = 256;
@@ -36,6 +36,7 @@ impl Stage<'_> {
     pub async fn play(
         &self,
         player: &Player,
+        journal: &Journal,
         draw: impl Fn(u64) -> Task,
         watch: impl Fn(usize, usize),
     ) -> anyhow::Result<Vec<Conversation>> {
@@ -47,7 +48,13 @@ impl Stage<'_> {
                 .collect(),
             _ => (0..settings.episodes.unwrap_or(EPISODES).into()).map(draw).collect(),
         };
-        let episodes = stream::iter(tasks.iter().enumerate()).map(|(place, task)| self.episode(player, place, task));
+        let episodes = stream::iter(tasks.iter().enumerate()).map(async |(place, task)| {
+            let Some(known) = journal.get(place) else {
+                let episode = self.episode(player, place, task).await?;
+                return journal.add(place, &episode.1).map(|()| episode);
+            };
+            Ok(known)
+        });
         let (mut episodes, mut played, mut failures) =
             (pin!(episodes.buffered(settings.concurrency)), Vec::new(), Vec::new());
         while let Some(episode) = episodes.next().await.filter(|_| !played.is_empty() || failures.len() < HOPELESS) {
@@ -77,15 +84,7 @@ impl Stage<'_> {
             )));
         };
         info!("warm start: {count} episodes earned {before:.3}, and the {} that are kept {after:.3}", played.len());
-        let of_episode = |(played, conversations): (Played, Vec<Conversation>)| {
-            let place = format!("task {} of `{}`", played.task.seed, played.task.scenario);
-            conversations.into_iter().map(move |it| Conversation {
-                played: Some(played.clone()),
-                place: place.clone(),
-                ..it
-            })
-        };
-        Ok(played.into_iter().flat_map(of_episode).collect())
+        Ok(played.into_iter().flat_map(|(_, conversations)| conversations).collect())
     }
 
     async fn episode(
@@ -142,7 +141,11 @@ impl Stage<'_> {
         let reward =
             weighed.reduce(|sum, reward| sum + reward).filter(|sum| sum.is_finite()).ok_or(fail("it got no reward"))?;
         let task = troupe_episode::Task { scenario: task.scenario.clone(), seed: task.seed };
-        Ok((Played { task, task_key: opening.task_key, reward }, script.conversations))
+        let played = Played { task, task_key: opening.task_key, reward };
+        for conversation in &mut script.conversations {
+            (conversation.played, conversation.place) = (Some(played.clone()), played.place());
+        }
+        Ok((played, script.conversations))
     }
 
     async fn in_time<T>(&self, call: impl Future<Output = Result<T, EnvError>>) -> Result<T, EnvError> {
@@ -155,15 +158,15 @@ impl Stage<'_> {
     }
 }
 
-/// What an episode must beat in each scenario: halfway to the best, from the worst or from 0 if that is lower.
+/// What an episode must beat in each scenario: half of the best, and 0.
 /// A rank would keep failures where most fail, and drop the harder tasks where none does.
 fn bars<'a>(played: impl Iterator<Item = &'a Played>) -> BTreeMap<String, f64> {
-    let mut ranges = BTreeMap::new();
+    let mut bars = BTreeMap::new();
     for Played { task, reward, .. } in played {
-        let [low, high] = ranges.entry(task.scenario.clone()).or_insert([0.0, *reward]);
-        (*low, *high) = (reward.min(*low), reward.max(*high));
+        let bar = bars.entry(task.scenario.clone()).or_insert(0.0);
+        *bar = (reward / 2.0).max(*bar);
     }
-    ranges.into_iter().map(|(scenario, [low, high])| (scenario, f64::midpoint(low, high))).collect()
+    bars
 }
 
 #[cfg(test)]
@@ -178,7 +181,7 @@ mod tests {
         };
         assert_eq!(kept(&[0.0, 0.0, 0.0, 1.0]), 1);
         assert_eq!(kept(&[0.8, 0.9, 1.0]), 3);
-        assert_eq!(kept(&[-100.0, -20.0, -10.0]), 2);
+        assert_eq!([kept(&[-2.0, 0.0, 1.0]), kept(&[-0.1, 0.0, 0.0])], [1, 0]);
         assert_eq!([kept(&[1.0; 3]), kept(&[0.0; 3]), kept(&[-1.0; 3])], [3, 0, 0]);
     }
 }

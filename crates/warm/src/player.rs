@@ -71,7 +71,7 @@ impl Remote {
                         "a reply was cut off; warm_start.options may raise max_tokens".into(),
                     ));
                 }
-                Ok((message, false)) => return Ok(read(&message)),
+                Ok((message, false)) => return Ok(read(&message, conversation.begun())),
                 Err(trouble) => trouble,
             };
             let problem = format!("the model of warm_start.url {trouble}");
@@ -117,8 +117,10 @@ fn history(messages: impl Iterator<Item = Message>) -> Value {
     history.into()
 }
 
-fn read(message: &Value) -> Reply {
-    let mut reply = Reply::written(message["content"].as_str().unwrap_or_default(), false);
+/// Some servers go on from a reply that is `begun`, and others write it whole.
+fn read(message: &Value, begun: &str) -> Reply {
+    let written = message["content"].as_str().unwrap_or_default();
+    let mut reply = Reply::written(written.strip_prefix(begun).unwrap_or(written), false);
     for function in message["tool_calls"].as_array().into_iter().flatten().map(|call| &call["function"]) {
         let arguments = match &function["arguments"] {
             Value::String(text) if text.trim().is_empty() => json!({}),

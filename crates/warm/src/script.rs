@@ -11,8 +11,6 @@ pub struct Script {
     pub conversations: Vec<Conversation>,
     /// That of each turn.
     places: Vec<usize>,
-    /// The start of the next reply, which an agent has given.
-    pub begun: String,
     /// That of the next reply.
     pub form: Option<Form>,
 }
@@ -20,14 +18,15 @@ pub struct Script {
 impl Script {
     /// Takes in an observation that is to be answered.
     pub fn hear(&mut self, observation: &Observation) {
-        let (mut messages, call) = (observation.messages.clone(), observation.call.clone().unwrap_or_default());
-        self.begun = messages.pop_if(|_| call.begun).map(|begun| begun.content).unwrap_or_default();
+        let (messages, call) = (observation.messages.clone(), observation.call.clone().unwrap_or_default());
         self.form = observation.form.clone().and_then(|form| form.form);
         let last = self.conversations.last_mut().and_then(|conversation| conversation.turns.last_mut());
-        if let Some(turn) = last.filter(|_| call.branch.is_none()) {
+        // Only a prompt can end with the start of a reply.
+        if let Some(turn) = last.filter(|_| call.branch.is_none() && !call.begun) {
             return turn.observation = messages;
         }
-        let Branch { turn, kept } = call.branch.unwrap_or_default();
+        let whole = Branch { turn: self.places.len().saturating_sub(1) as u32, kept: u32::MAX };
+        let Branch { turn, kept } = call.branch.unwrap_or(whole);
         let earlier =
             self.places.get(turn as usize).into_iter().flat_map(|&place| self.conversations[place].messages());
         let prompt = earlier.take(kept as usize).chain(messages).collect();
@@ -60,7 +59,7 @@ impl Script {
             None if reply.whole.trim_start().starts_with("<think>") => reply.whole.clone(),
             answer => with_thought(&reply.thought, answer.as_ref().unwrap_or(&reply.text)),
         };
-        conversation.turns.push(Turn { text: self.begun.clone() + &text, calls, is_trained, observation: Vec::new() });
+        conversation.turns.push(Turn { text, calls, is_trained, observation: Vec::new() });
         self.places.push(self.conversations.len() - 1);
     }
 }
@@ -135,15 +134,26 @@ mod tests {
     #[test]
     fn each_reply_of_an_agents_is_taught_once_after_what_it_read() {
         let (chat, mut script) = (chat(), Script::default());
-        for (branch, said, reply) in
-            [(None, "1", "a"), (None, "2", "b"), (Some((1, 2)), "3", "c"), (Some((0, 0)), "4", "d")]
-        {
-            let call = Call { branch: branch.map(|(turn, kept)| Branch { turn, kept }), ..Call::default() };
-            script.hear(&Observation { call: Some(call), ..Observation::say("user", said) });
+        let calls =
+            [(None, "1", "a"), (None, "2", "b"), (Some((1, 2)), "3", "c"), (None, "{", "d"), (Some((3, 5)), "4", "e")];
+        for (branch, said, reply) in calls {
+            let call = Call {
+                branch: branch.map(|(turn, kept)| Branch { turn, kept }),
+                begun: said == "{",
+                ..Call::default()
+            };
+            let role = if call.begun { "assistant" } else { "user" };
+            script.hear(&Observation { call: Some(call), ..Observation::say(role, said) });
             script.say(&chat, &Reply::text(reply), true);
         }
-        let shape = |it: &Conversation| (String::from_iter(it.messages().map(|said| said.content)), it.turns.len());
-        let expected = [("1a2b", 2), ("1a3c", 1), ("4d", 1)].map(|(text, turns)| (text.to_owned(), turns));
+        let shape = |it: &Conversation| {
+            (
+                String::from_iter(it.messages().map(|said| said.content)),
+                String::from_iter(it.turns.iter().map(|turn| &*turn.text)),
+            )
+        };
+        let expected = [("1a2b", "ab"), ("1a3c", "c"), ("1a3c{d", "d"), ("1a3c{d4e", "e")];
+        let expected = expected.map(|(all, taught)| (all.to_owned(), taught.to_owned()));
         assert_eq!(Vec::from_iter(script.conversations.iter().map(shape)), expected);
     }
 }

@@ -288,6 +288,11 @@ impl<'a> Training<'a> {
             // Version 0 was not the base model.
             let first = if is_warm { "warm_start" } else { "start" };
             scores.iter_mut().filter(|scores| scores.policy == "base").for_each(|scores| scores.policy = first.into());
+            if let Some(values) = base.start.values.as_ref().filter(|_| is_warm) {
+                let values = Vec::from_iter(values.iter().copied().map(bf16::from_f32));
+                services.fleet.publish(self.progress.step, Weights::new(values));
+                scores.insert(0, play("start", Baseline::Unspecified, services)?);
+            }
             services.fleet.publish(self.progress.step, Weights::new(vec![bf16::ZERO; base.start.layout.parameters]));
             scores.insert(0, play("base", Baseline::Unspecified, services)?);
         }

@@ -9,13 +9,13 @@ use anyhow::{Context, bail};
 use tracing::info;
 use troupe_chat::Chat;
 use troupe_compute::machine;
-use troupe_episode::{GroupId, RoundId, Split, seed, stats};
+use troupe_episode::{Fingerprint, GroupId, RoundId, Split, seed, stats};
 use troupe_fleet::Tasks;
 use troupe_proto::Scenario;
-use troupe_run::{WarmStart, WarmStep};
+use troupe_run::{WarmStart, WarmStep, files, layout::PLAYED};
 use troupe_service::terminal::{self, Reading};
 use troupe_trainee::Imitated;
-use troupe_warm::{Conversation, Course, Player, Source, Stage};
+use troupe_warm::{Conversation, Course, Journal, Player, Source, Stage};
 
 use super::{MAX_BAD_STEPS, Training};
 use crate::{services::Services, setup::Setup};
@@ -54,6 +54,7 @@ impl Training<'_> {
             warm.trained_tokens
         );
         self.checkpoint()?;
+        files::remove(&self.directory.path().join(PLAYED))?;
         // No actor has anything to play yet.
         tch::set_num_threads(machine::split_threads(settings, 0).0 as i32);
         let outcome = self.imitate(&course);
@@ -82,10 +83,15 @@ impl Training<'_> {
             )
         };
         let watch = |done, all| self.show(format!("playing {done}/{all}"), done as f64 / all as f64, Vec::new());
+        // Episodes outlast a change of the bar that they must pass.
+        let mut unfiltered = settings.clone();
+        unfiltered.warm_start.min_reward = None;
+        let key = Fingerprint::default().add(&serde_json::to_string(&self.setup.identity_under(&unfiltered))?).finish();
+        let journal = Journal::open(folder, key.to_string())?;
         self.show("playing".into(), 0.0, Vec::new());
         let conversations = services.beside(&PART, async {
             let stage = Stage { env: &*env.reach().await?, scorers: &env.scorers, chat, settings };
-            stage.play(player, draw, watch).await
+            stage.play(player, &journal, draw, watch).await
         })?;
         troupe_warm::store(folder, &conversations).map(|()| conversations)
     }
@@ -109,15 +115,15 @@ impl Training<'_> {
             let loss =
                 stats::mean(recent().take(WINDOW).filter_map(|step| step.loss.map(f64::from))).unwrap_or(f64::NAN);
             let bad_steps = recent().take_while(|step| step.grad_norm.is_none()).count() as u64;
-            if done == planned {
-                // At once, since any checkpoint from here on says that it is over.
-                self.trainee.begin();
-            }
             if bad_steps >= planned.min(MAX_BAD_STEPS.into()) {
+                // It changed nothing, and must not be what ends the warm start.
+                warm.steps.pop();
                 bail!(
                     "the gradient was not finite in {bad_steps} steps in a row; start a new run with a lower warm_start.learning_rate"
                 );
             } else if done == planned {
+                // At once, since any checkpoint from here on says that it is over.
+                self.trainee.begin();
                 info!("the warm start has ended, with a loss of {loss:.4}");
                 return Ok(());
             }

@@ -303,3 +303,24 @@ async fn each_run_of_a_sweep_has_a_prefix_of_its_own_and_comes_back_from_it() {
     }
     assert_eq!(folder.json("first/ranking.json"), folder.json("second/ranking.json"));
 }
+
+#[tokio::test]
+#[ignore = "needs an S3 server; see `make test-storage`"]
+async fn a_warm_start_goes_on_from_its_bucket_and_plays_nothing_again() {
+    let (server, folder) =
+        (Server::start().await, Folder::new("[env]\nname = 'support-ops'\noptions.scenarios = ['triage']\n"));
+    let flags = "--set warm_start.policy=heuristic --set warm_start.episodes=4 --set warm_start.epochs=40 \
+                 --set train.steps=0 --set eval.every=0";
+    folder.train(&format!("--out steady {flags}")).await;
+    let machine = |out: &str| learner(&folder, &server, &format!("--out {out} {flags}"));
+
+    let mut first = machine("first");
+    first.says("steps to go").await;
+    first.signal("TERM").await;
+    first.exits_with(75).await;
+    let said = machine("second").exits_with(0).await;
+    assert!(said.contains("fetched the checkpoint of step 0") && !said.contains("episodes earned"), "{said}");
+    // The first machine comes back, with a checkpoint of the same step that is behind the bucket's.
+    assert_says(&machine("first").exits_with(0).await, "already finished");
+    assert!(["first", "second"].iter().all(|run| folder.adapter(run) == folder.adapter("steady")));
+}

@@ -43,6 +43,9 @@ impl Object {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Entry {
     pub step: u64,
+    /// Those of a warm start, whose checkpoints are all of step 0.
+    #[serde(default)]
+    pub warm_steps: u64,
     pub checkpoint: Object,
     pub logs: [Object; 3],
 }

@@ -84,21 +84,21 @@ impl Bucket {
         })
     }
 
-    /// Makes the prefix this learner's. If it is further than the `step` of the run directory `path`, this brings
+    /// Makes the prefix this learner's. If it is further than the run directory `path` has `reached`, this brings
     /// the directory up to it, and says so.
     pub(super) fn take_over(
         self,
         path: &Path,
         settings: &Settings,
         identity: Identity,
-        step: Option<u64>,
+        reached: Option<[u64; 2]>,
     ) -> anyhow::Result<(Mirror, bool)> {
         let Self { store, nonce, is_foreign, runtime } = self;
         let url = store.url.clone();
         let taken = runtime.block_on(async {
             // Before anything is fetched, or a learner that is still alive might delete it meanwhile.
             let mut index = claim(&store, nonce, identity, settings.train.steps).await?;
-            let restored = restore::restore(&store, &mut index, path, step).await?;
+            let restored = restore::restore(&store, &mut index, path, reached).await?;
             anyhow::Ok((
                 Uploader::new(store, index, path.into(), settings.checkpoint.keep, is_foreign).await?,
                 restored,

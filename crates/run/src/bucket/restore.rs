@@ -15,16 +15,21 @@ use super::{
 };
 use crate::{
     checkpoint,
-    files::{PARTIAL, remove, sync},
-    layout::{CHECKPOINTS, EPISODES, LOGS},
+    files::{PARTIAL, remove, sync, write_atomically},
+    layout::{CHECKPOINTS, CONVERSATIONS, EPISODES, LOGS},
     transcript,
 };
 
-/// Brings the newest whole checkpoint after `step` to the run directory `path`, and says whether there was one.
-/// Those that are found damaged leave `index`.
-pub(super) async fn restore(store: &Store, index: &mut Index, path: &Path, step: Option<u64>) -> anyhow::Result<bool> {
+/// Brings the newest whole checkpoint after the step and warm steps that the run directory `path` has `reached`, and says
+/// whether there was one. Those that are found damaged leave `index`.
+pub(super) async fn restore(
+    store: &Store,
+    index: &mut Index,
+    path: &Path,
+    reached: Option<[u64; 2]>,
+) -> anyhow::Result<bool> {
     let (download, had_any) = (Download { store, folder: path.join(CHECKPOINTS) }, !index.checkpoints.is_empty());
-    while let Some(entry) = index.checkpoints.first().filter(|entry| Some(entry.step) > step) {
+    while let Some(entry) = index.checkpoints.first().filter(|entry| Some([entry.step, entry.warm_steps]) > reached) {
         let Some(mut moves) = download.entry(entry, path).await? else {
             index.checkpoints.remove(0);
             continue;
@@ -35,9 +40,14 @@ pub(super) async fn restore(store: &Store, index: &mut Index, path: &Path, step:
                 None => index.best = None,
             }
         }
+        if entry.step == 0
+            && let Some((conversations, _)) = store.read(CONVERSATIONS).await?
+        {
+            write_atomically(&path.join(CONVERSATIONS), &conversations)?;
+        }
         // What is here may be of a history that the bucket's parted from, so it goes before the logs are replaced.
         // A crash from here on leaves the directory behind the bucket, and the next start restores it again.
-        transcript::remove_after(&path.join(EPISODES), step.unwrap_or(0))?;
+        transcript::remove_after(&path.join(EPISODES), reached.map_or(0, |[step, _]| step))?;
         checkpoint::list(&download.folder)?.iter().try_for_each(|(_, old)| remove(old))?;
         sync(&download.folder)?;
         for (from, to) in moves {
@@ -47,7 +57,7 @@ pub(super) async fn restore(store: &Store, index: &mut Index, path: &Path, step:
         info!("fetched the checkpoint of step {} from {}", entry.step, store.url);
         return Ok(true);
     }
-    if had_any && index.checkpoints.is_empty() && step.is_none() {
+    if had_any && index.checkpoints.is_empty() && reached.is_none() {
         bail!(InputError::new("every checkpoint there is damaged; choose another prefix to start again"));
     }
     Ok(false)

@@ -44,6 +44,7 @@ pub(crate) enum Stage {
 /// What the bucket should come to hold. The checkpoints are open, so the directory is free to delete them.
 pub(crate) struct Snapshot {
     pub step: u64,
+    pub warm_steps: u64,
     /// Whether the checkpoint includes an evaluation of its own step.
     pub evaluated: bool,
     pub checkpoint: File,
@@ -120,6 +121,7 @@ impl Uploader {
 
     /// What a resume needs comes first, then what people want. It may be dropped at any point, and called again.
     pub async fn upload(&mut self, snapshot: &Snapshot) -> anyhow::Result<()> {
+        self.copy_if_changed(CONVERSATIONS.into()).await?;
         self.commit(snapshot).await?;
         self.delete_unlisted().await?;
         self.copy_results(snapshot).await?;
@@ -148,7 +150,7 @@ impl Uploader {
             None => {
                 let [metrics, eval, ledger] = [0, 1, 2].map(|log| (LOGS[log], snapshot.log_bytes[log]));
                 let logs = [self.put_log(metrics).await?, self.put_log(eval).await?, self.put_log(ledger).await?];
-                Entry { step, checkpoint, logs }
+                Entry { step, warm_steps: snapshot.warm_steps, checkpoint, logs }
             }
         };
         let best = self.put_best(snapshot).await?;
@@ -213,7 +215,7 @@ impl Uploader {
     /// Copies what people read under the names that it has in the directory. No resume depends on these.
     async fn copy_results(&mut self, snapshot: &Snapshot) -> anyhow::Result<()> {
         let mut folders = Vec::from_iter(best::is_ours(&self.folder.join(BEST)).then_some(BEST));
-        let mut names = vec![SETTINGS.to_owned(), DIAGNOSES.into(), WARM_START.into(), CONVERSATIONS.into()];
+        let mut names = vec![SETTINGS.to_owned(), DIAGNOSES.into(), WARM_START.into()];
         // A verdict on a run that has since been trained further.
         if snapshot.step > self.inherited
             && !self.copied.contains_key(COMPARISON)
@@ -235,15 +237,20 @@ impl Uploader {
             names.extend(inside.map(|name| format!("{folder}/{name}")));
         }
         for name in names {
-            let Ok(found) = self.folder.join(&name).metadata() else { continue };
-            let stamp = (found.len(), found.modified()?);
-            if found.is_file() && self.copied.get(&name) != Some(&stamp) {
-                self.copy(&name, None).await?;
-                self.copied.insert(name, stamp);
-            }
+            self.copy_if_changed(name).await?;
         }
         for (name, bytes) in LOGS.into_iter().zip(snapshot.log_bytes) {
             self.copy(name, Some(bytes)).await?;
+        }
+        Ok(())
+    }
+
+    async fn copy_if_changed(&mut self, name: String) -> anyhow::Result<()> {
+        let Ok(found) = self.folder.join(&name).metadata() else { return Ok(()) };
+        let stamp = (found.len(), found.modified()?);
+        if found.is_file() && self.copied.get(&name) != Some(&stamp) {
+            self.copy(&name, None).await?;
+            self.copied.insert(name, stamp);
         }
         Ok(())
     }
