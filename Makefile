@@ -80,8 +80,8 @@ test-judge: build .venv/peers.done .venv/judge.done
 test-agents: build .venv/python.done .venv/agents.done
 	tests/agents/run.sh --quiet
 
-# Warm starts and teachers, beside TRL's SFTTrainer and plain PyTorch.
-test-stages: build .venv/peers.done
+# Warm starts, teachers and the form term, beside TRL's SFTTrainer and plain PyTorch.
+test-stages: build .venv/peers.done .venv/python.done
 	HF_HUB_OFFLINE=1 $(PYTEST) tests/stages
 
 # The report, as a file and live, in headless Chromium. CHROMIUM names a browser of your own.

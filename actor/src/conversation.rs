@@ -131,6 +131,7 @@ pub(crate) fn record(episode: &mut Episode, context: &[u32], generation: Generat
         start: context.len() as u32,
         log_probs: generation.log_probs,
         kept: generation.kept.into_iter().map(|kept| to_wire(kept, masks)).collect(),
+        allowed: generation.allowed.into_iter().map(|allowed| to_wire(allowed, masks)).collect(),
         reply: Some(reply),
         ..Turn::default()
     }

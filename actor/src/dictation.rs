@@ -47,7 +47,7 @@ impl<'a> Dictation<'a> {
         }
         let reply =
             Reply::written(&chat.decode(&ids[..ids.len() - 1])?, chat.is_thinking(&context, conversation.begun())?);
-        if let Some(Sequence { ids: whole, draws }) = sequences.last_mut() {
+        if let Some(Sequence { ids: whole, draws, .. }) = sequences.last_mut() {
             let draw = |position| Draw { position: position as u32, log_prob: 0.0, support: Support::All };
             draws.extend((start..end).filter(|_| is_trained).map(draw));
             *whole = [&context[..], &ids].concat();

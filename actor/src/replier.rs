@@ -164,6 +164,10 @@ impl Constraint for Within {
         self.0.has_form()
     }
 
+    fn is_in_form(&self) -> bool {
+        self.0.is_in_form()
+    }
+
     fn allowed(&mut self) -> Result<Vec<u32>, String> {
         Ok(self.0.allowed())
     }

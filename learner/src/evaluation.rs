@@ -92,6 +92,7 @@ pub fn evaluate(
     let mut directory = out.map(EvalDirectory::create).transpose()?;
 
     let (mut scores, mut listener, stop) = (Vec::new(), Some(listener), CancellationToken::new());
+    let mut unconstrained = None;
     for heat in heats {
         setup.subject.reshape(heat[0].adapter.layout.clone());
         let listener = listener.take().map_or_else(|| setup.host.listen(options), Ok)?;
@@ -110,6 +111,12 @@ pub fn evaluate(
                 }
                 scores.push(own);
             }
+            let subject = Comparison::subject_of(&scores);
+            // The subject's heat is the last, unless several adapters are ranked.
+            if adapters.len() < 2 && scores.len() == entrants.len() && scores[subject].had_forms {
+                services.fleet.publish(0, Weights::new(entrants[subject].adapter.values.clone()));
+                unconstrained = services.evaluate_unconstrained()?;
+            }
             Ok(())
         })?;
     }
@@ -120,7 +127,10 @@ pub fn evaluate(
         terminal::print(&ranking);
         out.map(|out| ranking.write(out))
     } else {
-        let comparison = Comparison::new(&scores, &exposure.sort());
+        let mut comparison = Comparison::new(&scores, &exposure.sort());
+        if let Some(round) = &unconstrained {
+            comparison.add_unconstrained(&scores, Scores::new("", round, &setup.settings), &exposure.sort());
+        }
         terminal::print(&comparison);
         out.map(|out| comparison.write(out))
     };

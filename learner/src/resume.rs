@@ -42,8 +42,9 @@ pub(crate) fn find(
         }
         None => default_folder(run, setup, &identity, in_bucket.is_none())?,
     };
-    setup.settle_context(run, in_bucket.or_else(|| stored_in(&out, &identity)).as_ref())?;
-    Ok((out, identity.with_context(setup.settings.sampling.max_context)))
+    let earlier = in_bucket.or_else(|| stored_in(&out, &identity));
+    setup.settle_context(run, earlier.as_ref())?;
+    Ok((out, identity.with_context(setup.settings.sampling.max_context).after(earlier.as_ref(), &mut setup.settings)))
 }
 
 fn stored_in(folder: &Path, ours: &Identity) -> Option<Identity> {

@@ -123,7 +123,22 @@ impl<'a> Services<'a> {
 
     /// Plays the held-out tasks with `baseline`, or with the newest version if that is unspecified.
     pub fn evaluate(&mut self, baseline: Baseline) -> anyhow::Result<Round> {
-        let id = self.fleet.open_evaluation(baseline);
+        self.play_held_out(self.fleet.open_evaluation(baseline, false))
+    }
+
+    /// Likewise the newest version with no reply forms, unless the environment cannot do without them.
+    pub fn evaluate_unconstrained(&mut self) -> anyhow::Result<Option<Round>> {
+        info!("evaluating without reply forms");
+        match self.play_held_out(self.fleet.open_evaluation(Baseline::Unspecified, true)) {
+            Err(error) if !error.is::<Resumable>() => {
+                warn!("there is no score without reply forms: {error:#}");
+                Ok(None)
+            }
+            outcome => outcome.map(Some),
+        }
+    }
+
+    fn play_held_out(&mut self, id: RoundId) -> anyhow::Result<Round> {
         let _meter = watch_evaluation(&self.fleet, id);
         let round = self.wait_for(id)?;
         match round.groups.last() {

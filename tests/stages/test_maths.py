@@ -1,9 +1,10 @@
-"""The warm start beside TRL's SFTTrainer, and distillation beside plain PyTorch, through the real learner.
+"""The warm start beside TRL's SFTTrainer, and a teacher and the form term beside plain PyTorch.
 
 AdamW's epsilon is 1, so that an update is nearly proportional to its gradient and hides no error of scale.
 """
 
 import string
+import sys
 
 import pytest
 import torch
@@ -155,6 +156,81 @@ def test_a_teachers_step_is_that_of_plain_pytorch(project, student, larger, adap
     expected = [loss.item(), norm.item(), -torch.cat(gaps).mean().item()]
     assert [step["loss"], step["grad_norm"], step["teacher_kl"]] == pytest.approx(expected, rel=1e-4)
     assert_same_update(project, model)
+
+
+CHOICES = ["abc", "abde", "ab", "xyz", "q1"]
+FORMED = f"""
+import troupe
+
+class Pick(troupe.Episode):
+    def start(self, task):
+        return troupe.Observation(f"Pick {{task.item}}", form=troupe.Choices({CHOICES}))
+
+    def step(self, reply):
+        if reply.text not in {CHOICES} and open("strict").read():
+            raise ValueError("this counts on its form")
+        return troupe.Observation(done=True, rewards={{"right": float(reply.text in ("abc", "xyz"))}})
+
+env = troupe.Environment(Pick, rewards=["right"], scenarios=[troupe.Scenario("all", train=range(50), eval=range(50, 58))])
+"""
+
+
+@pytest.fixture
+def formed(project):
+    (project.path / "pick.py").write_text(FORMED)
+    (project.path / "strict").write_text("")
+    project.use(f'env = {{ python = "pick.py", interpreter = "{sys.executable}" }}')
+
+
+@pytest.mark.parametrize("top_k", [0, 2])
+def test_the_form_term_is_that_of_plain_pytorch(project, student, formed, top_k):
+    (model, tokenizer), temperature, weight = student, 0.7, 0.3
+    settings = ["train.steps=1", "train.learning_rate=1", "train.group_size=12", "train.uniform_groups=train"]
+    settings += [f"sampling.temperature={temperature}", f"sampling.top_k={top_k}", f"objective.form_weight={weight}"]
+    project.train(*PLAIN, *settings, "objective.sampler_weight_cap=0", "train.micro_batch_tokens=24")
+
+    def spelt(text):
+        return [*tokenizer.encode(text), tokenizer.eos_token_id]
+
+    surrogates, inside, episodes = [], [], project.lines("out/episodes/train-000001.jsonl")
+    assert any(episode["advantage"] for episode in episodes)
+    for episode in episodes:
+        prompt = tokenizer.apply_chat_template(episode["prompt"], add_generation_prompt=True)["input_ids"]
+        reply = spelt(episode["turns"][0]["reply"])
+        rows = model(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1] / temperature
+        for place, logits in enumerate(rows):
+            allowed = sorted({ids[place] for ids in map(spelt, CHOICES) if ids[:place] == reply[:place]})
+            inside.append(logits.softmax(-1)[allowed].sum().log())
+            if len(allowed) > 1:
+                own = logits[reply[place]] - logits[allowed].topk(top_k or len(allowed)).values.logsumexp(-1)
+                surrogates.append((own - own.detach()).exp() * episode["advantage"])
+    form_loss = -torch.stack(inside).mean()
+    loss = weight * form_loss - torch.stack(surrogates).mean()
+    loss.backward()
+    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+    torch.optim.AdamW(model.parameters(), lr=1, eps=1, weight_decay=0).step()
+
+    (step,) = project.lines("out/metrics.jsonl")
+    expected = [loss.item(), norm.item(), form_loss.item()]
+    assert [step["loss"], step["grad_norm"], step["form_loss"]] == pytest.approx(expected, rel=1e-4)
+    assert_same_update(project, model)
+
+
+def test_an_adapter_needs_no_form_unless_the_term_is_off(project, student, formed):
+    settings = ("model.name=student", "lora.rank=16", "train.steps=60", "train.learning_rate=0.01", "eval.every=60")
+    assert "Without reply forms, adapter scores 1.000" in project.train(*settings, "train.group_size=8")
+    project.train(*settings, "train.group_size=8", "objective.form_weight=0", out="off")
+    table = project.json("off/comparison.json")
+    assert (table["overall"]["rewards"]["adapter"]["mean"], table["unconstrained"]["reward"]["mean"]) == (1, 0)
+    scored = project.spawn("learner", "eval", "--config=run.toml", "--set=model.name=student", "--adapter=off/adapter")
+    assert "adapter scores 0.000 ± 0.000: a change of -1.000" in scored.exits_with(0)
+
+
+def test_an_environment_that_counts_on_its_form_keeps_its_table(project, student, formed):
+    (project.path / "strict").write_text("yes")
+    assert "there is no score without reply forms" in project.train("model.name=student")
+    table = project.json("out/comparison.json")
+    assert (table["left_out"], "unconstrained" in table) == (0, False)
 
 
 def test_a_teacher_alone_needs_no_groups_and_is_part_of_the_run(project, student):

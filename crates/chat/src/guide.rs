@@ -80,6 +80,12 @@ impl Guide {
         self.form.is_some()
     }
 
+    /// Whether it is the form that limits the next token, and not a thought's budget or a stop string.
+    pub fn is_in_form(&self) -> bool {
+        let is_stopped = self.stop.as_ref().is_some_and(|stop| stop.is_met);
+        self.has_form() && self.stage != Stage::Thinking && self.forced.is_empty() && !is_stopped
+    }
+
     /// The tokens that may come next, as [`Grammar::allowed`] gives them.
     pub fn allowed(&mut self) -> Vec<u32> {
         let size = self.vocabulary.size();

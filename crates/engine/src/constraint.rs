@@ -14,6 +14,11 @@ pub trait Constraint: Send {
         true
     }
 
+    /// Whether the limit on the next token is one that the model should learn to keep to by itself.
+    fn is_in_form(&self) -> bool {
+        true
+    }
+
     /// The tokens that may come next: bit `id % 32` of word `id / 32`.
     fn allowed(&mut self) -> Result<Vec<u32>, String>;
 

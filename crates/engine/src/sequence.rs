@@ -40,6 +40,8 @@ pub struct Generation {
     pub log_probs: Vec<f32>,
     /// Under top-k, top-p or a constraint, what each token was drawn from. Otherwise empty.
     pub kept: Vec<Kept>,
+    /// Likewise, what the constraint allowed, where that was [a form's doing](Constraint::is_in_form).
+    pub allowed: Vec<Kept>,
     /// The limit ended the reply before the model did.
     pub cut_off: bool,
     /// Tokens that were run through the model for it. Unlike the rest, this depends on the cache.
@@ -94,8 +96,10 @@ impl Sequence {
 
     /// Appends a token that was drawn under `mask`, and whatever must follow it. True if the reply has ended.
     pub fn accept(&mut self, draw: Draw, mask: Option<Vec<u32>>, vocabulary: &Vocabulary) -> Result<bool, EngineError> {
-        let kept = draw.kept.map(Kept::Ids).or_else(|| mask.map(|mask| kept_under(mask, self.generation.kept.last())));
-        Ok(self.push(draw.id, draw.log_prob, kept, vocabulary)? || self.force(vocabulary)?)
+        let before = if draw.kept.is_some() { &self.generation.allowed } else { &self.generation.kept };
+        let allowed = mask.map(|mask| kept_under(mask, before.last()));
+        let kept = draw.kept.map(Kept::Ids).or_else(|| allowed.clone());
+        Ok(self.push(draw.id, draw.log_prob, [kept, allowed], vocabulary)? || self.force(vocabulary)?)
     }
 
     /// Appends the tokens that the constraint leaves no choice about. They are run with the next sampled token's
@@ -105,7 +109,7 @@ impl Sequence {
             && let forced @ [_, ..] = &constraint.forced().map_err(EngineError::Constraint)?[..]
         {
             for &id in forced {
-                if self.push(id, 0.0, Some(Kept::Forced), vocabulary)? {
+                if self.push(id, 0.0, [const { Some(Kept::Forced) }; 2], vocabulary)? {
                     return Ok(true);
                 }
             }
@@ -122,23 +126,26 @@ impl Sequence {
         &mut self,
         id: u32,
         log_prob: f32,
-        kept: Option<Kept>,
+        [kept, allowed]: [Option<Kept>; 2],
         vocabulary: &Vocabulary,
     ) -> Result<bool, EngineError> {
         if id as usize >= vocabulary.size {
             return Err(EngineError::Constraint(format!("it needs token {id}, which the model does not have")));
         }
-        let Self { request, generation, .. } = self;
+        let Self { request, generation, constraint, .. } = self;
         request.prompt.push(id);
         generation.ids.push(id);
         generation.log_probs.push(log_prob);
-        if kept.is_some() || !generation.kept.is_empty() {
-            generation.kept.resize(generation.ids.len() - 1, Kept::All);
-            generation.kept.push(kept.unwrap_or(Kept::All));
+        let allowed = allowed.filter(|_| constraint.as_ref().is_some_and(|constraint| constraint.is_in_form()));
+        for (sets, set) in [(&mut generation.kept, kept), (&mut generation.allowed, allowed)] {
+            if set.is_some() || !sets.is_empty() {
+                sets.resize(generation.ids.len() - 1, Kept::All);
+                sets.push(set.unwrap_or(Kept::All));
+            }
         }
         let stopped = vocabulary.stop_ids.contains(&id);
         generation.cut_off = !stopped && generation.ids.len() == request.max_new_tokens;
-        if let Some(constraint) = self.constraint.as_mut().filter(|_| !stopped) {
+        if let Some(constraint) = constraint.as_mut().filter(|_| !stopped) {
             constraint.consume(id).map_err(EngineError::Constraint)?;
         }
         Ok(stopped || generation.cut_off)

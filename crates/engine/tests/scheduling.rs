@@ -336,6 +336,11 @@ async fn forced_tokens_cost_no_pass_and_are_context_for_the_next_choice() {
             assert_eq!(kept, &Kept::Forced);
         }
     }
+    assert_eq!(reply.allowed, reply.kept);
+    let mut narrow = request(&policy, &[2], 100);
+    (narrow.sampling.temperature, narrow.sampling.top_k) = (1.0, 1);
+    let narrow = rig.engine.generate_within(narrow, Some(Box::new(Form(0)))).await.unwrap();
+    assert_eq!((&narrow.kept[3], narrow.allowed), (&Kept::Ids(vec![narrow.ids[3]]), reply.allowed));
     let short = rig.engine.generate_within(request(&policy, &[2], 2), Some(Box::new(Form(0)))).await.unwrap();
     assert_eq!((short.ids, short.cut_off, short.computed_tokens), (vec![3, 3], true, 0));
 }

@@ -73,6 +73,11 @@ impl Episode {
         self.sequences.iter().map(|sequence| sequence.draws.len()).sum()
     }
 
+    /// How many of the tokens that it wrote a reply form limited.
+    pub fn formed_tokens(&self) -> usize {
+        self.sequences.iter().map(|sequence| sequence.formed.len()).sum()
+    }
+
     /// Whether a limit on tokens ended the last reply or the episode.
     pub fn is_cut_off(&self) -> bool {
         matches!(self.stop_reason, StopReason::TokenLimit | StopReason::ContextLimit | StopReason::ObservationLimit)

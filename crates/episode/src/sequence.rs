@@ -7,15 +7,10 @@ use std::sync::Arc;
 pub struct Sequence {
     /// Prompt, replies and observations alike.
     pub ids: Vec<u32>,
-    /// In order of position. Every other id is only context.
+    /// In order of position.
     pub draws: Vec<Draw>,
-}
-
-impl Sequence {
-    /// What a model must read to score the draws: everything before the last.
-    pub fn context(&self) -> &[u32] {
-        &self.ids[..self.draws.last().map_or(0, |draw| draw.position as usize)]
-    }
+    /// Likewise, each position that a reply form limited, whether it was drawn or forced, and the ids that it allowed.
+    pub formed: Vec<(u32, Support)>,
 }
 
 /// A token that was chosen.

@@ -52,9 +52,16 @@ pub(crate) fn accept(
 
     let masks: Vec<Arc<[u32]>> = episode.masks.into_iter().map(|mask| mask.words.into()).collect();
     let mut sequences: Vec<_> =
-        episode.sequences.into_iter().map(|it| ours::Sequence { ids: it.ids, draws: Vec::new() }).collect();
+        episode.sequences.into_iter().map(|it| ours::Sequence { ids: it.ids, ..Default::default() }).collect();
     for turn in episode.turns.iter().filter(|turn| !turn.log_probs.is_empty()) {
-        sequences[turn.sequence as usize].draws.extend(draws(turn, &masks));
+        let ours::Sequence { ids, draws, formed } = &mut sequences[turn.sequence as usize];
+        let support = |kept: Option<&Kept>, position: u32| support(kept, ids[position as usize], &masks);
+        draws.extend(turn.sampled().map(|offset| {
+            let position = turn.start + offset as u32;
+            ours::Draw { position, log_prob: turn.log_probs[offset], support: support(turn.kept.get(offset), position) }
+        }));
+        let limits = (turn.start..).zip(&turn.allowed).filter(|(_, allowed)| !allowed.all);
+        formed.extend(limits.map(|(position, allowed)| (position, support(Some(allowed), position))));
     }
     Ok(ours::Episode {
         prompt: messages(episode.prompt),
@@ -73,16 +80,14 @@ pub(crate) fn accept(
     })
 }
 
-fn draws(turn: &Turn, masks: &[Arc<[u32]>]) -> impl Iterator<Item = ours::Draw> {
-    turn.sampled().map(|offset| ours::Draw {
-        position: turn.start + offset as u32,
-        log_prob: turn.log_probs[offset],
-        support: match turn.kept.get(offset) {
-            None | Some(Kept { all: true, .. }) => ours::Support::All,
-            Some(Kept { mask: Some(mask), .. }) => ours::Support::Mask(Arc::clone(&masks[*mask as usize])),
-            Some(Kept { ids, .. }) => ours::Support::Ids(ids[..].into()),
-        },
-    })
+/// The set that `id` was one of.
+fn support(kept: Option<&Kept>, id: u32, masks: &[Arc<[u32]>]) -> ours::Support {
+    match kept {
+        None | Some(Kept { all: true, .. }) => ours::Support::All,
+        Some(Kept { forced: true, .. }) => ours::Support::Ids([id].into()),
+        Some(Kept { mask: Some(mask), .. }) => ours::Support::Mask(Arc::clone(&masks[*mask as usize])),
+        Some(Kept { ids, .. }) => ours::Support::Ids(ids[..].into()),
+    }
 }
 
 fn turn(turn: Turn) -> ours::Turn {
@@ -135,8 +140,10 @@ fn check_tokens(episode: &Episode, sampling: &Sampling, vocab: usize) -> Result<
         ends[turn.sequence as usize] = Some(start + length);
         require((1..=sampling.max_new_tokens as usize).contains(&length), "a reply is empty, or too long")?;
         require(turn.log_probs.iter().all(is_log_prob), "a log-probability is impossible")?;
-        require([0, length].contains(&turn.kept.len()), "only some of a reply's tokens have kept ids")?;
-        require(reply.iter().zip(&turn.kept).all(drawn_from), "a token is not among its kept ids")?;
+        for sets in [&turn.kept, &turn.allowed] {
+            require([0, length].contains(&sets.len()), "only some of a reply's tokens have kept ids")?;
+            require(reply.iter().zip(sets).all(drawn_from), "a token is not among its kept ids")?;
+        }
     }
     let lengths = episode.sequences.iter().map(|sequence| Some(sequence.ids.len()));
     require(lengths.eq(ends), "a sequence does not end with a reply")

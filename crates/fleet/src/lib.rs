@@ -181,8 +181,9 @@ impl Fleet {
     }
 
     /// Opens an evaluation of `baseline`, or else of the newest version. It must be taken before the next is opened.
-    pub fn open_evaluation(&self, baseline: Baseline) -> RoundId {
-        self.update(|state| state.ledger.open_evaluation(baseline))
+    /// If it `is_unconstrained`, its replies keep to no form.
+    pub fn open_evaluation(&self, baseline: Baseline, is_unconstrained: bool) -> RoundId {
+        self.update(|state| state.ledger.open_evaluation(baseline, is_unconstrained))
     }
 
     /// Waits until every slot of the round is filled, or the run must stop.

@@ -29,6 +29,8 @@ pub struct Prepared<'a> {
     skips_uniform: bool,
     /// Each datum's episode, counted within the step.
     places: Vec<usize>,
+    /// Whether the loss has a form term.
+    has_forms: bool,
 }
 
 /// A trainer, and what it is to do with groups.
@@ -93,27 +95,41 @@ impl Grpo {
         let episodes = || groups.iter().copied().flatten();
         let tokens = episodes().filter(|episode| !is_masked(episode)).map(Episode::sampled_tokens).sum();
         let size = StepSize { episodes: episodes().count(), tokens };
-        let trained = (groups.iter().zip(&advantages).zip(&uniform))
-            .flat_map(|((group, advantages), &uniform)| group.iter().zip(advantages).map(move |pair| (pair, uniform)))
-            .enumerate()
-            .filter(|(_, ((episode, _), uniform))| !(is_masked(episode) || skips_uniform && *uniform));
-        let (places, data): (_, Vec<_>) = trained
-            .flat_map(|(place, ((episode, &advantage), _))| {
-                let share = objective::token_share(&self.settings, size, episode.sampled_tokens());
+
+        // Each episode that is trained: its place, its advantage, and how many episodes it stands for in the form term.
+        let (mut trained, mut places, form_weight) = (Vec::new(), 0.., objective.form_weight());
+        for ((group, advantages), &uniform) in groups.iter().zip(&advantages).zip(&uniform) {
+            let members = group.iter().zip(advantages).zip(&mut places).filter(|((it, _), _)| !is_masked(it));
+            let mut members = Vec::from_iter(members.map(|((it, &advantage), place)| (it, place, advantage, 1)));
+            if skips_uniform && uniform {
+                // Only its form has anything to teach, and one episode shows that as well as all.
+                let count = members.len();
+                members.truncate(1);
+                members.retain(|(episode, ..)| form_weight > 0.0 && episode.formed_tokens() > 0);
+                members.iter_mut().for_each(|(.., copies)| *copies = count);
+            }
+            trained.append(&mut members);
+        }
+        let formed: usize = trained.iter().map(|(episode, .., copies)| copies * episode.formed_tokens()).sum();
+        let (places, data): (_, Vec<_>) = (trained.into_iter())
+            .flat_map(|(episode, place, advantage, copies)| {
+                let share = objective::token_share(&self.settings, size, episode.sampled_tokens()) as f32;
+                let form_weight = (form_weight * copies as f64 / formed.max(1) as f64) as f32;
                 // A ratio for the whole episode needs all its sequences in one pass. Otherwise the budget may part them.
                 let parts = episode.sequences.chunks(if objective.ratio == Ratio::Episode { usize::MAX } else { 1 });
-                parts.map(move |sequences| (place, Datum::even(sequences, share as f32, advantage as f32)))
+                parts.map(move |part| (place, Datum { form_weight, ..Datum::even(part, share, advantage as f32) }))
             })
             .unzip();
-        Prepared { packed: self.trainer.pack(data), advantages, uniform, skips_uniform, places }
+        let has_forms = form_weight > 0.0 && formed > 0;
+        Prepared { packed: self.trainer.pack(data), advantages, uniform, skips_uniform, places, has_forms }
     }
 
     /// Trains on the `groups` of `step`, which is counted from 1. A step that fails changes nothing.
     ///
     /// Even with nothing to train on, the optimizer takes its step, on a zero gradient. That is what training
-    /// the uniform groups would do, so skipping them changes nothing but the time.
+    /// the uniform groups would do, so but for the form term's sample, skipping them changes only the time.
     pub fn step(&mut self, step: u64, groups: &[&[Episode]]) -> anyhow::Result<StepReport> {
-        let Prepared { advantages, packed, uniform, skips_uniform, places } = self.prepare(groups);
+        let Prepared { advantages, packed, uniform, skips_uniform, places, has_forms } = self.prepare(groups);
         let (Settings { train, objective, teacher, .. }, mut tokens) =
             (&self.settings, Vec::from_iter(packed.tokens()));
         let probed = tokens.is_empty().then(|| self.probe(groups)).transpose()?;
@@ -149,6 +165,7 @@ impl Grpo {
             divergences: groups.iter().map(|group| by_episode.by_ref().take(group.len()).collect()).collect(),
             reference_kl: stats::divergence(from_reference.map(|(reference, own)| f64::from(reference - own))),
             teacher_kl: stats::mean(to_teacher().map(f64::from)),
+            form_loss: has_forms.then(|| first.form_loss / objective.form_weight()),
             clipped_ratio: mean(&clipped),
             sampler_capped_ratio: capped_share(objective.sampler_weight_cap, log_ratios.iter().flatten().copied()),
             entropy: stats::mean(scored.entropies.iter().copied().map(f64::from)).unwrap_or(f64::NAN),

@@ -20,7 +20,7 @@ const OVERALL: &str = "all";
 const RISK: f64 = 0.05;
 
 /// One policy's reward on each task that it could play.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Scores {
     /// Its name in the table.
     pub policy: String,
@@ -29,6 +29,9 @@ pub struct Scores {
     /// The scenario and seed of each task that it gave up on.
     #[serde(default)]
     abandoned: Vec<(String, u64)>,
+    /// Whether a form limited any of its replies.
+    #[serde(default)]
+    pub had_forms: bool,
 }
 
 impl Scores {
@@ -40,12 +43,13 @@ impl Scores {
         });
         let abandoned = round.groups.iter().filter(|group| group.episodes.iter().any(|episode| episode.abandoned));
         let abandoned = abandoned.map(|group| (group.task.scenario.clone(), group.task.seed)).collect();
-        Self { policy: policy.into(), tasks: tasks.collect(), abandoned }
+        let had_forms = round.episodes().any(|episode| episode.formed_tokens() > 0);
+        Self { policy: policy.into(), tasks: tasks.collect(), abandoned, had_forms }
     }
 
     /// From the ledger's lines of an evaluation.
     pub(crate) fn from_ledger<'a>(policy: &str, lines: impl Iterator<Item = &'a Line>) -> Self {
-        let mut scores = Self { policy: policy.into(), tasks: Vec::new(), abandoned: Vec::new() };
+        let mut scores = Self { policy: policy.into(), ..Self::default() };
         for Line { task, episodes, abandoned, .. } in lines {
             let reward = episodes.as_ref().and_then(|episodes| *episodes.reward.first()?);
             scores.tasks.extend(reward.map(|reward| (task.scenario.clone(), task.seed, reward)));
@@ -278,6 +282,16 @@ struct Row {
     lift: BTreeMap<String, Estimate>,
 }
 
+/// The subject again, with no form on its replies. It is apart from the table, since an environment that counts on its
+/// forms may fail on such replies, and that must not cost the others any tasks.
+#[derive(Debug, Serialize)]
+struct Unconstrained {
+    reward: Estimate,
+    /// From its reward with them, task by task.
+    change: Estimate,
+    left_out: usize,
+}
+
 /// The closing table.
 #[derive(Debug, Serialize)]
 pub struct Comparison {
@@ -295,14 +309,15 @@ pub struct Comparison {
     /// How many tasks each policy gave up on, or its agent died on.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     abandoned: BTreeMap<String, usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    unconstrained: Option<Unconstrained>,
 }
 
 impl Comparison {
     /// Of `all` policies, on the tasks that count.
     pub fn new(all: &[Scores], sorted: &Sorted) -> Self {
         let (paired, name) = (Paired::new(all, sorted), |policy: usize| all[policy].policy.clone());
-        let named = |name: &str| all.iter().position(|scores| scores.policy == name);
-        let own = named("adapter").or(named("warm_start")).or(named("start")).unwrap_or(0);
+        let own = Self::subject_of(all);
         let others = || (0..all.len()).filter(|&policy| policy != own);
         let row = |scenario: Option<&str>| {
             let tasks =
@@ -333,7 +348,23 @@ impl Comparison {
                 .map(|scores| (scores.policy.clone(), scores.abandoned.len()))
                 .collect(),
             subject: all.get(own).map(|scores| scores.policy.clone()).unwrap_or_default(),
+            unconstrained: None,
         }
+    }
+
+    /// The place among `all` of the policy that the others are compared with.
+    pub fn subject_of(all: &[Scores]) -> usize {
+        let named = |name: &str| all.iter().position(|scores| scores.policy == name);
+        named("adapter").or(named("warm_start")).or(named("start")).unwrap_or(0)
+    }
+
+    /// Adds what the subject, which is one of `all`, scored with `no_forms`.
+    pub fn add_unconstrained(&mut self, all: &[Scores], no_forms: Scores, sorted: &Sorted) {
+        let paired = Paired::new(&[no_forms, all[Self::subject_of(all)].beside(all)], sorted);
+        let whole = Vec::from_iter((0..sorted.tasks.len()).filter(|&task| paired.is_whole(task)));
+        let left_out = sorted.tasks.len() - whole.len();
+        self.unconstrained = (paired.reward(0, &whole).zip(paired.lift([0, 1], &whole, 1)))
+            .map(|(reward, change)| Unconstrained { reward, change, left_out });
     }
 
     /// A policy's reward over all tasks, if it played.
@@ -398,6 +429,10 @@ impl fmt::Display for Comparison {
             let (lift, verdict) = self.lift_over(policy)?;
             Some(format!("Lift of {} over {policy}: {lift:+} ({})", self.subject, verdict.words()))
         }));
+        notes.extend(self.unconstrained.iter().map(|Unconstrained { reward, change, left_out }| {
+            let lost = if *left_out > 0 { format!(", with {left_out} tasks left out") } else { String::new() };
+            format!("Without reply forms, {} scores {reward}: a change of {change:+}{lost}", self.subject)
+        }));
         if notes.is_empty() { Ok(()) } else { write!(formatter, "\n\n{}", notes.join("\n")) }
     }
 }
@@ -422,8 +457,8 @@ mod tests {
     fn compare(base: &[Option<f64>], adapter: &[Option<f64>]) -> Comparison {
         let scores = |policy: &str, rewards: &[Option<f64>]| Scores {
             policy: policy.into(),
-            abandoned: Vec::new(),
             tasks: rewards.iter().zip(0..).filter_map(|(reward, seed)| Some(("a".into(), seed, (*reward)?))).collect(),
+            ..Scores::default()
         };
         let tasks = (0..base.len() as u64).map(|seed| ("a".into(), vec![seed])).collect();
         Comparison::new(

@@ -66,6 +66,9 @@ pub(crate) const GIVEN: [&str; 3] = ["the adapter of lora.init", "the source of 
 pub(crate) const ENVIRONMENT: &str = "the environment's data or options";
 /// Until it is settled, it is the run file's, or `null`.
 pub(crate) const CONTEXT: &str = "sampling.max_context";
+pub(crate) const FORM_WEIGHT: &str = "objective.form_weight";
+/// What that is in a run that began before there was such a term.
+pub(crate) const NO_FORM_TERM: &str = "off";
 /// These three say how a run came about, and are not compared.
 pub(crate) const CONTEXT_GIVEN: &str = "context given";
 pub(crate) const MODEL_LIMIT: &str = "model's limit";
@@ -108,6 +111,14 @@ impl Identity {
         self.with([(CONTEXT, json!(context))])
     }
 
+    /// The same run as one that goes on from `earlier`. If that has no form term, nor do `settings` now.
+    #[must_use]
+    pub fn after(self, earlier: Option<&Self>, settings: &mut Settings) -> Self {
+        let had_none = earlier.and_then(|earlier| earlier.0.get(FORM_WEIGHT)).is_some_and(|it| it == NO_FORM_TERM);
+        let has_none = had_none && *settings.objective.form_weight.get_or_insert(0.0) == 0.0;
+        self.with(has_none.then(|| (FORM_WEIGHT, json!(NO_FORM_TERM))))
+    }
+
     fn with(mut self, parts: impl IntoIterator<Item = (impl Into<String>, Value)>) -> Self {
         self.0.extend(parts.into_iter().map(|(name, value)| (name.into(), value)));
         self
@@ -138,6 +149,7 @@ impl Identity {
         let changed = |(name, old): (&String, &Value)| match (&**name, self.0.get(name).filter(|new| *new != old)?) {
             (CONTEXT_GIVEN | MODEL_LIMIT | OPAQUE, _) => None,
             (CONTEXT, new) if new.is_null() || old.is_null() => None,
+            (FORM_WEIGHT, new) if old == NO_FORM_TERM && new.as_f64().is_none_or(|weight| weight == 0.0) => None,
             (ENVIRONMENT, _) => Some(format!("{name} changed, or the code of its rewards")),
             _ if name.starts_with("the ") => Some(format!("{name} changed")),
             (_, new) => Some(format!("{name} was {old} and is now {new}")),

@@ -15,7 +15,7 @@ use troupe_settings::Settings;
 
 use crate::{
     Best, Follower, Identity, Look, Notes, Saved, checkpoint,
-    identity::{CONTEXT, CONTEXT_GIVEN, ENVIRONMENT, GIVEN, MODEL_LIMIT, OPAQUE, parts_of},
+    identity::{CONTEXT, CONTEXT_GIVEN, ENVIRONMENT, FORM_WEIGHT, GIVEN, MODEL_LIMIT, NO_FORM_TERM, OPAQUE, parts_of},
     layout::{EPISODES, LOGS},
     ledger::{Line, Results},
     transcript,
@@ -23,7 +23,8 @@ use crate::{
 
 /// A `stored` identity, as it is to be compared with `ours`.
 pub(crate) fn identity(Identity(mut stored): Identity, Identity(ours): &Identity) -> Identity {
-    // The run did what a setting's default does, before there was that setting.
+    stored.entry(FORM_WEIGHT.into()).or_insert(json!(NO_FORM_TERM));
+    // With any other setting that it lacks, it did what the default does.
     for (name, default) in
         parts_of(&Settings::default()).into_iter().chain(GIVEN.map(|name| (name.into(), Value::Null)))
     {

@@ -134,6 +134,8 @@ pub struct StepRecord {
     pub reference_kl: f64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub teacher_kl: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub form_loss: Option<f64>,
     pub clipped_ratio: f64,
     pub sampler_capped_ratio: f64,
     pub entropy: f64,
@@ -201,6 +203,7 @@ impl StepRecord {
             entropy: report.entropy,
             reference_kl: report.reference_kl,
             teacher_kl: report.teacher_kl,
+            form_loss: report.form_loss,
             clipped_ratio: report.clipped_ratio,
             sampler_capped_ratio: report.sampler_capped_ratio,
             staleness_max: staleness().max().unwrap_or(0),

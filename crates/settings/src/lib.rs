@@ -294,6 +294,10 @@ table! {
         mask_cut_off: bool = false,
         /// Caps the correction for the sampler; 0 turns the correction off.
         sampler_weight_cap: f64 = 2.0,
+        /// The weight of the term that teaches the model to keep to a [reply form](guides/agents.md#constrained-replies)
+        /// by itself. 0 turns it off.
+        /// Default: 0.5, or 0 in a run that began without it.
+        form_weight: Option<f64> = None,
     }
 }
 
@@ -534,6 +538,13 @@ impl Teacher {
     /// Its share of the advantage, which is 0 if there is none.
     pub fn weight(&self) -> f64 {
         if self.name.is_some() || self.adapter.is_some() { self.share } else { 0.0 }
+    }
+}
+
+impl Objective {
+    /// That of the form term.
+    pub fn form_weight(&self) -> f64 {
+        self.form_weight.unwrap_or(0.5)
     }
 }
 

@@ -82,6 +82,7 @@ pub(crate) const RANGES: &[(&str, Range)] = &[
     ("objective.epsilon_high", NOT_NEGATIVE),
     ("objective.cispo_cap", POSITIVE),
     ("objective.beta", NOT_NEGATIVE),
+    ("objective.form_weight", NOT_NEGATIVE),
     ("objective.sampler_weight_cap", Range::new("0 (off) or at least 1", Included(1.0), Unbounded).or_zero()),
     ("sampling.temperature", Range::new("at least 0.01, so that a group's episodes differ", Included(0.01), Unbounded)),
     ("sampling.top_k", from(0, MAX_KEPT)),

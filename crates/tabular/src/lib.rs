@@ -130,6 +130,7 @@ impl Trainee for Tabular<'_> {
                 groups.iter().map(|group| group.iter().map(&mut of).collect()).collect()
             },
             teacher_kl: None,
+            form_loss: None,
             reference_kl: f64::NAN,
             clipped_ratio: 0.0,
             sampler_capped_ratio: capped_share(objective.sampler_weight_cap, gaps.iter().copied()),

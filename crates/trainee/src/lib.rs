@@ -71,6 +71,8 @@ pub struct StepReport {
     pub reference_kl: f64,
     /// The same to the teacher, if there is one.
     pub teacher_kl: Option<f64>,
+    /// The mean of `−log` of the unmasked probability of what a reply form allowed, if that is trained.
+    pub form_loss: Option<f64>,
     pub clipped_ratio: f64,
     pub sampler_capped_ratio: f64,
     pub entropy: f64,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use troupe_episode::{Sequence, Support};
+use troupe_episode::Support;
 use troupe_torch::{PrefixTree, Target, common_prefix};
 
 use crate::Datum;
@@ -31,7 +31,7 @@ impl Packed<'_> {
     /// The trained tokens, in their order.
     pub fn tokens(&self) -> impl Iterator<Item = Token> {
         self.0.iter().flat_map(|batch| {
-            (0..batch.targets.len()).map(|at| Token {
+            (0..batch.draws()).map(|at| Token {
                 datum: batch.samples[batch.data[at]].0,
                 advantage: batch.advantages[at],
                 sampler_log_prob: batch.sampler_log_probs[at],
@@ -43,16 +43,21 @@ impl Packed<'_> {
 /// A datum, after its place in the step.
 pub(crate) type Sample<'a> = (usize, Datum<'a>);
 
-fn inputs<'a>((_, datum): &Sample<'a>) -> impl Iterator<Item = &'a [u32]> + use<'a> {
-    datum.sequences.iter().map(Sequence::context)
+fn inputs<'a>((_, datum): &Sample<'a>) -> impl Iterator<Item = &'a [u32]> {
+    datum.contexts()
 }
 
-/// One forward and backward pass. Each public vector has an entry for each trained token.
+/// One forward and backward pass.
 #[derive(Debug)]
 pub(crate) struct MicroBatch<'a> {
     samples: Vec<Sample<'a>>,
     pub tree: PrefixTree,
+    /// The draws. Then, for each formed position, its token within the form and within the whole vocabulary: the gap
+    /// between those two log-probabilities is that of keeping to the form.
     pub targets: Vec<Target<'a>>,
+    /// For each formed position.
+    pub form_weights: Vec<f32>,
+    /// This and the rest have an entry for each draw.
     pub sampler_log_probs: Vec<f32>,
     pub advantages: Vec<f32>,
     pub weights: Vec<f32>,
@@ -63,27 +68,37 @@ pub(crate) struct MicroBatch<'a> {
 impl<'a> MicroBatch<'a> {
     pub fn new(samples: &[Sample<'a>]) -> Self {
         let tree = PrefixTree::new(&samples.iter().flat_map(inputs).collect::<Vec<_>>());
-        let (targets, sampler_log_probs, advantages, weights, data) = Default::default();
-        let mut batch = Self { samples: samples.into(), tree, targets, sampler_log_probs, advantages, weights, data };
-        let mut branches = 0..;
+        let [mut sampler_log_probs, mut advantages, mut weights, mut form_weights] = [const { Vec::new() }; 4];
+        let (mut targets, mut formed, mut data, mut branches) = (Vec::new(), Vec::new(), Vec::new(), 0..);
         for (index, (_, datum)) in samples.iter().enumerate() {
-            for (Sequence { ids, draws }, branch) in datum.sequences.iter().zip(&mut branches) {
-                batch.targets.extend(draws.iter().map(|draw| Target {
-                    node: batch.tree.node(branch, draw.position as usize - 1),
-                    id: ids[draw.position as usize],
-                    support: match &draw.support {
+            for (sequence, branch) in datum.sequences.iter().zip(&mut branches) {
+                let target = |position: u32, support: &'a Support| Target {
+                    node: tree.node(branch, position as usize - 1),
+                    id: sequence.ids[position as usize],
+                    support: match support {
                         Support::All => troupe_torch::Support::All,
                         Support::Ids(ids) => troupe_torch::Support::Ids(ids),
                         Support::Mask(words) => troupe_torch::Support::Mask(words),
                     },
-                }));
-                batch.sampler_log_probs.extend(draws.iter().map(|draw| draw.log_prob));
+                };
+                targets.extend(sequence.draws.iter().map(|draw| target(draw.position, &draw.support)));
+                sampler_log_probs.extend(sequence.draws.iter().map(|draw| draw.log_prob));
+                for (position, allowed) in datum.formed(sequence) {
+                    formed.extend([allowed, &Support::All].map(|support| target(*position, support)));
+                    form_weights.push(datum.form_weight);
+                }
             }
-            batch.advantages.extend(&datum.advantages);
-            batch.weights.extend(&datum.weights);
-            batch.data.resize(batch.targets.len(), index);
+            advantages.extend(&datum.advantages);
+            weights.extend(&datum.weights);
+            data.resize(targets.len(), index);
         }
-        batch
+        targets.append(&mut formed);
+        Self { samples: samples.into(), tree, targets, form_weights, sampler_log_probs, advantages, weights, data }
+    }
+
+    /// How many of its targets were drawn.
+    pub fn draws(&self) -> usize {
+        self.data.len()
     }
 
     pub fn is_divisible(&self) -> bool {

@@ -42,6 +42,8 @@ pub struct Pass {
     pub reference_log_probs: Vec<f32>,
     /// Likewise under the teacher.
     pub teacher_log_probs: Vec<f32>,
+    /// The part of the loss that is [the forms'](crate::Datum::form_weight).
+    pub form_loss: f64,
 }
 
 /// The micro-batches so far, on the device. Each list has a tensor for each.
@@ -49,6 +51,7 @@ struct Sum {
     /// Times the loss scale.
     values: Tensor,
     tokens: usize,
+    /// Two each: that of the draws, and that of the forms.
     losses: Vec<Tensor>,
     log_probs: Vec<Tensor>,
     entropies: Vec<Tensor>,
@@ -68,9 +71,9 @@ impl Sum {
         let mut all = to_vec(&Tensor::cat(&lists.iter().flatten().collect::<Vec<_>>(), 0)).into_iter();
         let [square, losses, log_probs, entropies, reference_log_probs, teacher_log_probs]: [Vec<_>; 6] =
             lists.map(|list| all.by_ref().take(list.iter().map(Tensor::numel).sum()).collect());
-        let (norm, loss) =
-            (f64::from(square[0]).sqrt(), losses.into_iter().fold(0.0, |sum, loss| sum + f64::from(loss)));
-        let pass = Pass { loss, norm, log_probs, entropies, reference_log_probs, teacher_log_probs };
+        let total = |first| losses.iter().skip(first).step_by(2).fold(0.0, |sum, &loss| sum + f64::from(loss));
+        let (norm, loss, form_loss) = (f64::from(square[0]).sqrt(), total(0) + total(1), total(1));
+        let pass = Pass { loss, norm, log_probs, entropies, reference_log_probs, teacher_log_probs, form_loss };
         Gradient { values: self.values, pass }
     }
 }
@@ -195,15 +198,20 @@ impl Differentiator {
         let (Inputs { loss: objective, adapter, old, updates }, first) = (inputs, total.tokens);
         let Options { mut distribution, dropout, seed, .. } = self.options;
         distribution.temperature = objective.temperature().unwrap_or(distribution.temperature);
-        let teacher = self.teacher.as_ref().filter(|_| objective.wants_teacher()).map(|Teacher { model, adapter }| {
-            let model = model.as_ref().unwrap_or(&self.model);
-            model.evaluate(&batch.tree, adapter.as_ref(), &batch.targets, distribution).log_probs
-        });
-        let reference = objective.wants_reference().then(|| self.evaluate(batch, self.reference.as_ref()).log_probs);
-        let old = old.map(|old| send(&old[first..][..batch.targets.len()], self.model.device()));
+        let draws = batch.draws();
+        let drawn = |values: &Tensor| values.narrow(0, 0, draws as i64);
+        let frozen = |model: &Transformer, adapter: Option<&Adapter>| {
+            // A pass needs a target, and every token may have been forced.
+            drawn(&model.evaluate(&batch.tree, adapter, &batch.targets[..draws.max(1)], distribution).log_probs)
+        };
+        let teacher = (self.teacher.as_ref().filter(|_| objective.wants_teacher()))
+            .map(|Teacher { model, adapter }| frozen(model.as_ref().unwrap_or(&self.model), adapter.as_ref()));
+        let reference = objective.wants_reference().then(|| frozen(&self.model, self.reference.as_ref()));
+        let old = old.map(|old| send(&old[first..][..draws], self.model.device()));
         let seed = seed::derive("dropout", &[seed, updates, first as u64]) as u32;
-        let (backward, mut loss) = (Backward { checkpointing, dropout, seed }, Tensor::new());
-        let objective = |policy: &Tensor| {
+        let (backward, mut both) = (Backward { checkpointing, dropout, seed }, Tensor::new());
+        let objective = |scores: &Tensor| {
+            let policy = &drawn(scores);
             let losses = objective.of_tokens(&Tokens {
                 policy,
                 old: &old.as_ref().unwrap_or(policy).detach(),
@@ -213,16 +221,23 @@ impl Differentiator {
                 advantages: &batch.advantages,
                 data: &batch.data,
             });
-            loss = losses.dot(&send(&batch.weights, policy.device()));
-            &loss * factor
+            let loss = losses.dot(&send(&batch.weights, policy.device()));
+            let form_loss = if batch.form_weights.is_empty() {
+                loss.zeros_like()
+            } else {
+                let [within, unmasked] = [0, 1].map(|place| scores.slice(0, (draws + place) as i64, None, 2));
+                (within - unmasked).dot(&send(&batch.form_weights, policy.device()))
+            };
+            both = Tensor::stack(&[loss, form_loss], 0);
+            both.sum(None) * factor
         };
         let (scores, values) =
             self.model.differentiate(&batch.tree, adapter, (&batch.targets, distribution), backward, objective);
         total.values += values;
-        total.tokens += batch.targets.len();
-        total.losses.push(loss.detach().view([1]));
-        total.log_probs.push(scores.log_probs.detach());
-        total.entropies.push(scores.entropies);
+        total.tokens += draws;
+        total.losses.push(both.detach());
+        total.log_probs.push(drawn(&scores.log_probs.detach()));
+        total.entropies.push(drawn(&scores.entropies));
         total.reference_log_probs.extend(reference);
         total.teacher_log_probs.extend(teacher);
     }

@@ -1,7 +1,7 @@
 //! What is trained on, and what is made small.
 
 use tch::Tensor;
-use troupe_episode::Sequence;
+use troupe_episode::{Sequence, Support};
 
 /// Tokens to train on. A micro-batch has all of a datum, or none of it.
 #[derive(Clone, Debug)]
@@ -12,13 +12,30 @@ pub struct Datum<'a> {
     pub weights: Vec<f32>,
     /// For each draw, how much it is to be favoured, for a loss that asks.
     pub advantages: Vec<f32>,
+    /// For each position that a form limited, the loss also has this times `−log` of the unmasked probability of the ids
+    /// that it allowed.
+    pub form_weight: f32,
 }
 
 impl<'a> Datum<'a> {
     /// One whose draws all have the same weight and advantage.
     pub fn even(sequences: &'a [Sequence], weight: f32, advantage: f32) -> Self {
         let draws = sequences.iter().map(|sequence| sequence.draws.len()).sum();
-        Self { sequences, weights: vec![weight; draws], advantages: vec![advantage; draws] }
+        Self { sequences, weights: vec![weight; draws], advantages: vec![advantage; draws], form_weight: 0.0 }
+    }
+
+    /// The positions of `sequence` whose form is trained.
+    pub(crate) fn formed(&self, sequence: &'a Sequence) -> &'a [(u32, Support)] {
+        if self.form_weight > 0.0 { &sequence.formed } else { &[] }
+    }
+
+    /// What a model must read of each sequence: everything before the last token that is trained.
+    pub(crate) fn contexts(&self) -> impl Iterator<Item = &'a [u32]> {
+        self.sequences.iter().map(|sequence| {
+            let [drawn, formed] =
+                [sequence.draws.last().map(|it| it.position), self.formed(sequence).last().map(|it| it.0)];
+            &sequence.ids[..drawn.max(formed).unwrap_or(0) as usize]
+        })
     }
 }
 

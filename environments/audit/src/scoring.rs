@@ -87,7 +87,7 @@ fn forecast(description: &Description, Settings { train, eval, lora, .. }: &Sett
     let evaluations = if eval.every == 0 { 0 } else { train.steps.div_ceil(eval.every).saturating_add(others) };
     format!(
         "a run will make {} calls: {groups} for its groups, and {held_out} in each of {evaluations} evaluations. Retries \
-         and refills add to that",
+         and refills add to that, and reply forms add one evaluation",
         groups.saturating_add(evaluations.saturating_mul(held_out))
     )
 }

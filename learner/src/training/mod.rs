@@ -299,7 +299,14 @@ impl<'a> Training<'a> {
         for baseline in setup.env.description.baselines() {
             scores.push(play(baseline.label(), baseline, services)?);
         }
-        let comparison = Comparison::new(&scores, &self.exposure.sort());
+        let sorted = self.exposure.sort();
+        let mut comparison = Comparison::new(&scores, &sorted);
+        if scores[Comparison::subject_of(&scores)].had_forms {
+            services.fleet.publish(self.progress.step, Weights::new(self.trainee.weights()));
+            if let Some(round) = services.evaluate_unconstrained()? {
+                comparison.add_unconstrained(&scores, Scores::new("", &round, &setup.settings), &sorted);
+            }
+        }
         if let Some(lift) = comparison.lift_over(Baseline::Random.label()) {
             let context = self.context();
             self.progress.notes.diagnoses.judge(self.progress.step, lift, &context);

@@ -92,6 +92,8 @@ impl Ledger {
             actor.suspects += usize::from(is_suspect);
             actor.version = Some(version.number);
         });
+        let mut sampling = self.rules.sampling(id.round.purpose);
+        sampling.constrained &= !group.slot.is_unconstrained;
         let message = Message::Lease(Lease {
             id: lease,
             incarnation: self.rules.run.incarnation,
@@ -99,7 +101,7 @@ impl Ledger {
             task: Some(group.task.clone()),
             episodes,
             version: Some(version),
-            sampling: Some(self.rules.sampling(id.round.purpose)),
+            sampling: Some(sampling),
             baseline: group.slot.baseline.into(),
             rank: id.rank(),
             seconds: self.rules.lease().as_secs_f64(),

@@ -146,11 +146,12 @@ impl Ledger {
     }
 
     /// Opens an evaluation of `baseline`, or else of the newest version. It must be taken before the next is opened.
-    pub(super) fn open_evaluation(&mut self, baseline: Baseline) -> RoundId {
+    pub(super) fn open_evaluation(&mut self, baseline: Baseline, is_unconstrained: bool) -> RoundId {
         let round = RoundId { step: self.newest_number(), purpose: Split::Eval };
         self.played.insert(round, Vec::new());
         for (task, slot) in self.rules.tasks.held_out(self.rules.eval_tasks).into_iter().zip(0..) {
-            self.open_group(GroupId { round, slot, draw: 0 }, task, 1, Slot { baseline, ..Slot::default() });
+            let fresh = Slot { baseline, is_unconstrained, ..Slot::default() };
+            self.open_group(GroupId { round, slot, draw: 0 }, task, 1, fresh);
         }
         round
     }

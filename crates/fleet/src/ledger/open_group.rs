@@ -39,6 +39,8 @@ impl Seat {
 pub(super) struct Slot {
     /// Who plays, if not the version.
     pub baseline: Baseline,
+    /// Its replies keep to no form, whatever the run's do.
+    pub is_unconstrained: bool,
     /// Of the scenarios, when the slot opened.
     pub weights: Arc<[f64]>,
     /// Uniform groups that have held it.

@@ -3,6 +3,7 @@
 
 mod comparison;
 mod families;
+mod form;
 mod gpu;
 mod kernels;
 mod loss;

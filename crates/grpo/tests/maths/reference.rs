@@ -85,7 +85,7 @@ impl Reference {
         let episode = |episode: &RecordedEpisode| {
             let draws = episode.turns.iter().flat_map(|turn| draws(turn.start, &turn.log_probs)).collect();
             Episode {
-                sequences: vec![Sequence { ids: episode.ids.clone(), draws }],
+                sequences: vec![Sequence { ids: episode.ids.clone(), draws, formed: Vec::new() }],
                 turns: vec![Turn { rewards: episode.rewards.clone(), ..Default::default() }],
                 stop_reason: if episode.cut_off { StopReason::TokenLimit } else { StopReason::Done },
                 ..Default::default()

@@ -127,7 +127,11 @@ pub fn episode(prompt: &[u32], reply: &[u32], reward: f64) -> Episode {
     let rewards = [("r".into(), reward)].into();
     let turns = vec![Turn { tokens: reply.len(), rewards, ..Default::default() }];
     let draws = draws(prompt.len() as u32, &vec![0.0; reply.len()]).collect();
-    Episode { sequences: vec![Sequence { ids: [prompt, reply].concat(), draws }], turns, ..Default::default() }
+    Episode {
+        sequences: vec![Sequence { ids: [prompt, reply].concat(), draws, formed: Vec::new() }],
+        turns,
+        ..Default::default()
+    }
 }
 
 pub fn draws(start: u32, log_probs: &[f32]) -> impl Iterator<Item = Draw> {

@@ -35,6 +35,21 @@ fn an_identity_has_the_defaults_of_newer_settings_and_may_take_a_shorter_context
 }
 
 #[test]
+fn a_run_that_began_without_a_form_term_goes_on_without_one() {
+    let with = |weight| compare(1 << 20, "new", |settings| settings.objective.form_weight = weight).0;
+    assert_eq!((with(None), with(Some(0.0))), (None, None));
+    assert_eq!(with(Some(0.5)).unwrap(), r#"objective.form_weight was "off" and is now 0.5"#);
+
+    let (mut settings, mut again) = Default::default();
+    let fresh = Identity::new(&settings, "", false);
+    assert_eq!(fresh.clone().after(Some(&fresh), &mut settings), fresh);
+    assert!(settings.objective.form_weight() > 0.0);
+    let resumed = fresh.clone().after(fresh.stored_in(&stored()).as_ref(), &mut settings);
+    assert_eq!(fresh.after(Some(&resumed), &mut again), resumed);
+    assert_eq!([settings, again].map(|settings| settings.objective.form_weight()), [0.0; 2]);
+}
+
+#[test]
 fn a_checkpoint_gets_the_best_version_that_is_still_there() {
     let mut saved = newest_checkpoint::<Map<String, Value>>(&stored().join(CHECKPOINTS)).unwrap().unwrap();
     let best = Some(Best { step: 2, reward_mean: 0.25 });

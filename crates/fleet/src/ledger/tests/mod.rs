@@ -268,7 +268,7 @@ fn refilling_replaces_uniform_groups_but_never_waits_for_ever() {
 #[test]
 fn an_evaluation_is_greedy_and_leaves_out_a_task_that_fails() {
     let mut ledger = ledger(|_| ());
-    let id = ledger.open_evaluation(Baseline::Unspecified);
+    let id = ledger.open_evaluation(Baseline::Unspecified, false);
     ledger.join(hello("a", 64));
     play_out(&mut ledger, |lease, index| {
         assert_eq!(

@@ -25,6 +25,7 @@ const SHELVES = [
     { title: 'KL from the sampler', fields: { sampler_kl: '' }, hint: 'Nats a token' },
     { title: 'KL from the reference', fields: { reference_kl: '' }, hint: 'Nats a token' },
     { title: 'KL to the teacher', fields: { teacher_kl: '' }, hint: 'Nats a token' },
+    { title: 'Reply form loss', fields: { form_loss: '' }, hint: 'Nats a token. At 0, it needs no form' },
     { title: 'Clipped tokens', fields: { clipped_ratio: '' }, format: percent },
     { title: 'Learning rate', fields: { learning_rate: '' }, exact: true },
     { title: 'Staleness', fields: { staleness_mean: 'mean', staleness_max: 'oldest' }, exact: true },

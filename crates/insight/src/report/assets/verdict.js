@@ -43,6 +43,8 @@ function explanation(run, table) {
   return [
     `${plural(tasks, heldOut ? 'held-out task' : 'task')}, with 95% intervals.`,
     ...remarks.map(([number, words]) => number > 0 && `Tasks: ${count(number)} ${words}.`),
+    table.unconstrained && `Without reply forms, it scores ${fixed(table.unconstrained.reward.mean)}`
+      + (table.unconstrained.left_out ? `, with ${plural(table.unconstrained.left_out, 'task')} left out.` : '.'),
     !heldOut && 'Every task is a copy of a training task, so this says nothing of new ones.',
     table.held_out === undefined && 'These tasks were not checked for copies.',
     soFar && `This is the evaluation of step ${count(run.evaluations.at(-1).step)}; the baselines and the verdict come when the run ends.`,
