@@ -27,7 +27,9 @@ async fn long_game() -> Folder {
 async fn in_eight_turns_each_token_is_run_once_by_the_actor_and_once_by_the_learner() {
     let folder = long_game().await;
     let alone = "--set train.groups_per_step=1 --set train.group_size=2 --set train.uniform_groups=train";
-    folder.train(&format!("--out out {ONE_STEP} {alone} --set env.reward_weights.score=2")).await;
+    // The form term would also run the tokens that are forced after the last draw, which an actor never does.
+    let weights = "--set env.reward_weights.score=2 --set objective.form_weight=0";
+    folder.train(&format!("--out out {ONE_STEP} {alone} {weights}")).await;
     let line = &folder.lines("out/metrics.jsonl")[0];
     assert_eq!(
         (number(line, "turns_mean"), number(line, "reward_mean")),
