@@ -171,7 +171,8 @@ class Pick(troupe.Episode):
             raise ValueError("this counts on its form")
         return troupe.Observation(done=True, rewards={{"right": float(reply.text in ("abc", "xyz"))}})
 
-env = troupe.Environment(Pick, rewards=["right"], scenarios=[troupe.Scenario("all", train=range(50), eval=range(50, 58))])
+picks = troupe.Scenario("all", train=range(50), eval=range(50, 58))
+env = troupe.Environment(Pick, rewards=["right"], scenarios=[picks])
 """
 
 
