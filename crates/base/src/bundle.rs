@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use serde_json::{Map, Value};
-use troupe_chat::{TEMPLATE, standalone_template};
+use troupe_chat::TEMPLATE;
 use troupe_input::text;
 use troupe_settings::Settings;
 
@@ -30,7 +30,7 @@ pub fn companions(
 ) -> anyhow::Result<Vec<(&'static str, Vec<u8>)>> {
     let format = base.chat.format();
     let mut files = vec![
-        (TEMPLATE, standalone_template(&format.template, &format.arguments).into_bytes()),
+        (TEMPLATE, base.chat.exported_template().into_bytes()),
         (GENERATION, generation_config(base.checkpoint.folder(), &format.stop_ids)?),
     ];
     for name in TOKENIZER_FILES.into_iter().filter(|name| *name != TEMPLATE) {

@@ -14,7 +14,7 @@ use crate::{
     dialect::{self, Dialect},
     grammar::Compiler,
     guide::{Guide, Stage, TAG_TOKENS},
-    template::Template,
+    template::{Template, standalone_template},
     vocabulary::{PLACEHOLDER, Vocabulary},
 };
 
@@ -62,6 +62,11 @@ impl Chat {
     /// The template, special tokens and stop ids.
     pub fn format(&self) -> &Format {
         &self.format
+    }
+
+    /// A template that others render as this does, even where it lists tools that the model's own would leave out.
+    pub fn exported_template(&self) -> String {
+        self.dialect.prelude() + &standalone_template(&self.format.template, &self.format.arguments)
     }
 
     /// The tokenizer's highest id, plus one. An embedding may have more rows.

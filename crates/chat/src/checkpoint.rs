@@ -9,7 +9,7 @@ use std::{
 use serde_json::{Map, Value, json};
 use tokenizers::Tokenizer;
 
-use crate::{ChatError, Format};
+use crate::{ChatError, Format, dialect::without_prelude};
 
 /// What joins a checkpoint's template for tools to its default one. The empty prints keep Jinja from trimming either.
 const JOINTS: [&str; 3] = ["{% if tools %}{{ '' }}", "{{ '' }}{% else %}{{ '' }}", "{{ '' }}{% endif %}"];
@@ -75,7 +75,7 @@ pub fn checkpoint_template(folder: &Path) -> Result<String, ChatError> {
         },
     };
     let default = default.filter(|it| !it.trim().is_empty()).ok_or_else(|| ChatError::NoTemplate(folder.into()))?;
-    let Some(for_tools) = for_tools else { return Ok(default) };
+    let Some(for_tools) = for_tools else { return Ok(without_prelude(&default).into()) };
     // Jinja drops a template's last line feed.
     let [for_tools, default] = [&for_tools, &default].map(|it| it.strip_suffix('\n').unwrap_or(it));
     Ok([JOINTS[0], for_tools, JOINTS[1], default, JOINTS[2]].concat())
@@ -95,7 +95,7 @@ pub fn format(
 ) -> Result<Format, ChatError> {
     let template = match template {
         Some(template) if template.trim().is_empty() => return Err(ChatError::Template("it is empty".into())),
-        Some(template) => template,
+        Some(template) => without_prelude(&template).into(),
         None => checkpoint_template(folder)?,
     };
 

@@ -8,6 +8,9 @@ use crate::{
     template::Template,
 };
 
+/// Ends a [`Dialect::prelude`]. The empty print keeps Jinja from trimming what follows.
+const PRELUDE_END: &str = "{#- End of the part that Troupe added. #}{{ '' }}";
+
 /// What a template, under its arguments, makes of tools and roles.
 pub struct Dialect {
     /// How the model is asked to write calls.
@@ -51,6 +54,14 @@ impl Dialect {
             has_system: render(&[message("system", "A sample."), user()], &[]).contains("A sample."),
             alternates: template.render(&[user(), user()], &[], true).is_err(),
         }
+    }
+
+    /// Jinja that does what [`Self::opening`] does with tools, to go before the template when others render it.
+    pub fn prelude(&self) -> String {
+        let source = [include_str!("tools.jinja"), PRELUDE_END].concat();
+        let facts = [("HAS_SYSTEM", self.has_system), ("ALTERNATES", self.alternates)];
+        let fill = |source: String, (name, holds): (&str, bool)| source.replace(name, &holds.to_string());
+        if self.has_tools { String::new() } else { facts.into_iter().fold(source, fill) }
     }
 
     /// The template's `tools`.
@@ -126,6 +137,11 @@ impl Dialect {
         let own = [("role", role), ("content", content)].map(|(name, text)| (name.to_owned(), json!(text)));
         own.into_iter().chain(fields.clone()).collect()
     }
+}
+
+/// A template without any [`Dialect::prelude`], so that Troupe reads the one that it trained with.
+pub fn without_prelude(source: &str) -> &str {
+    source.split_once(PRELUDE_END).map_or(source, |(_, own)| own)
 }
 
 pub fn message(role: &str, content: &str) -> Value {

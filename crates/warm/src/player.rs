@@ -20,7 +20,7 @@ pub enum Player {
     /// The environment's own policy.
     Heuristic,
     /// The model of `warm_start.url`.
-    Remote(Remote),
+    Remote(Box<Remote>),
     /// These are played again, so that they are scored by this run's rewards.
     Earlier(Vec<Stored>),
 }
@@ -38,7 +38,7 @@ impl Player {
         let needs_key = *key_variable != WarmStart::default().key_variable;
         let server = Server { table: "warm_start", url, model, key_variable, needs_key, insecure: *insecure, options };
         let (client, limit) = (Client::new(run, &server)?, Duration::from_secs_f64(*timeout_seconds));
-        Ok(Self::Remote(Remote { client, limit, reminder: Reminder::default() }))
+        Ok(Self::Remote(Box::new(Remote { client, limit, reminder: Reminder::default() })))
     }
 }
 
