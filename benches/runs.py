@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -115,12 +115,18 @@ def json_lines(command: Sequence[str | Path], finished: Finished) -> list[Record
     return records or fail(f"`{' '.join(map(str, command))}` printed no results")
 
 
+def serving(environment: Path) -> AbstractContextManager[str]:
+    """Serves a Python environment."""
+    return listening([sys.executable, "-m", "troupe", "serve", environment])
+
+
 @contextmanager
-def serving(environment: Path) -> Iterator[str]:
-    """Serves a Python environment on a free port, and gives the address."""
-    command = [sys.executable, "-m", "troupe", "serve", str(environment), "--bind", "127.0.0.1:0"]
+def listening(command: Sequence[str | Path]) -> Iterator[str]:
+    """Runs a server on a free port, and gives the address."""
     with tempfile.NamedTemporaryFile() as log:
-        server = subprocess.Popen(command, stdout=log, stderr=log, env=untuned_environment())
+        server = subprocess.Popen(
+            [*command, "--bind", "127.0.0.1:0"], stdout=log, stderr=log, env=untuned_environment()
+        )
         try:
             deadline = time.monotonic() + 60
             while not (found := re.search(r"listening on \S*(127\.0\.0\.1:\d+)", said := Path(log.name).read_text())):

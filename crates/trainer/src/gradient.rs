@@ -46,13 +46,14 @@ pub struct Pass {
     pub form_loss: f64,
 }
 
-/// The micro-batches so far, on the device. Each list has a tensor for each.
+/// The micro-batches so far, on the device. Each list has a tensor for each that gives one.
+#[derive(Default)]
 struct Sum {
     /// Times the loss scale.
     values: Tensor,
     tokens: usize,
-    /// Two each: that of the draws, and that of the forms.
     losses: Vec<Tensor>,
+    form_losses: Vec<Tensor>,
     log_probs: Vec<Tensor>,
     entropies: Vec<Tensor>,
     reference_log_probs: Vec<Tensor>,
@@ -66,14 +67,22 @@ impl Sum {
             self.values /= factor;
         }
         let square = vec![self.values.square().sum(Kind::Float).view([1])];
-        let lists =
-            [square, self.losses, self.log_probs, self.entropies, self.reference_log_probs, self.teacher_log_probs];
+        let lists = [
+            square,
+            self.losses,
+            self.form_losses,
+            self.log_probs,
+            self.entropies,
+            self.reference_log_probs,
+            self.teacher_log_probs,
+        ];
         let mut all = to_vec(&Tensor::cat(&lists.iter().flatten().collect::<Vec<_>>(), 0)).into_iter();
-        let [square, losses, log_probs, entropies, reference_log_probs, teacher_log_probs]: [Vec<_>; 6] =
+        let [square, losses, form_losses, log_probs, entropies, reference_log_probs, teacher_log_probs]: [Vec<_>; 7] =
             lists.map(|list| all.by_ref().take(list.iter().map(Tensor::numel).sum()).collect());
-        let total = |first| losses.iter().skip(first).step_by(2).fold(0.0, |sum, &loss| sum + f64::from(loss));
-        let (norm, loss, form_loss) = (f64::from(square[0]).sqrt(), total(0) + total(1), total(1));
-        let pass = Pass { loss, norm, log_probs, entropies, reference_log_probs, teacher_log_probs, form_loss };
+        let [square, loss, form_loss] =
+            [square, losses, form_losses].map(|parts| parts.into_iter().fold(0.0, |sum, part| sum + f64::from(part)));
+        let pass =
+            Pass { loss, norm: square.sqrt(), log_probs, entropies, reference_log_probs, teacher_log_probs, form_loss };
         Gradient { values: self.values, pass }
     }
 }
@@ -130,9 +139,7 @@ impl Differentiator {
         loop {
             let factor = scale.map_or(1.0, |scale| scale.factor);
             let values = memory::within(|| inputs.adapter.flat().zeros_like())?;
-            let (losses, log_probs, entropies, reference_log_probs, teacher_log_probs) = Default::default();
-            let mut sum =
-                Sum { values, tokens: 0, losses, log_probs, entropies, reference_log_probs, teacher_log_probs };
+            let mut sum = Sum { values, ..Sum::default() };
             batches.iter().try_for_each(|batch| self.add(batch, inputs, factor, &mut sum))?;
             let gradient = memory::within(|| sum.read(factor))?;
             // No scale mends a forward pass that overflowed. The optimizer skips that step.
@@ -209,7 +216,7 @@ impl Differentiator {
         let reference = objective.wants_reference().then(|| frozen(&self.model, self.reference.as_ref()));
         let old = old.map(|old| send(&old[first..][..draws], self.model.device()));
         let seed = seed::derive("dropout", &[seed, updates, first as u64]) as u32;
-        let (backward, mut both) = (Backward { checkpointing, dropout, seed }, Tensor::new());
+        let (backward, mut loss, mut form_loss) = (Backward { checkpointing, dropout, seed }, Tensor::new(), None);
         let objective = |scores: &Tensor| {
             let policy = &drawn(scores);
             let losses = objective.of_tokens(&Tokens {
@@ -221,21 +228,19 @@ impl Differentiator {
                 advantages: &batch.advantages,
                 data: &batch.data,
             });
-            let loss = losses.dot(&send(&batch.weights, policy.device()));
-            let form_loss = if batch.form_weights.is_empty() {
-                loss.zeros_like()
-            } else {
+            form_loss = (!batch.form_weights.is_empty()).then(|| {
                 let [within, unmasked] = [0, 1].map(|place| scores.slice(0, (draws + place) as i64, None, 2));
                 (within - unmasked).dot(&send(&batch.form_weights, policy.device()))
-            };
-            both = Tensor::stack(&[loss, form_loss], 0);
-            both.sum(None) * factor
+            });
+            loss = form_loss.iter().fold(losses.dot(&send(&batch.weights, policy.device())), |sum, term| sum + term);
+            &loss * factor
         };
         let (scores, values) =
             self.model.differentiate(&batch.tree, adapter, (&batch.targets, distribution), backward, objective);
         total.values += values;
         total.tokens += draws;
-        total.losses.push(both.detach());
+        total.losses.push(loss.detach().view([1]));
+        total.form_losses.extend(form_loss.map(|term| term.detach().view([1])));
         total.log_probs.push(drawn(&scores.log_probs.detach()));
         total.entropies.push(drawn(&scores.entropies));
         total.reference_log_probs.extend(reference);
