@@ -96,9 +96,9 @@ scorer = troupe.Scorer([cuts, lowest])
 """)
     folder.bridge(url("counter"), options='metrics = { total = "total" }')
     scorer = f"scorer.python=shaping.py env.interpreter={ROOT}/.venv/bin/python env.reward_weights.reward=0"
-    steps = folder.train(f"{scorer} train.steps=12 train.learning_rate=0.02")
+    steps = folder.train(f"{scorer} env.reward_weights.cuts=-1 train.steps=12 train.learning_rate=0.02")
     assert all((step["attempts_failed"], step["groups_failed"], step["parse_ok_ratio"]) == (0, 0, 1) for step in steps)
-    assert steps[-1]["rewards"]["cuts"] > 1.7 > steps[0]["rewards"]["cuts"]
+    assert steps[-1]["rewards"]["cuts"] < 0.3 < steps[0]["rewards"]["cuts"]
     group = folder.lines("out/episodes/train-000001.jsonl")[:8]
     totals = [episode["metrics"]["total"] for episode in group]
     assert [episode["rewards"]["lowest"] for episode in group] == [it == min(totals) for it in totals]

@@ -43,7 +43,8 @@ def options(name, table):
         ("train.steps = 5", "train", "trian"),
         ("train.steps = 5", "steps", "step"),
         ("train.steps = 5", "5", "2.5"),
-        ("train.steps = 5", "5", "0"),
+        ("train.steps = 5", "5", "-1"),
+        ("train.group_size = 5", "5", "0"),
         ("train.lr_schedule = 'cosine'", "cosine", "cos"),
         ("lora.dropout = 0", "0", "1"),
         ("lora.targets = ['q_proj']", "q_proj", "qproj"),
@@ -105,6 +106,10 @@ def test_init_writes_a_file_that_runs_or_says_what_it_lacks(folder, name):
         if name == "openenv":
             return
         path.write_text(text.replace('train = ""', 'train = "rows.jsonl"'))
+    elif name == "agent":
+        assert "fill in `command` and `train`" in said
+        assert "env.options.command: this setting is required" in folder.run(*DRY_RUN, code=2)
+        return
     elif name in ("python", "remote"):
         server = folder.start("env-server", "--config", "tiny.toml", "--bind", "127.0.0.1:0")
         flags = ["--set", "env.urls=" + server.url()]
