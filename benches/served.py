@@ -19,7 +19,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 from troupe._wire import messages as pb
 
-from runs import Record, execute, listening, read_records
+from runs import Record, execute, fail, listening, read_records
 
 
 class Replier:
@@ -107,12 +107,19 @@ def estimate(values: list[float]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("run", type=Path, help="of a built-in environment, with no reward weights")
+    parser.add_argument("run", type=Path, help="the directory of a run on a built-in environment")
     parser.add_argument("--bin", type=Path, default=Path("target/release"))
     arguments = parser.parse_args()
     torch.set_grad_enabled(False)
     run_file = arguments.run / "run.toml"
-    settings = tomllib.loads(run_file.read_text())["sampling"]
+    run = tomllib.loads(run_file.read_text())
+    settings = run["sampling"]
+    own = {name: value for name, value in run["eval"].items() if name not in ("every", "tasks")}
+    is_plain = own == {"temperature": 0} and not run["env"]["reward_weights"]
+    if not (is_plain and settings["constrained"] and settings["history"] in ("all", "none")):
+        fail(
+            "the run must have forms, all of its history or none, no reward weights, and no sampling settings in [eval]"
+        )
     episodes = read_records(max(arguments.run.glob("episodes/eval-*.jsonl")))
     with (
         tempfile.TemporaryDirectory() as folder,

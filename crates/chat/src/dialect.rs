@@ -6,6 +6,7 @@ use crate::{
     Message, Tool, ToolCall,
     calls::{CLOSE_CALL, OPEN_CALL, Syntax},
     template::Template,
+    tojson::spaced,
 };
 
 /// Ends a [`Dialect::prelude`]. The empty print keeps Jinja from trimming what follows.
@@ -61,7 +62,7 @@ impl Dialect {
         let source = [include_str!("tools.jinja"), PRELUDE_END].concat();
         let facts = [("HAS_SYSTEM", self.has_system), ("ALTERNATES", self.alternates)];
         let fill = |source: String, (name, holds): (&str, bool)| source.replace(name, &holds.to_string());
-        if self.has_tools { String::new() } else { facts.into_iter().fold(source, fill) }
+        if self.has_tools || self.shows_calls { String::new() } else { facts.into_iter().fold(source, fill) }
     }
 
     /// The template's `tools`.
@@ -175,7 +176,7 @@ fn write_calls(message: &mut Message) {
     let fields = std::mem::take(&mut message.fields);
     for call in fields.get("tool_calls").and_then(Value::as_array).into_iter().flatten().map(function) {
         let (name, arguments, gap) =
-            (&call["name"], &call["arguments"], if message.content.is_empty() { "" } else { "\n" });
+            (&call["name"], spaced(&call["arguments"]), if message.content.is_empty() { "" } else { "\n" });
         message.content += &format!("{gap}{OPEN_CALL}\n{{\"name\": {name}, \"arguments\": {arguments}}}\n{CLOSE_CALL}");
     }
 }

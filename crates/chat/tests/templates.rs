@@ -79,7 +79,7 @@ fn a_template_with_no_tools_gets_earlier_calls_as_text() {
         {"role": "tool", "content": "Done", "name": "f"},
     ]));
     let shown = chat.decode(&chat.prompt(&prompt, &[]).unwrap()).unwrap();
-    let call = "Go\nSo\n<tool_call>\n{\"name\": \"f\", \"arguments\": {\"x\":1}}\n</tool_call>\nDone\n";
+    let call = "Go\nSo\n<tool_call>\n{\"name\": \"f\", \"arguments\": {\"x\": 1}}\n</tool_call>\nDone\n";
     assert!(shown.starts_with("Tools:\nf: Does. {}\n") && shown.ends_with(call), "{shown}");
 }
 

@@ -7,7 +7,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use troupe_settings::Settings;
+use troupe_settings::{Objective, Settings};
 
 /// Settings that say where and how fast a run goes, or how far, and may change at a resume.
 /// The model and the environment's options are compared by their contents instead, so that files may move.
@@ -111,12 +111,13 @@ impl Identity {
         self.with([(CONTEXT, json!(context))])
     }
 
-    /// The same run as one that goes on from `earlier`. If that has no form term, nor do `settings` now.
+    /// Settles the form term's weight, here and in `settings`. It is 0 in a run that goes on from an `earlier` one with none.
     #[must_use]
     pub fn after(self, earlier: Option<&Self>, settings: &mut Settings) -> Self {
         let had_none = earlier.and_then(|earlier| earlier.0.get(FORM_WEIGHT)).is_some_and(|it| it == NO_FORM_TERM);
-        let has_none = had_none && *settings.objective.form_weight.get_or_insert(0.0) == 0.0;
-        self.with(has_none.then(|| (FORM_WEIGHT, json!(NO_FORM_TERM))))
+        let usual = if had_none { 0.0 } else { Objective::default().form_weight() };
+        let weight = *settings.objective.form_weight.get_or_insert(usual);
+        self.with([(FORM_WEIGHT, if had_none && weight == 0.0 { json!(NO_FORM_TERM) } else { json!(weight) })])
     }
 
     fn with(mut self, parts: impl IntoIterator<Item = (impl Into<String>, Value)>) -> Self {
@@ -150,6 +151,7 @@ impl Identity {
             (CONTEXT_GIVEN | MODEL_LIMIT | OPAQUE, _) => None,
             (CONTEXT, new) if new.is_null() || old.is_null() => None,
             (FORM_WEIGHT, new) if old == NO_FORM_TERM && new.as_f64().is_none_or(|weight| weight == 0.0) => None,
+            (FORM_WEIGHT, Value::Null) if *old == Objective::default().form_weight() => None,
             (ENVIRONMENT, _) => Some(format!("{name} changed, or the code of its rewards")),
             _ if name.starts_with("the ") => Some(format!("{name} changed")),
             (_, new) => Some(format!("{name} was {old} and is now {new}")),

@@ -300,7 +300,7 @@ fn uniform_groups(history: &History, context: &Context) -> Finding {
         advice += &context.warm_start();
     }
     let meaning = "all episodes of a task got the same reward";
-    Some((format!("{extent}: {meaning} (mean {mean}), so there is nothing to learn from them"), advice))
+    Some((format!("{extent}: {meaning} (mean {mean}), so there is nothing to learn from their rewards"), advice))
 }
 
 fn entropy_collapse(history: &History, context: &Context) -> Finding {

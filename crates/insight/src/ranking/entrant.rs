@@ -107,8 +107,9 @@ pub(super) fn settings_in(folder: &Path) -> Settings {
     let mut flat = Settings::new();
     if let Some(table) = fs::read_to_string(folder.join(SETTINGS)).ok().and_then(|text| migration::settings(&text).ok())
     {
-        // A run did what a setting's default does, before there was that setting.
+        // A run did what a setting's default does, before there was that setting. But it had no form term.
         flatten("", json!(troupe_settings::Settings::default()), &mut flat);
+        flat.insert("objective.form_weight".into(), json!(0.0));
         flatten("", json!(table), &mut flat);
     }
     // These are where a run is sent, which differs for any two.

@@ -40,10 +40,11 @@ fn a_run_that_began_without_a_form_term_goes_on_without_one() {
     assert_eq!((with(None), with(Some(0.0))), (None, None));
     assert_eq!(with(Some(0.5)).unwrap(), r#"objective.form_weight was "off" and is now 0.5"#);
 
-    let (mut settings, mut again) = Default::default();
-    let fresh = Identity::new(&settings, "", false);
-    assert_eq!(fresh.clone().after(Some(&fresh), &mut settings), fresh);
-    assert!(settings.objective.form_weight() > 0.0);
+    let (mut new, mut settings, mut again) = Default::default();
+    let fresh = Identity::new(&new, "", false);
+    let begun = fresh.clone().after(None, &mut new);
+    assert!(new.objective.form_weight.unwrap() > 0.0);
+    assert_eq!((fresh.difference(&begun), Identity::new(&new, "", false).difference(&begun)), (None, None));
     let resumed = fresh.clone().after(fresh.stored_in(&stored()).as_ref(), &mut settings);
     assert_eq!(fresh.after(Some(&resumed), &mut again), resumed);
     assert_eq!([settings, again].map(|settings| settings.objective.form_weight()), [0.0; 2]);

@@ -10,7 +10,7 @@ const SHELVES = [
     { title: 'Named rewards', each: 'Reward', prefix: 'rewards.', hint: 'The mean of each, unweighted' },
     { title: 'Reward by scenario', each: 'Scenario', prefix: 'scenarios.', needsTwo: true },
     { title: 'Reward spread', fields: { reward_std: 'all episodes', reward_group_std: 'within a group' }, hint: 'Standard deviation' },
-    { title: 'Uniform groups', fields: { groups_uniform: '' }, per: 'groups', ...SHARE, hint: 'Their rewards are all equal, so they teach nothing' },
+    { title: 'Uniform groups', fields: { groups_uniform: '' }, per: 'groups', ...SHARE, hint: 'Equal rewards teach nothing' },
   ] },
   { title: 'Episodes', open: true, charts: [
     { title: 'Stop reasons', each: 'Stop reason', prefix: 'stop_reasons.', per: 'episodes', ...SHARE },
