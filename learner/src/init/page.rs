@@ -17,6 +17,7 @@ const SHOWN: &[(&str, &[&str])] = &[
     ("env.options", &[]),
     ("model", &["quantization"]),
     ("lora", &["rank", "alpha"]),
+    ("warm_start", &[]),
     ("train", &["steps", "group_size", "groups_per_step", "learning_rate", "lr_schedule"]),
     ("objective", &["loss", "beta"]),
     ("sampling", &["temperature", "max_new_tokens", "max_turns"]),
@@ -39,6 +40,7 @@ pub(super) fn write(name: &str, starter: &Starter, schema: &Value) -> String {
             ("", _) => schema,
             ("env.options", Some(options)) => options,
             ("env.options", None) => continue,
+            ("warm_start", _) if starter.value("warm_start.policy").is_none() => continue,
             _ => &schema["properties"][table],
         };
         if !table.is_empty() {
