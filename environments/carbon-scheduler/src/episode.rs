@@ -54,6 +54,7 @@ pub(crate) struct Shift {
     open: Vec<Ticket>,
     now: usize,
     turns_left: u32,
+    show_working: bool,
     /// The kilograms between every job's dirtiest slot and its cleanest.
     avoidable: f64,
     avoided: f64,
@@ -65,7 +66,11 @@ impl Shift {
     pub fn new(world: World, max_turns: u32) -> Self {
         let open: Vec<_> = world.jobs.iter().map(|&job| Ticket::new(job, &world.regions)).collect();
         let avoidable = open.iter().map(|ticket| ticket.worst - ticket.best).sum::<f64>().max(f64::EPSILON);
-        Self { world, open, now: 0, turns_left: max_turns, avoidable, avoided: 0.0, saved: 0.0, completed: 0 }
+        Self { world, open, now: 0, turns_left: max_turns, show_working: false, avoidable, avoided: 0.0, saved: 0.0, completed: 0 }
+    }
+
+    pub fn showing_working(self, show_working: bool) -> Self {
+        Self { show_working, ..self }
     }
 
     pub fn board(&self) -> Board {
@@ -76,7 +81,8 @@ impl Shift {
     /// Adds `notes` and the board to `observation`.
     pub fn ask(&self, observation: Observation, notes: &str) -> Observation {
         let board = self.board();
-        observation.then("user", format!("{notes}{}", board.text())).with_form(board.form())
+        let observation = observation.then("user", format!("{notes}{}", board.text()));
+        if self.show_working { observation } else { observation.with_form(board.form()) }
     }
 
     fn per_job(&self, reward: f64) -> f64 {
@@ -186,6 +192,10 @@ impl Episode for Shift {
             Baseline::Heuristic => policy::heuristic(&board),
             Baseline::Unspecified => return None,
         };
-        Some(plan::write(&board, &orders))
+        let mut reply = plan::write(&board, &orders);
+        if self.show_working && policy == Baseline::Heuristic {
+            reply.text.insert_str(0, &policy::working(&board, &orders));
+        }
+        Some(reply)
     }
 }

@@ -15,11 +15,14 @@ pub(crate) struct Options {
     /// The turn budget. The default is enough for every task.
     #[schemars(range(min = 1))]
     pub max_turns: u32,
+    /// Whether the heuristic writes its working before its plan, for a warm start to imitate. Replies then have no form,
+    /// which would forbid that.
+    pub show_working: bool,
 }
 
 impl Default for Options {
     fn default() -> Self {
         // A turn takes at least an hour, and every deadline falls within the day.
-        Self { scenarios: STAGES.iter().map(|stage| stage.name.into()).collect(), max_turns: 24 }
+        Self { scenarios: STAGES.iter().map(|stage| stage.name.into()).collect(), max_turns: 24, show_working: false }
     }
 }

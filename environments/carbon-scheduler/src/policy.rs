@@ -2,7 +2,7 @@
 
 use troupe_environment::Rng;
 
-use crate::{board::Board, plan::Order};
+use crate::{board::Board, plan::Order, world::Region};
 
 /// Picks evenly among each job's slots and deferring it.
 pub(crate) fn random(board: &Board, rng: &mut Rng) -> Vec<Order> {
@@ -34,4 +34,25 @@ pub(crate) fn heuristic(board: &Board) -> Vec<Order> {
         *order = Order::Book { region, start: board.now + ahead };
     }
     orders
+}
+
+/// Every slot on a line of its own, and then the line that each job takes.
+///
+/// A small model does not learn to name the row of a table's lowest figure. It does learn to write the lowest figure,
+/// and then to copy what followed it, so a line starts with its figure.
+pub(crate) fn working(board: &Board, orders: &[Order]) -> String {
+    let slot = |region: usize, start: usize| {
+        let (Region { name, carbon, free }, ahead) = (&board.regions[region], start - board.now);
+        format!("{}/{} {name} {start}\n", carbon[ahead], free[ahead])
+    };
+    let starts = board.now..board.now + board.bookable;
+    let slots = (0..board.regions.len()).flat_map(|region| starts.clone().map(move |start| slot(region, start)));
+    let choices = board.jobs.iter().zip(orders).map(|(job, order)| {
+        let choice = match *order {
+            Order::Book { region, start } => slot(region, start),
+            Order::Defer => "none\n".into(),
+        };
+        format!("{} needs {} by {}\n{choice}", job.name, job.gpus, job.deadline)
+    });
+    slots.chain(choices).collect()
 }
