@@ -10,6 +10,7 @@ mod conversation;
 mod dictation;
 mod environments;
 mod episode;
+mod local;
 mod metrics;
 mod model;
 mod replier;
@@ -35,6 +36,7 @@ pub use crate::{
     calls::Sampled,
     conversation::open as open_episode,
     dictation::Dictation,
+    local::Local,
     replier::{Prompt, Replier, resent, with_calls},
     sampler::Sampler,
     sampling::sampling,

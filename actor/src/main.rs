@@ -39,7 +39,7 @@ struct Args {
     #[arg(long, value_name = "NAME", value_parser = parse_isa)]
     kernels: Option<Isa>,
     /// Sample on this device: auto, cuda, cuda:N or cpu [default: cpu]
-    #[arg(long, value_name = "DEVICE", value_parser = |name: &str| troupe_settings::Device::try_from(name.to_owned()), conflicts_with = "kernels")]
+    #[arg(long, value_name = "DEVICE", conflicts_with = "kernels")]
     device: Option<troupe_settings::Device>,
     /// What to sample with on that device
     #[arg(long, value_enum, default_value_t = Backend::Auto, requires = "device")]

@@ -29,7 +29,7 @@ impl Model {
         let (learner, run) = (learner.clone(), Arc::new(run.clone()));
         let Some(tokenizer) = run.tokenizer.clone() else {
             return Ok(Self {
-                versions: Arc::new(Versions::new(learner, None, run.choices.len())),
+                versions: Arc::new(Versions::new(learner, None, None, run.choices.len())),
                 language: None,
                 run,
             });
@@ -58,7 +58,8 @@ impl Model {
                 Ok((model, layout.map_err(anyhow::Error::msg)?))
             };
             let engine = sampler.start(model, Vocabulary { size: chat.vocab_size(), stop_ids }, cpu)?;
-            let versions = Arc::new(Versions::new(learner, Some(engine.clone()), engine.adapter_parameters()));
+            let local = if let Sampler::Local(local) = sampler { Some(local) } else { None };
+            let versions = Arc::new(Versions::new(learner, Some(engine.clone()), local, engine.adapter_parameters()));
             Ok(Self { run, language: Some((Arc::new(chat), engine)), versions })
         })
         .await?

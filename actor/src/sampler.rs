@@ -7,6 +7,8 @@ use troupe_input::InputError;
 use troupe_model::{LoraLayout, int8};
 use troupe_settings::Device;
 
+use crate::Local;
+
 /// The adapters that a GPU keeps room for: the default staleness allows five, and a sixth may be loading.
 const VERSIONS: usize = 6;
 
@@ -20,8 +22,8 @@ pub enum Sampler {
     /// libtorch, on that model expanded to the device's precision.
     #[cfg(feature = "torch")]
     Torch(troupe_torch::Hardware),
-    /// One that is running the model already, such as on the learner's own GPU.
-    Engine(Engine),
+    /// One of the learner's own.
+    Local(Local),
 }
 
 impl Sampler {
@@ -74,7 +76,7 @@ impl Sampler {
         cpu: CpuOptions,
     ) -> anyhow::Result<Engine> {
         match self {
-            Self::Engine(engine) => Ok(engine.clone()),
+            Self::Local(local) => Ok(local.engine.clone()),
             Self::Cpu => {
                 let (model, layout) = fetch()?;
                 info!("sampling in int8 with {} kernels on {} threads", cpu.isa.name(), cpu.threads);

@@ -19,9 +19,10 @@ use troupe_service::{
 };
 use troupe_weights::{Hash, Weights};
 
-use crate::{Learner, metrics::METRICS};
+use crate::{Learner, Local, metrics::METRICS};
 
 /// A version, and the same loaded in the engine, if there is one.
+#[derive(Debug)]
 pub(crate) struct Held {
     pub weights: Weights,
     pub policy: Option<Policy>,
@@ -30,6 +31,7 @@ pub(crate) struct Held {
 pub(crate) struct Versions {
     learner: Learner,
     engine: Option<Engine>,
+    local: Option<Local>,
     parameters: usize,
     live: Mutex<Vec<Weak<Held>>>,
     fetched_bytes: AtomicU64,
@@ -38,10 +40,11 @@ pub(crate) struct Versions {
 }
 
 impl Versions {
-    pub fn new(learner: Learner, engine: Option<Engine>, parameters: usize) -> Self {
+    pub fn new(learner: Learner, engine: Option<Engine>, local: Option<Local>, parameters: usize) -> Self {
         Self {
             learner,
             engine,
+            local,
             parameters,
             live: Mutex::default(),
             fetched_bytes: AtomicU64::new(0),
@@ -69,12 +72,17 @@ impl Versions {
         if let Some(held) = self.find(&hash) {
             return Ok(held);
         }
-        let weights = self.fetch(hash, newest.as_ref().map(|held| held.weights.clone())).await?;
-        let policy = match &self.engine {
-            Some(engine) => Some(engine.load(weights.clone()).await?),
-            None => None,
+        let held = match self.local.as_ref().and_then(|local| local.holds(&hash)) {
+            Some(held) => held,
+            None => {
+                let weights = self.fetch(hash, newest.as_ref().map(|held| held.weights.clone())).await?;
+                let policy = match &self.engine {
+                    Some(engine) => Some(engine.load(weights.clone()).await?),
+                    None => None,
+                };
+                Arc::new(Held { weights, policy })
+            }
         };
-        let held = Arc::new(Held { weights, policy });
         let mut live = self.live.lock();
         live.retain(|held| held.strong_count() > 0);
         live.push(Arc::downgrade(&held));

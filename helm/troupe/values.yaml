@@ -60,11 +60,13 @@ platform: ""
 env: {}
 
 learner:
-  # 1 or 0. It decides the image and the run file's `device`.
+  # On one node, or 0. It decides the image and the run file's `device`.
   gpus: 1
+  # How many of those only sample, while the rest only train. It decides `actor.device`.
+  samplingGpus: 0
   # t4, l4, a100 or a100-80gb; by default any GPU. a100 is of either size, but with a GKE `platform` it has 40 GB.
   gpuType: ""
-  # Actors in the learner's own process, which sample on its GPU.
+  # Actors in the learner's own process, which sample on its GPUs. Above 0, each GPU that samples has one at least.
   localActors: 0
   # Crashes to retry. Evictions are not counted, and a configuration error is not retried.
   backoffLimit: 2

@@ -19,7 +19,7 @@ pub struct Options {
     /// Allow an address that other machines can reach, with no credential
     #[arg(long)]
     pub insecure: bool,
-    /// Actors to start in this process [default: 1, or 0 with --bind]
+    /// Actors to start in this process [default: 1 for each GPU that samples, or 0 with --bind]
     #[arg(long, value_name = "N")]
     pub local_actors: Option<u8>,
     /// Where Prometheus finds the metrics.

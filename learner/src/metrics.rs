@@ -81,6 +81,8 @@ impl Latest {
             "scenario",
             self.scenarios.values(),
         );
+        let idle = step.idle_ratio.iter().map(|(device, &ratio)| (device.as_str(), ratio));
+        sheet.gauges("idle_ratio", "The share of the latest step in which a device did not work.", "device", idle);
         let uniform = (step.groups > 0).then(|| step.groups_uniform as f64 / step.groups as f64);
         for (name, what, value) in [
             ("reward_mean", "mean reward", outcomes.reward_mean),

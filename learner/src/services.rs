@@ -10,7 +10,7 @@ use anyhow::{Context, anyhow, bail};
 use tokio::{net::TcpListener, task::JoinSet, time};
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
-use troupe_actor::{Access, Sampler};
+use troupe_actor::{Access, Local, Sampler};
 use troupe_engine::{CpuOptions, Isa};
 use troupe_input::InputError;
 use troupe_proto::Baseline;
@@ -21,8 +21,10 @@ use troupe_compute::machine;
 use troupe_episode::{Fate, Played, Round, RoundId, reward};
 use troupe_fleet::Fleet;
 use troupe_run::Setback;
+use troupe_trainee::Trainee;
+use troupe_weights::Weights;
 
-use crate::{display::watch_evaluation, environment::Place, metrics::Metrics, rules, scoring, setup::Setup};
+use crate::{display::watch_evaluation, environment::Place, metrics::Metrics, rules, scoring, setup::Setup, trainee};
 
 /// How often a learner with no actor says so.
 const REMIND_EVERY: Duration = Duration::from_secs(30);
@@ -31,6 +33,8 @@ pub(crate) struct Services<'a> {
     setup: &'a Setup,
     pub fleet: Arc<Fleet>,
     pub metrics: Arc<Metrics>,
+    /// One for each device that samples from the learner's own weights.
+    samplers: Vec<Local>,
     /// None of them ends while the run is well.
     tasks: JoinSet<anyhow::Result<()>>,
     interrupted: CancellationToken,
@@ -64,6 +68,22 @@ impl<'a> Services<'a> {
             setup.host.runtime.block_on(services.interrupted.run_until_cancelled(exposition.close_after_scrape(ended)));
         }
         outcome
+    }
+
+    /// Makes the weights of `trainee` the newest version. The learner's own samplers have them at once.
+    pub fn publish(&self, version: u64, trainee: &dyn Trainee) -> anyhow::Result<()> {
+        let weights = Weights::new(trainee.weights());
+        for (index, sampler) in self.samplers.iter().enumerate() {
+            let runtime = &self.setup.host.runtime;
+            trainee.lend(index, &mut |address| Ok(runtime.block_on(sampler.hand_over(weights.clone(), address))?))?;
+        }
+        self.fleet.publish(version, weights);
+        Ok(())
+    }
+
+    /// How long each of those samplers has worked.
+    pub fn sampled(&self) -> Vec<Duration> {
+        self.samplers.iter().map(|sampler| sampler.engine.busy()).collect()
     }
 
     /// Waits until every slot of a round is filled.
@@ -197,8 +217,12 @@ impl<'a> Services<'a> {
         if let Some(child) = env.child().cloned() {
             tasks.spawn(until(closing.clone(), async move { Err(child.failure().await.into()) }));
         }
-        let (limits, sampler) = (&settings.actor, subject.sampler(settings.threads.unwrap_or(1))?);
+        let (limits, samplers) = (&settings.actor, subject.samplers(settings.threads.unwrap_or(1))?);
+        let mut in_turn = samplers.iter().zip(subject.sampling()).cycle();
         for index in 0..setup.host.local_actors {
+            let own = in_turn.next();
+            let sampler = own.map_or(Sampler::Cpu, |(local, _)| Sampler::Local(local.clone()));
+            let watched = own.map(|(local, hardware)| (local.engine.clone(), trainee::failed(hardware)));
             let actor = troupe_actor::Options {
                 name: format!("local-{index}"),
                 learner: local.clone(),
@@ -210,12 +234,16 @@ impl<'a> Services<'a> {
                     isa: Isa::best(),
                 },
             };
-            let (sampler, access, shutdown) = (sampler.clone(), access.clone(), closing.clone());
+            let (access, shutdown) = (access.clone(), closing.clone());
             tasks.spawn(async move {
-                troupe_actor::run(actor, sampler, access, shutdown).await.context("the local actor failed")
+                let outcome = troupe_actor::run(actor, sampler, access, shutdown).await;
+                match watched.filter(|(engine, _)| engine.has_stopped()) {
+                    Some((_, failed)) => outcome.context(failed),
+                    None => outcome.context("the local actor failed"),
+                }
             });
         }
-        Ok(Self { setup, metrics: Metrics::expose(&fleet), fleet, tasks, interrupted })
+        Ok(Self { setup, metrics: Metrics::expose(&fleet), fleet, samplers, tasks, interrupted })
     }
 }
 

@@ -5,12 +5,14 @@ use std::path::Path;
 use anyhow::bail;
 use tokio::net::TcpListener;
 use troupe_base::{BaseModel, Teacher};
-use troupe_compute::{Compute, Guest, machine};
+use troupe_compute::{
+    Guest, Node,
+    machine::{self, Places},
+};
 use troupe_input::InputError;
 use troupe_proto::Description;
 use troupe_run::Identity;
-use troupe_settings::{CPU_EPISODES, CPU_MICRO_BATCH_TOKENS, Device, ModelKind, RunFile, Settings};
-use troupe_torch::Hardware;
+use troupe_settings::{CPU_EPISODES, CPU_MICRO_BATCH_TOKENS, Devices, ModelKind, RunFile, Settings};
 use troupe_warm::Source;
 
 use crate::{
@@ -56,15 +58,18 @@ impl Setup {
         let is_plain =
             with_source && train.steps == 0 && warm_start.data.is_some() && env.name.is_empty() && env.is_built_in();
         let mut host = Host::new(options)?;
+        if run.settings.actor.device != Devices::Auto && options.local_actors.is_none() {
+            host.local_actors = 1;
+        }
         if is_plain || trains && train.steps == 0 && eval.every == 0 {
             host.local_actors = 0;
         }
-        let hardware = if with_model { machine::choose_hardware(run)? } else { Hardware::cpu() };
-        let guest = Guest::of(&run.settings, hardware.gpu.is_some(), host.local_actors);
+        let places = if with_model { Places::choose(run)? } else { Places::cpu() };
+        let guest = Guest::of(&run.settings, places.on_gpu(), host.local_actors);
         let env = if is_plain { Env::none() } else { host.runtime.block_on(Env::find(run, &host.credentials))? };
         let curriculum = Curriculum::new(run, &env.description)?;
         let listener = host.listen(options)?;
-        let mut settings = guest.with_staleness(run.settings.clone(), host.serves_remote);
+        let mut settings = guest.with_staleness(run.settings.clone(), host.serves_remote || places.are_apart());
         if is_plain {
             settings.eval.every = 0;
         }
@@ -84,16 +89,17 @@ impl Setup {
                 let base = BaseModel::open(run, adapter, has_others)?;
                 let teacher = trains.then(|| Teacher::open(run, &base, &mut settings)).transpose()?.flatten();
                 teacher_hash = teacher.as_ref().map(|teacher| teacher.hash.clone());
-                let compute = Compute::with_teacher(&base, teacher, &settings, &hardware, guest);
-                settings.model.precision = compute.precision();
+                let node = Node::new(&base, teacher, &settings, &places, guest);
+                settings.model.precision = node.precision();
+                host.local_actors = host.local_actors.max(node.sampling().count());
                 base.resolve(run, &mut settings);
-                Subject::Language(Box::new(base), Box::new(compute))
+                Subject::Language(Box::new(base), node)
             }
         };
 
-        settings.device = hardware.gpu.as_ref().map_or(Device::Cpu, |gpu| Device::Cuda(gpu.index));
+        settings.device = places.setting();
         // What a GPU holds is left open, since it depends on what else is on that GPU when the run starts.
-        if hardware.gpu.is_none() {
+        if !places.on_gpu() {
             settings.train.micro_batch_tokens.get_or_insert(CPU_MICRO_BATCH_TOKENS);
             settings.actor.episodes.get_or_insert(CPU_EPISODES);
         }
@@ -123,7 +129,7 @@ impl Setup {
         let context = self.subject.settle_context(run, earlier.and_then(Identity::context), &self.host)?;
         let Some((context, base)) = context.zip(self.subject.base()) else { return Ok(()) };
         self.settings.sampling.max_context = Some(context);
-        if self.settings.device == Device::Cpu {
+        if self.settings.device.is_cpu() {
             self.settings.actor.kv_cache_mib = Some(self.subject.kv_cache().div_ceil(1 << 20) as u32);
         }
         self.host.runtime.block_on(self.env.check_prompts(run, &base.chat, context))

@@ -4,19 +4,23 @@ use std::path::Path;
 
 use anyhow::bail;
 use half::bf16;
+use tch::Kind;
 use tokio_util::sync::CancellationToken;
 use tracing::info;
 use troupe_base::{BaseModel, Start, bundle};
+use troupe_compute::Node;
 use troupe_episode::{Episode, Sequence, seed};
 use troupe_grpo::Grpo;
 use troupe_input::InputError;
 use troupe_model::{LoraLayout, peft};
 use troupe_proto::Description;
+use troupe_run::Setback;
 use troupe_service::exit::Resumable;
 use troupe_settings::Settings;
 use troupe_tabular::Tabular;
-use troupe_torch::{Adapter, Hardware, memory, to_vec};
-use troupe_trainee::{Files, Imitated, StepReport, Trainee, TrainerState};
+use troupe_torch::{Adapter, Hardware, memory, to_bf16, to_vec, wait_for};
+use troupe_trainee::{Files, Imitated, Load, StepReport, Trainee, TrainerState};
+use troupe_trainer::DeviceFailure;
 
 use crate::subject::Subject;
 
@@ -30,26 +34,25 @@ pub(crate) fn new<'a>(
     env: &'a Description,
     stop: CancellationToken,
 ) -> anyhow::Result<Box<dyn Trainee + 'a>> {
-    let Subject::Language(base, compute) = subject else { return Ok(Box::new(Tabular::new(settings, &env.choices))) };
-    let (hardware, (model, limits)) = (compute.hardware(), compute.trainable(base)?);
-    let nf4 = if base.checkpoint.is_nf4() { " in NF4" } else { "" };
-    let (parameters, precision) = (base.start.layout.parameters, model.precision().name());
-    info!("training {parameters} parameters on {}{nf4}, computing in {precision} on {}", base.name, hardware.name);
+    let Subject::Language(base, node) = subject else { return Ok(Box::new(Tabular::new(settings, &env.choices))) };
+    let (replicas, limits) = node.replicas(base)?;
+    let (mut models, teachers): (Vec<_>, Vec<_>) = replicas.into_iter().map(|it| (it.model, it.teacher)).unzip();
+    let (model, nf4) = (models.remove(0), if base.checkpoint.is_nf4() { " in NF4" } else { "" });
+    let (parameters, precision, device) = (base.start.layout.parameters, model.precision().name(), model.device());
+    let names = Vec::from_iter(node.hardware().take(teachers.len()).map(|hardware| &*hardware.name)).join(", ");
+    info!("training {parameters} parameters on {}{nf4}, computing in {precision} on {names}", base.name);
     memory::retain_freed();
     let Start { layout, values } = &base.start;
     let adapter = match values {
-        Some(values) => Adapter::new(layout.clone(), values, hardware.device),
-        None => Adapter::untrained(
-            layout.clone(),
-            seed::uniforms(seed::derive("adapter", &[settings.seed])),
-            hardware.device,
-        ),
+        Some(values) => Adapter::new(layout.clone(), values, device),
+        None => Adapter::untrained(layout.clone(), seed::uniforms(seed::derive("adapter", &[settings.seed])), device),
     };
     let mut grpo = Grpo::new(model, adapter, settings, base.vocab(), Some(limits));
     if values.is_some() {
         grpo.begin();
     }
-    compute.teacher()?.into_iter().for_each(|teacher| grpo.trainer.set_teacher(teacher));
+    models.into_iter().for_each(|model| grpo.trainer.add_replica(model));
+    grpo.trainer.set_teachers(teachers);
     grpo.trainer.ask_first(move || {
         if stop.is_cancelled() {
             bail!(Resumable("interrupted while training a step; the same command takes it up again".into()));
@@ -58,7 +61,7 @@ pub(crate) fn new<'a>(
     });
     // Read now, so that a week's run does not depend on the model's folder still being there.
     let companions = bundle::companions(base, settings, &env.name)?;
-    Ok(Box::new(Lora { grpo, base, hardware, companions }))
+    Ok(Box::new(Lora { grpo, base, node, companions }))
 }
 
 /// Weights that are only evaluated.
@@ -87,26 +90,58 @@ pub(crate) fn stored_weights(subject: &Subject, choices: &[String], folder: &Pat
 struct Lora<'a> {
     grpo: Grpo,
     base: &'a BaseModel,
-    hardware: &'a Hardware,
+    node: &'a Node,
     companions: Files,
+}
+
+impl Lora<'_> {
+    fn make_room(&self) {
+        self.node.sampling().for_each(|hardware| hardware.leave_free(SAMPLER_HEADROOM));
+    }
+
+    /// Names the device, if `error` is its failure. Another learner may then take the run up.
+    fn explain(&self, error: anyhow::Error) -> anyhow::Error {
+        let failure = error.downcast_ref::<DeviceFailure>();
+        match failure.and_then(|failure| self.node.hardware().nth(failure.replica)) {
+            Some(hardware) => error.context(failed(hardware)),
+            None => error,
+        }
+    }
+}
+
+pub(crate) fn failed(hardware: &Hardware) -> Setback {
+    let (label, name) = (hardware.label(), &hardware.name);
+    Setback(format!("{label} ({name}) failed; the same command resumes the run, and `device` may leave that one out"))
 }
 
 impl Trainee for Lora<'_> {
     fn weights(&self) -> Vec<bf16> {
-        self.grpo.trainer.adapter().to_bf16()
+        to_bf16(self.grpo.trainer.parameters())
+    }
+
+    fn lend(&self, sampler: usize, load: &mut Load) -> anyhow::Result<()> {
+        let Some(hardware) = self.node.sampling().nth(sampler).filter(|it| it.gpu.is_some()) else { return load(None) };
+        let copy = || self.grpo.trainer.adapter().flat().to_kind(Kind::BFloat16).to(hardware.device);
+        let lent = DeviceFailure::catch(0, || {
+            // With no room for the copy, the sampler takes the host's.
+            let copy = memory::within(copy).inspect(wait_for).ok();
+            load(copy.as_ref().map(|copy| copy.data_ptr() as u64))
+        });
+        lent.map_err(|error| error.context(failed(hardware)))
     }
 
     fn step(&mut self, step: u64, groups: &[&[Episode]]) -> anyhow::Result<StepReport> {
-        self.grpo.step(step, groups).inspect(|_| self.hardware.leave_free(SAMPLER_HEADROOM))
+        let report = DeviceFailure::catch(0, || self.grpo.step(step, groups));
+        report.inspect(|_| self.make_room()).map_err(|error| self.explain(error))
     }
 
     fn imitate(&mut self, sequences: &[Sequence], rate: f64) -> anyhow::Result<Imitated> {
-        self.grpo.trainer.imitate(sequences, rate)
+        self.grpo.trainer.imitate(sequences, rate).map_err(|error| self.explain(error))
     }
 
     fn begin(&mut self) {
         self.grpo.begin();
-        self.hardware.leave_free(SAMPLER_HEADROOM);
+        self.make_room();
     }
 
     fn state(&self) -> TrainerState {
@@ -118,9 +153,8 @@ impl Trainee for Lora<'_> {
     }
 
     fn files(&self) -> anyhow::Result<Files> {
-        let adapter = self.grpo.trainer.adapter();
-        let files =
-            peft::files(adapter.layout(), &to_vec(adapter.flat()), &self.base.name, self.base.commit.as_deref())?;
+        let values = to_vec(self.grpo.trainer.parameters());
+        let files = peft::files(&self.base.start.layout, &values, &self.base.name, self.base.commit.as_deref())?;
         Ok(self.companions.iter().cloned().chain(files).collect())
     }
 }

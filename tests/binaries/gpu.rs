@@ -1,7 +1,7 @@
 //! Whole runs on Troupe's CUDA kernels. Those named `on_device` take the GPU if `TEST_DEVICE` is `cuda`; otherwise, and
 //! in the rest, it is emulated.
 
-use std::env;
+use std::{collections::BTreeSet, env};
 
 use tokio::process::Command;
 use troupe_emulator::{A100, T4, V100};
@@ -69,6 +69,74 @@ async fn an_agent_with_constrained_replies_trains_in_nf4_with_dropout_and_resume
     }
     assert_eq!(folder.column("run/metrics.jsonl", "step"), [1.0, 2.0, 3.0]);
     assert_trained(&folder, 0.005);
+}
+
+/// On these kinds of GPU, one of which is lost when a file in the folder has its index for a name.
+fn on_node(folder: &Folder, kinds: &[usize], args: &str) -> Process {
+    let settings =
+        "--set device=auto --set eval.every=0 --set train.lr_schedule=constant --set sampling.max_new_tokens=4";
+    let mut command = emulated(folder, "learner", &format!("--config run.toml --out run {settings} {args}"));
+    command.env("EMULATED_GPUS", String::from_iter(kinds.iter().map(usize::to_string)));
+    Process::spawn(command.env("EMULATED_LOST", folder.path("")))
+}
+
+/// Those that worked in some step.
+fn working(folder: &Folder) -> BTreeSet<String> {
+    let ratios =
+        folder.lines("run/metrics.jsonl").into_iter().flat_map(|it| it["idle_ratio"].as_object().unwrap().clone());
+    ratios.filter(|(_, ratio)| ratio.as_f64().unwrap() < 1.0).map(|(device, _)| device).collect()
+}
+
+#[tokio::test]
+async fn every_gpu_like_the_first_trains_and_samples_with_weights_that_it_never_fetches() {
+    let folder = Folder::with_dataset();
+    let settings = "--set train.steps=30 --set train.group_size=16 --set train.learning_rate=1e-2";
+    let said = on_node(&folder, &[T4, V100, T4], settings).exits_with(0).await;
+    for (work, index) in [TRAINING, SAMPLING].into_iter().flat_map(|work| [(work, 0), (work, 2)]) {
+        assert_says(&said, &format!("{work} on cuda:{index}"));
+    }
+    assert_says(&said, "cuda:1 is left out");
+    assert_eq!(Vec::from_iter(working(&folder)), ["cuda:0", "cuda:2"]);
+    // At this rate, a sampler that kept an old version would be far from the learner.
+    assert_trained(&folder, 0.002);
+    let column = |field| folder.column("run/metrics.jsonl", field);
+    assert_eq!([column("weight_syncs"), column("staleness_max")], [[0.0; 30]; 2]);
+    let rewards = column("reward_mean");
+    assert!(rewards[0] < 0.4 && rewards[25..].iter().sum::<f64>() / 5.0 > 0.8, "{rewards:?}");
+}
+
+#[tokio::test]
+async fn unlike_gpus_share_a_precision_and_one_may_only_sample() {
+    let folder = Folder::with_dataset();
+    let settings =
+        "--set train.steps=3 --set train.group_size=16 --set actor.device=cuda:0 --set train.max_staleness=0";
+    let said = on_node(&folder, &[T4, A100, A100], settings).exits_with(0).await;
+    assert_says(&said, "computing in float16 on Emulated A100, Emulated A100");
+    assert!(!said.contains(&format!("{TRAINING} on cuda:0")) && said.matches(SAMPLING).count() == 1, "{said}");
+    assert_eq!(working(&folder).len(), 3);
+    assert_trained(&folder, 0.005);
+    let said = on_node(&folder, &[T4], "--set actor.device=cpu").exits_with(2).await;
+    assert_says(&said, "set actor.backend");
+}
+
+#[tokio::test]
+async fn a_gpu_that_is_lost_stops_the_run_with_a_checkpoint_which_the_others_resume() {
+    // The one with the optimizer, another that trains, and one that samples.
+    for (lost, left) in [(0, 1), (1, 0), (2, 0)] {
+        let folder = Folder::with_dataset();
+        let settings = "--set train.group_size=16 --set train.uniform_groups=train --set checkpoint.every=0";
+        let all = format!("{settings} --set train.steps=1000 --set actor.device=cuda:2");
+        let mut learner = on_node(&folder, &[A100; 3], &all);
+        learner.says("step 2/").await;
+        folder.write(&lost.to_string(), "");
+        assert_says(&learner.exits_with(1).await, &format!("cuda:{lost} (Emulated A100) failed"));
+        let done = folder.lines("run/metrics.jsonl").len();
+        let rest = format!("{settings} --set train.steps={} --set device=cuda:{left}", done + 1);
+        assert_says(
+            &on_node(&folder, &[A100; 3], &rest).exits_with(0).await,
+            &format!("resuming after step {done} of"),
+        );
+    }
 }
 
 #[tokio::test]

@@ -20,6 +20,7 @@ mod loggers;
 mod models;
 mod prompts;
 mod reference;
+mod replicas;
 mod report;
 mod rescoring;
 mod resume;

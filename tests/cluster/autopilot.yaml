@@ -46,6 +46,11 @@ spec:
       expression: >-
         {'': [30, 110], 'nvidia-tesla-t4': [46, 287], 'nvidia-l4': [31, 115], 'nvidia-tesla-a100': [11, 74],
          'nvidia-a100-80gb': [11, 148]}
+    # With several A100s it may have at least so many times as much.
+    - name: times
+      expression: >-
+        variables.card.contains('a100')
+          ? variables.containers.map(it, quantity(it.resources.?limits[?'nvidia.com/gpu'].orValue('0')).asInteger()).sum() : 1
   validations:
     # From Google's "Deploy GPU workloads in Autopilot".
     - message: a GPU needs an accelerator
@@ -56,9 +61,9 @@ spec:
 
     # From its "Resource requests in Autopilot".
     - message: too much CPU
-      expression: variables.cpu <= double(variables.most[variables.card][0] * 1000)
+      expression: variables.cpu <= double(variables.most[variables.card][0] * variables.times * 1000)
     - message: too much memory
-      expression: variables.memory <= variables.most[variables.card][1] * quantity('1Gi').asInteger()
+      expression: variables.memory <= variables.most[variables.card][1] * variables.times * quantity('1Gi').asInteger()
     - message: too much ephemeral storage
       expression: variables.gpu || variables.disk <= quantity('10Gi').asInteger()
     - message: too small for anti-affinity

@@ -48,7 +48,9 @@ def test_the_chart_lints_and_has_the_workspaces_version():
         ("actor.replica=3", "replica"),
         ("actor.replicas=-1", "replicas"),
         ("actor.resources.requests.memory=4GB", "4GB"),
-        ("learner.gpus=2", "gpus"),
+        ("learner.gpus=-1", "gpus"),
+        ("actor.gpus=2", "gpus"),
+        ("learner.gpus=2,learner.samplingGpus=2", "one is left to train"),
         ("learner.gpuType=T4", "gpuType"),
         ("platform=gke", "platform"),
         ("platform=gke-autopilot", "learner.gpuType"),
@@ -100,6 +102,25 @@ def test_an_actor_sizes_itself_unless_it_is_told():
 def test_only_pods_with_a_gpu_take_a_cuda_image(flags, tag):
     found = containers(render("--set-string=image.tag=1", "--set=actor.gpus=1", *flags))
     assert [found[title]["image"].split(":")[1] for title in ("learner", "actor", "env-server")] == [tag, tag, "1"]
+
+
+@pytest.mark.parametrize(
+    ("flag", "gpus", "expected"),
+    [
+        ("--set=learner.gpus=0", None, ["--local-actors=0", "--set=device=cpu"]),
+        ("--set=learner.gpus=1", 1, ["--local-actors=0", "--set=device=cuda:0"]),
+        (f"--values={CHART / 'presets/a100x8.yaml'}", 8, ["--local-actors=1", "--set=device=cuda:0,1,2,3,4,5,6,7"]),
+        (
+            "--set=learner.gpus=4,learner.samplingGpus=3",
+            4,
+            ["--local-actors=1", "--set=device=cuda:0", "--set=actor.device=cuda:1,2,3"],
+        ),
+    ],
+)
+def test_the_learner_is_told_of_every_gpu_that_it_asks_for(flag, gpus, expected):
+    learner = containers(render(flag))["learner"]
+    assert [it for it in learner["args"] if "device=" in it or "local-actors" in it] == expected
+    assert learner["resources"].get("limits", {}).get("nvidia.com/gpu") == gpus
 
 
 def test_only_a_change_to_the_learner_replaces_its_job():

@@ -1,11 +1,12 @@
-//! The learner's device: what a run will take of it, and the base model on it, which a local actor may sample from too.
+//! The learner's devices: what a run will take of each, and the base model on it, which a local actor may sample from too.
 //!
 //! It must not know the algorithm, the fleet or the run directory.
 
 pub mod machine;
+mod node;
 mod plan;
 
-use std::{panic::resume_unwind, thread, time::Instant};
+use std::{panic::resume_unwind, sync::Arc, thread, time::Instant};
 
 use anyhow::{Context, bail};
 use parking_lot::Mutex;
@@ -19,17 +20,20 @@ use troupe_settings::Settings;
 use troupe_torch::{Adapter, Hardware, Loading, TorchBackend, Transformer, memory};
 use troupe_trainer::Limits;
 
-use self::plan::{Capacity, Plan};
-pub use self::plan::{Gpu, Guest, print as print_plan};
+use self::plan::{Capacity, Plan, Role};
+pub use self::{
+    node::{Node, Replica},
+    plan::{Gpu, Guest, print as print_plan},
+};
 
-/// The model on the device.
+/// The model on one device.
 pub struct Compute {
     /// As the run file has them, so that the plan sees what was left to it.
     settings: Settings,
     hardware: Hardware,
-    guest: Guest,
+    role: Role,
     loading: Loading,
-    teacher: Option<Teacher>,
+    teacher: Option<Arc<Teacher>>,
     /// The run's context, which the KV cache must hold.
     context: usize,
     /// Loaded when it is first wanted, since an evaluation on CPU actors never wants it.
@@ -46,24 +50,23 @@ struct Loaded {
 impl Compute {
     /// Loads nothing yet.
     pub fn new(base: &BaseModel, settings: &Settings, hardware: &Hardware, guest: Guest) -> Self {
-        Self::with_teacher(base, None, settings, hardware, guest)
+        Self::in_role(base, None, settings, hardware, Role { trains: true, guest })
     }
 
-    /// The same, with room for a `teacher`.
-    pub fn with_teacher(
+    fn in_role(
         base: &BaseModel,
-        teacher: Option<Teacher>,
+        teacher: Option<Arc<Teacher>>,
         settings: &Settings,
         hardware: &Hardware,
-        guest: Guest,
+        role: Role,
     ) -> Self {
-        let Plan { footprint, .. } = plan(base, teacher.as_ref(), settings, hardware, guest);
+        let Plan { footprint, .. } = plan(base, teacher.as_deref(), settings, hardware, role);
         let loading =
             Loading { device: hardware.device, precision: footprint.precision, dequantize: !footprint.quantized };
         Self {
             settings: settings.clone(),
             hardware: hardware.clone(),
-            guest,
+            role,
             loading,
             teacher,
             context: 0,
@@ -72,7 +75,7 @@ impl Compute {
     }
 
     /// The one that it computes in.
-    pub fn precision(&self) -> troupe_settings::Precision {
+    fn precision(&self) -> troupe_settings::Precision {
         match self.loading.precision {
             troupe_model::Precision::F32 => troupe_settings::Precision::Float32,
             troupe_model::Precision::F16 => troupe_settings::Precision::Float16,
@@ -80,15 +83,14 @@ impl Compute {
         }
     }
 
-    /// The longest context that the device holds, for the learner and for its actors, which may be `remote`.
-    pub fn longest_context(&self, base: &BaseModel, remote: bool) -> usize {
-        self.plan(base).longest_context(remote)
+    /// The longest context that the device holds.
+    pub fn longest_context(&self, base: &BaseModel) -> usize {
+        self.plan(base).longest_context(false)
     }
 
-    /// Plans for a `context` from now on, and gives the bytes of KV cache that it needs.
-    pub fn hold(&mut self, base: &BaseModel, context: usize) -> usize {
+    /// Plans for a `context` from now on.
+    pub fn hold(&mut self, context: usize) {
         self.context = context;
-        self.plan(base).kv_cache_for(context)
     }
 
     /// The bytes of each local actor's KV cache.
@@ -96,27 +98,22 @@ impl Compute {
         self.plan(base).kv_cache()
     }
 
-    /// The device.
-    pub fn hardware(&self) -> &Hardware {
-        &self.hardware
-    }
-
     fn plan<'a>(&'a self, base: &'a BaseModel) -> Plan<'a> {
-        plan(base, self.teacher.as_ref(), &self.settings, &self.hardware, self.guest).holding(self.context)
+        plan(base, self.teacher.as_deref(), &self.settings, &self.hardware, self.role).holding(self.context)
     }
 
     /// A handle on the one copy of `base` to train on, and how hard the device can be driven.
-    pub fn trainable(&self, base: &BaseModel) -> anyhow::Result<(Transformer, Limits)> {
+    fn trainable(&self, base: &BaseModel) -> anyhow::Result<(Transformer, Limits)> {
         let (Loaded { model, training, .. }, plan) = self.load(base)?;
         let limits = plan.limits();
         let Some(program) = training else { return Ok((model, limits)) };
-        info!("training with Troupe's CUDA kernels");
+        info!("training with Troupe's CUDA kernels on {}", self.hardware.label());
         Ok((model.tuned(&program)?, limits))
     }
 
     /// Puts the teacher on the device, if there is one.
-    pub fn teacher(&self) -> Result<Option<troupe_trainer::Teacher>, InputError> {
-        let Some(Teacher { checkpoint, adapter, .. }) = &self.teacher else { return Ok(None) };
+    fn teacher(&self) -> Result<Option<troupe_trainer::Teacher>, InputError> {
+        let Some(Teacher { checkpoint, adapter, .. }) = self.teacher.as_deref() else { return Ok(None) };
         let loading = Loading { dequantize: false, ..self.loading };
         let loaded = memory::within(|| {
             let model = checkpoint.as_ref().map(|checkpoint| Transformer::load_as(checkpoint, loading)).transpose();
@@ -130,7 +127,7 @@ impl Compute {
 
     /// What local actors sample with, unless that is a CPU engine of their own. Grammars may use `threads`.
     pub fn sampler(&self, base: &BaseModel, threads: usize) -> anyhow::Result<Option<Engine>> {
-        if !self.guest.shares_weights() {
+        if !self.role.guest.shares_weights() {
             return Ok(None);
         }
         let (Loaded { model, sampling, .. }, plan) = self.load(base)?;
@@ -151,7 +148,8 @@ impl Compute {
         };
         let engine = engine.context("cannot start the engine")?;
         info!(
-            "sampling with {with}, from the learner's own weights, with a KV cache of {} tokens",
+            "sampling with {with} on {}, from the learner's own weights, with a KV cache of {} tokens",
+            self.hardware.label(),
             engine.cached_tokens()
         );
         Ok(Some(engine))
@@ -164,14 +162,16 @@ impl Compute {
         let loaded = slot.take().map_or_else(|| self.load_and_check(base), Ok)?;
         let Loaded { model, training, sampling } = slot.insert(loaded);
         let plan = self.plan(base).taking(model.is_quantized(), training.is_some(), sampling.is_some());
-        plan.summary().iter().filter(|_| is_new).for_each(|summary| info!("{summary}"));
+        plan.summary().iter().filter(|_| is_new).for_each(|summary| info!("on {}, {summary}", self.hardware.label()));
         plan.warnings().iter().filter(|_| is_new).for_each(|warning| warn!("{warning}"));
         Ok((Loaded { model: model.share(), training: training.clone(), sampling: sampling.clone() }, plan))
     }
 
     fn load_and_check(&self, base: &BaseModel) -> anyhow::Result<Loaded> {
-        let (trains, samples) =
-            (self.settings.train.backend == troupe_settings::TrainBackend::Auto, self.guest == Guest::Cuda);
+        let (trains, samples) = (
+            self.role.trains && self.settings.train.backend == troupe_settings::TrainBackend::Auto,
+            self.role.guest == Guest::Cuda,
+        );
         let gpu = self.hardware.gpu.as_ref().filter(|_| trains || samples);
         let (architecture, loading) = (base.checkpoint.architecture(), self.loading);
         let (model, program) = thread::scope(|scope| {
@@ -209,14 +209,14 @@ fn plan<'a>(
     teacher: Option<&'a Teacher>,
     settings: &'a Settings,
     hardware: &Hardware,
-    guest: Guest,
+    role: Role,
 ) -> Plan<'a> {
     let gpu = hardware.gpu.as_ref().zip(hardware.memory);
     let capacity = gpu.map(|(gpu, memory)| Capacity { memory, capability: gpu.capability });
     let teacher = teacher.map_or((None, 0), |Teacher { checkpoint, adapter, .. }| {
         (checkpoint.as_ref().map(Checkpoint::config), adapter.as_ref().map_or(0, |(layout, _)| layout.parameters))
     });
-    Plan::new(settings, (base.checkpoint.config(), &base.start.layout), teacher, capacity, guest)
+    Plan::new(settings, (base.checkpoint.config(), &base.start.layout), teacher, capacity, role)
 }
 
 /// `program`, if it was made and passes `check`. If not, the user is told why the `work` of that `setting` is slow.

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
+#include <filesystem>
 #include <map>
 #include <string>
 #include <utility>
@@ -19,20 +20,25 @@ thread_local Counts counts;
 
 namespace {
 
-constexpr Context GPUS[] = {{"Emulated A100", 8, 0}, {"Emulated T4", 7, 5}, {"Emulated V100", 7, 0}};
+const std::vector<Context> GPUS = [] {
+    const Context kinds[] = {{"Emulated A100", 8, 0}, {"Emulated T4", 7, 5}, {"Emulated V100", 7, 0}};
+    std::vector<Context> gpus;
+    for (const char *kind = getenv("EMULATED_GPUS") ?: "012"; *kind; kind++) gpus.push_back(kinds[*kind - '0']);
+    return gpus;
+}();
 constexpr size_t MEMORY = size_t{4} << 30, PAGE = 4096, POISONED = 8 << 20;
 constexpr int PROCESSORS = 4;
 
 using Ranges = std::map<char *, size_t>;
 Ranges allocated, pinned;
-size_t used, runs;
+size_t runs;
 bool ruined;
 thread_local std::string fault = getenv("EMULATED_FAULT") ?: "";
 thread_local bool capturing;
 
 struct Event { std::vector<std::shared_ptr<Node>> tails; std::shared_ptr<Capture> capture; };
 struct Graph { std::vector<std::shared_ptr<Node>> tails; size_t nodes; };
-struct Function { std::string name; int arguments; void (*run)(unsigned, unsigned, unsigned, const uint64_t *); };
+struct Function { std::string name; int arguments; void (*run)(unsigned, unsigned, unsigned, const uint64_t *); const Context *context = current; };
 struct Module { void *library; std::map<std::string, Function> functions; };
 
 // Runs `nodes` after what they follow, and nothing else. Branches take turns to go first, so that a missing
@@ -84,10 +90,16 @@ int copy(void *to, const void *from, size_t bytes, Stream *stream, const void *h
 
 }  // namespace
 
+bool is_lost() {
+    static const char *const folder = getenv("EMULATED_LOST");
+    return folder && std::filesystem::exists(folder + ("/" + std::to_string(current - GPUS.data())));
+}
+
 bool is_capturing(const Stream *stream) { return stream && stream->capture; }
 
 int submit(Stream *stream, std::function<void()> work) {
     if (!stream) return work(), SUCCESS;
+    if (stream->context != current) return INVALID_CONTEXT;
     stream->tails = {std::make_shared<Node>(Node{work, stream->tails, 0, is_capturing(stream)})};
     if (stream->capture) stream->capture->nodes++;
     return SUCCESS;
@@ -121,20 +133,20 @@ int cuDeviceGetAttribute(int *value, int attribute, int device) {
     return *value < 0 ? INVALID_VALUE : SUCCESS;
 }
 
-int cuMemGetInfo_v2(size_t *free, size_t *total) { ENTER; return *free = MEMORY - used, *total = MEMORY, SUCCESS; }
+int cuMemGetInfo_v2(size_t *free, size_t *total) { ENTER; return *free = MEMORY - current->used, *total = MEMORY, SUCCESS; }
 int cuMemAllocHost_v2(char **out, size_t bytes) { ENTER; return allocate(pinned, out, bytes); }
 int cuMemFreeHost(char *address) { ENTER; return release(pinned, address); }
 
 int cuMemAlloc_v2(char **out, size_t bytes) {
     ENTER;
-    const int status = used + bytes > MEMORY ? OUT_OF_MEMORY : allocate(allocated, out, bytes);
-    return used += status ? 0 : bytes, status;
+    const int status = current->used + bytes > MEMORY ? OUT_OF_MEMORY : allocate(allocated, out, bytes);
+    return current->used += status ? 0 : bytes, status;
 }
 
 int cuMemFree_v2(char *address) {
     ENTER;
     // It waits for all the GPU's work.
-    counts.waits++, used -= allocated.contains(address) ? allocated[address] : 0;
+    counts.waits++, current->used -= allocated.contains(address) ? allocated[address] : 0;
     return release(allocated, address);
 }
 
@@ -238,6 +250,7 @@ int cuLaunchKernel(Function *function, unsigned x, unsigned y, unsigned z, unsig
     while (*arguments) words.push_back(**arguments++);
     const bool fits = x - 1 < INT32_MAX && y - 1 < 65535 && threads - 1 < 1024;
     const bool modelled = z * threads_y * threads_z == 1 && threads % 32 == 0 && !shared && !extra;
+    if (function->context != current) return INVALID_CONTEXT;
     if (!fits || !modelled || int(words.size()) != function->arguments) return INVALID_VALUE;
     counts.launches += !is_capturing(stream);
     if (function->name == fault) return SUCCESS;

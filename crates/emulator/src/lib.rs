@@ -5,6 +5,9 @@
 //! forbid, run queued work as late and in as awkward an order as its streams allow, fill new memory with NaN, and stop
 //! at a misaligned access or one past the end of a buffer. They cannot show speed, a race inside a kernel that warps
 //! running ahead do not expose, or a rule that both they and Troupe have misread.
+//!
+//! `EMULATED_GPUS` has a digit for each GPU, such as `11` for two [`T4`]s. A GPU fails from when the folder that
+//! `EMULATED_LOST` names has a file named for its index.
 #![allow(unsafe_code)]
 
 use std::{

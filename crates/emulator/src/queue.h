@@ -10,7 +10,12 @@
 struct Counts { size_t launches, graphs, graph_nodes, operators, waits, bytes_sent, bytes_received; };
 
 // A GPU's context.
-struct Context { const char *name; int major, minor; };
+struct Context { const char *name; int major, minor; mutable size_t used = 0; };
+
+extern thread_local const Context *current;
+
+// Whether the current one has been taken away.
+bool is_lost();
 
 // Work, and what it must follow.
 struct Node {
@@ -27,6 +32,7 @@ struct Stream {
     std::vector<std::shared_ptr<Node>> tails;
     std::shared_ptr<Capture> capture;
     bool began_capture = false;
+    const Context *context = current;
 };
 
 enum { SUCCESS, INVALID_VALUE, OUT_OF_MEMORY, INVALID_DEVICE = 101, INVALID_CONTEXT = 201, NOT_FOUND = 500,
@@ -35,10 +41,10 @@ enum { SUCCESS, INVALID_VALUE, OUT_OF_MEMORY, INVALID_DEVICE = 101, INVALID_CONT
 // Each entry point starts with it. One thread runs kernels at a time.
 #define ENTER                                  \
     const std::lock_guard entered(emulator);   \
-    if (!current) return INVALID_CONTEXT
+    if (!current) return INVALID_CONTEXT;      \
+    if (is_lost()) return ILLEGAL_ADDRESS
 
 extern std::mutex emulator;
-extern thread_local const Context *current;
 extern thread_local Counts counts;
 
 // Queues `work`. On the default stream it runs at once, as libtorch's own work does on a CPU.

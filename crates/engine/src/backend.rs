@@ -154,6 +154,11 @@ pub trait Backend: Send + 'static {
     /// Makes an adapter, flat in its layout's order, available as `id`.
     fn load_adapter(&mut self, id: AdapterId, values: &[bf16]) -> Result<(), EngineError>;
 
+    /// The same for `values` that are also at an `address` on its own device, until it returns.
+    fn load_resident(&mut self, id: AdapterId, values: &[bf16], _address: u64) -> Result<(), EngineError> {
+        self.load_adapter(id, values)
+    }
+
     /// Frees an adapter.
     fn unload_adapter(&mut self, id: AdapterId);
 

@@ -23,7 +23,7 @@ use crate::{
 type Values = Box<dyn AsRef<[bf16]> + Send>;
 
 enum Command {
-    Load(Policy, Values, oneshot::Sender<Result<Policy, EngineError>>),
+    Load(Policy, Values, Option<u64>, oneshot::Sender<Result<Policy, EngineError>>),
     Unload(AdapterId),
     Generate(Box<Sequence>),
     Count(oneshot::Sender<Counts>),
@@ -124,10 +124,19 @@ impl Engine {
 
     /// Loads an adapter between two passes. Replies in progress go on with the policies that they have.
     pub async fn load(&self, values: impl AsRef<[bf16]> + Send + 'static) -> Result<Policy, EngineError> {
+        self.load_from(values, None).await
+    }
+
+    /// The same, from an `address` on the backend's device if the values are there too. They must be until it returns.
+    pub async fn load_from(
+        &self,
+        values: impl AsRef<[bf16]> + Send + 'static,
+        address: Option<u64>,
+    ) -> Result<Policy, EngineError> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let loaded = Loaded { id: NEXT_ID.fetch_add(1, Ordering::Relaxed), engine: self.commands.downgrade() };
-        self.ask(|answer| Command::Load(Policy { loaded: Arc::new(loaded), episode: None }, Box::new(values), answer))
-            .await?
+        let policy = Policy { loaded: Arc::new(loaded), episode: None };
+        self.ask(|answer| Command::Load(policy, Box::new(values), address, answer)).await?
     }
 
     /// Generates one reply. Dropping the future cancels it.
@@ -154,6 +163,11 @@ impl Engine {
         self.meter.take()
     }
 
+    /// How long all its passes so far have taken.
+    pub fn busy(&self) -> Duration {
+        self.meter.busy()
+    }
+
     /// What its passes have cost, once there has been one.
     pub fn pace(&self) -> Option<Pace> {
         self.meter.pace()
@@ -162,6 +176,11 @@ impl Engine {
     /// Returns if the engine fails, after which it serves nothing.
     pub async fn stopped(&self) {
         self.commands.closed().await;
+    }
+
+    /// Whether it has.
+    pub fn has_stopped(&self) -> bool {
+        self.commands.is_closed()
     }
 
     async fn ask<T>(&self, command: impl FnOnce(oneshot::Sender<T>) -> Command) -> Result<T, EngineError> {
@@ -180,8 +199,12 @@ fn run(
     loop {
         let command = if scheduler.is_idle() { inbox.blocking_recv() } else { inbox.try_recv().ok() };
         match command {
-            Some(Command::Load(policy, values, answer)) => {
-                drop(answer.send(backend.load_adapter(policy.id(), (*values).as_ref()).map(|()| policy)));
+            Some(Command::Load(policy, values, address, answer)) => {
+                let loaded = match address {
+                    Some(address) => backend.load_resident(policy.id(), (*values).as_ref(), address),
+                    None => backend.load_adapter(policy.id(), (*values).as_ref()),
+                };
+                drop(answer.send(loaded.map(|()| policy)));
             }
             Some(Command::Unload(id)) => {
                 scheduler.forget(id);

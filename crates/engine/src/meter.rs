@@ -38,6 +38,10 @@ impl Meter {
         reading.counts = counts;
     }
 
+    pub fn busy(&self) -> Duration {
+        self.0.lock().busy
+    }
+
     pub fn pace(&self) -> Option<Pace> {
         let Reading { counts, busy, shortest, .. } = *self.0.lock();
         let pass = shortest?.as_secs_f64();

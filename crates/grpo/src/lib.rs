@@ -171,6 +171,7 @@ impl Grpo {
             entropy: stats::mean(scored.entropies.iter().copied().map(f64::from)).unwrap_or(f64::NAN),
             trained_tokens: tokens.len(),
             packed_tokens: packed.sizes().iter().sum(),
+            busy: (0..first.busy.len()).map(|replica| passes.iter().map(|pass| pass.busy[replica]).sum()).collect(),
             advantages,
             turn_advantages: None,
             uniform,

@@ -39,4 +39,4 @@ pub use self::{
 /// It has no say in the exit code.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct Setback(String);
+pub struct Setback(pub String);

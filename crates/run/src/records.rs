@@ -106,6 +106,8 @@ pub struct Timing {
     pub publishing: Duration,
     pub waiting: Duration,
     pub whole: Duration,
+    /// How long each device worked.
+    pub busy: BTreeMap<String, Duration>,
 }
 
 /// The fleet, as a step left it.
@@ -167,6 +169,9 @@ pub struct StepRecord {
     pub publish_seconds: f64,
     /// On the logs and checkpoint of the step before. It is no part of `wall_seconds`.
     pub save_seconds: f64,
+    /// By device, the share of the step in which it neither trained nor sampled.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub idle_ratio: BTreeMap<String, f64>,
     /// How long the mean episode waited for the policy, and for its environment.
     pub episode_model_seconds: Option<f64>,
     pub episode_env_seconds: Option<f64>,
@@ -181,8 +186,10 @@ impl StepRecord {
         timing: Timing,
         supply: Supply,
     ) -> Self {
-        let (Timing { earlier_seconds, saving, publishing, waiting, whole }, Supply { actors, syncs, sync_bytes }) =
-            (timing, supply);
+        let (
+            Timing { earlier_seconds, saving, publishing, waiting, whole, busy },
+            Supply { actors, syncs, sync_bytes },
+        ) = (timing, supply);
         let total = |episode| reward::total(episode, &settings.env.reward_weights);
         let staleness = || round.with_fate(Fate::Complete).map(|group| round.id.step - 1 - group.version);
         let timings = || round.episodes().filter_map(|episode| episode.timing);
@@ -231,6 +238,9 @@ impl StepRecord {
             train_seconds: (whole - waiting).as_secs_f64(),
             publish_seconds: publishing.as_secs_f64(),
             save_seconds: saving.as_secs_f64(),
+            idle_ratio: BTreeMap::from_iter(
+                busy.into_iter().map(|(device, busy)| (device, whole.saturating_sub(busy).div_duration_f64(whole))),
+            ),
             episode_model_seconds: stats::mean(timings().map(|timing| timing.model)),
             episode_env_seconds: stats::mean(timings().map(|timing| timing.start + timing.steps)),
         }

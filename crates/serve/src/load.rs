@@ -28,7 +28,7 @@ const BASE: &str = "base";
 /// Those of `sources`, of which there is at least one, and then their base.
 pub fn models(sources: &[Source], runtime: &Runtime) -> anyhow::Result<Models> {
     let run = &sources[0].run;
-    let hardware = machine::choose_hardware(run)?;
+    let hardware = machine::choose_one(run)?;
     let guest = Guest::of(&run.settings, hardware.gpu.is_some(), 1);
     let (mut bases, mut adapters) = (Vec::<BaseModel>::new(), Vec::new());
     for (place, Source { name, adapter, run }) in sources.iter().enumerate() {
@@ -56,9 +56,9 @@ pub fn models(sources: &[Source], runtime: &Runtime) -> anyhow::Result<Models> {
     let mut settings = run.settings.clone();
     (settings.train.backend, settings.train.max_staleness) = (TrainBackend::Torch, Some(sources.len() as u64));
     let mut compute = Compute::new(base, &settings, &hardware, guest);
-    let (limit, fits) = (base.limit(), compute.longest_context(base, false) as u32);
+    let (limit, fits) = (base.limit(), compute.longest_context(base) as u32);
     let context_of = |source: &Source| source.run.settings.sampling.max_context.unwrap_or(fits).min(limit);
-    compute.hold(base, sources.iter().map(context_of).max().unwrap_or(fits) as usize);
+    compute.hold(sources.iter().map(context_of).max().unwrap_or(fits) as usize);
     let engine = start(base, &compute, &settings)?;
 
     let held = engine.cached_tokens().saturating_sub(troupe_engine::BLOCK_TOKENS) as u32;

@@ -8,6 +8,7 @@
 #![allow(missing_docs)]
 
 mod axis;
+mod devices;
 mod ranges;
 mod run_file;
 mod schedule;
@@ -23,8 +24,9 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::ranges::RANGES;
 pub use self::{
     axis::Axis,
+    devices::{Device, Devices},
     run_file::{RunFile, RunFileArgs},
-    values::{Device, History},
+    values::History,
 };
 use crate::schema::AnyTable;
 pub use secrets::remove_secrets;
@@ -73,9 +75,10 @@ table! {
     Settings {
         /// Fixes the adapter's start, the order of tasks and every sample.
         seed: u64 = 0,
-        /// Where the learner computes: `auto`, `cpu`, `cuda` or `cuda:N`. Asking for a GPU that is absent is an error.
-        #[schemars(schema_with = "values::device_schema")]
-        device: Device = Device::Auto,
+        /// Where the learner trains: `cpu`, `cuda` for the first GPU, or [some GPUs](guides/gpu.md#several-gpus) such as
+        /// `cuda:0,1`. `auto` is every GPU, or else the CPU. Asking for a GPU that is absent is an error.
+        #[schemars(schema_with = "devices::schema")]
+        device: Devices = Devices::Auto,
         /// The learner's thread budget, local actors included. The default respects the cgroup's limit.
         /// Default: every core.
         threads: Option<usize> = None,
@@ -444,6 +447,10 @@ table! {
         /// [Troupe's CUDA kernels](guides/gpu.md#kernels) if they pass their check. `cpu` is always the int8 engine, and
         /// `torch` plain libtorch on the learner's weights.
         backend: ActorBackend = ActorBackend::Auto,
+        /// Where they sample. `auto` is wherever the learner trains. Name [other GPUs](guides/gpu.md#several-gpus), such as
+        /// `cuda:2,3`, to sample there while it trains.
+        #[schemars(schema_with = "devices::schema")]
+        device: Devices = Devices::Auto,
         /// Played at once by each local actor. Remote actors have `--episodes`.
         /// Default: 64, or what a GPU holds.
         episodes: Option<u32> = None,

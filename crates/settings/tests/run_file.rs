@@ -50,6 +50,8 @@ fn errors_name_the_line_the_setting_and_the_cause() {
         ("[train]\nlearning_rate = nan", "run.toml:2: train.learning_rate: must be from 0 to 100"),
         ("[train]\nlr_schedule = 'cos'", "unknown value `cos`, expected one of `constant`, `linear`, `cosine`"),
         ("[sampling]\ntop_k = 300", "sampling.top_k: must be from 0 to 256"),
+        ("device = 'cuda:0,cpu:1'", "a list such as `cuda:0,1`"),
+        ("actor.device = 'cuda:1, 1'", "run.toml:1: actor.device: `cuda:1, 1` names cuda:1 twice"),
         ("device = 'tpu'", "run.toml:1: device: `tpu` is not one of"),
         ("seed = 1\nseed = 2", "run.toml:2: duplicate key"),
         ("seed = 1\n[train\n", "run.toml:2: "),

@@ -119,6 +119,7 @@ impl Trainee for Tabular<'_> {
             self.logits.iter_mut().zip(gradient).for_each(|(logit, gradient)| *logit += (rate * gradient) as f32);
         }
         Ok(StepReport {
+            busy: Vec::new(),
             loss,
             grad_norm,
             learning_rate: rate,

@@ -2,9 +2,10 @@
 
 use std::collections::HashMap;
 
-use half::bf16;
-use tch::{Device, Kind, Tensor};
+use tch::{Device, Tensor};
 use troupe_model::{LoraLayout, LoraPair, Projection};
+
+use crate::unbound;
 
 /// A LoRA adapter in float32. It is one flat tensor, so an optimizer step is a handful of operations.
 #[derive(Debug)]
@@ -61,12 +62,10 @@ impl Adapter {
         &mut self.flat
     }
 
-    /// Every parameter, rounded as actors receive it.
-    pub fn to_bf16(&self) -> Vec<bf16> {
-        let mut values = vec![bf16::ZERO; self.layout.parameters];
-        // As bytes, because tch takes `bf16` for float16.
-        self.flat.to_kind(Kind::BFloat16).copy_data_u8(bytemuck::cast_slice_mut(&mut values), self.layout.parameters);
-        values
+    /// The same parameters on `device`, for any thread. They are a copy unless they are there already.
+    #[must_use]
+    pub fn on(&self, device: Device) -> Self {
+        Self::from_flat(self.layout.clone(), self.flat.to(device))
     }
 
     /// The gradient of `loss`, flat like the parameters. The graph behind `loss` is freed.
@@ -103,11 +102,13 @@ impl Adapter {
         output: Tensor,
         input: &Tensor,
         (layer, projection): (usize, Projection),
-        dropout: f64,
+        (dropout, seed): (f64, u32),
     ) -> Tensor {
         let Some(pair) = self.pair(layer, projection) else { return output };
         let (a, b) = (&self.matrices[2 * pair], &self.matrices[2 * pair + 1]);
-        output.addmm(&(input.dropout(dropout, true).mm(&a.tr()) * self.layout.scale()), &b.tr())
+        let kept = (dropout > 0.0).then(|| input * unbound::coin_flips(input, 1.0 - dropout, seed));
+        let ranks = kept.as_ref().unwrap_or(input).mm(&a.tr());
+        output.addmm(&(ranks * (self.layout.scale() / (1.0 - dropout))), &b.tr())
     }
 
     pub(crate) fn pair_on(&self, layer: usize, projection: Projection) -> Option<&LoraPair> {

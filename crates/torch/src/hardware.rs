@@ -14,6 +14,8 @@ pub struct Hardware {
     pub device: Device,
     /// The same device, if it is a GPU, for Troupe's own kernels.
     pub gpu: Option<Gpu>,
+    /// Among those of its kind. Any number of replicas may share the CPU.
+    pub index: usize,
     /// For people.
     pub name: String,
     /// A GPU's bytes, less what other processes held when it was found.
@@ -25,12 +27,19 @@ pub struct Hardware {
 impl Hardware {
     /// The host itself.
     pub fn cpu() -> Self {
-        Self { device: Device::Cpu, gpu: None, name: "the CPU".into(), memory: None, precision: Precision::F32 }
+        Self {
+            device: Device::Cpu,
+            gpu: None,
+            index: 0,
+            name: "the CPU".into(),
+            memory: None,
+            precision: Precision::F32,
+        }
     }
 
     /// The first GPU if there is one, and otherwise the CPU.
     pub fn best() -> Result<Self, String> {
-        if Cuda::is_available() { Self::cuda(0) } else { Ok(Self::cpu()) }
+        if Cuda::is_available() || Gpu::are_emulated() { Self::cuda(0) } else { Ok(Self::cpu()) }
     }
 
     /// The GPU with this `index`, or why it cannot be used.
@@ -46,11 +55,17 @@ impl Hardware {
         crate::unbound::avoid_cudnn();
         Ok(Self {
             device,
+            index,
             name: gpu.name.clone(),
             memory: Some(total.min(free + CONTEXT_BYTES)),
             precision: Program::usual_precision(gpu.capability),
             gpu: Some(gpu),
         })
+    }
+
+    /// As a run file names it.
+    pub fn label(&self) -> String {
+        format!("{}:{}", if self.gpu.is_some() { "cuda" } else { "cpu" }, self.index)
     }
 
     /// What it computes a model in, unless told otherwise.

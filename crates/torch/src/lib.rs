@@ -29,6 +29,7 @@ pub use transformer::{Loading, Transformer};
 pub use tree::PrefixTree;
 pub use troupe_engine::common_prefix;
 
+use half::bf16;
 use tch::{Device, Kind, Tensor, kind::Element};
 
 /// `values` on `device`. Unlike tch's own copy, it does not wait for the work that a GPU has queued.
@@ -47,4 +48,25 @@ pub fn to_vec(tensor: &Tensor) -> Vec<f32> {
     let mut values = vec![0.0; tensor.numel()];
     tensor.detach().to_kind(Kind::Float).to(Device::Cpu).copy_data(&mut values, tensor.numel());
     values
+}
+
+/// The same, rounded as actors receive an adapter.
+pub fn to_bf16(tensor: &Tensor) -> Vec<bf16> {
+    let mut values = vec![bf16::ZERO; tensor.numel()];
+    // As bytes, because tch takes `bf16` for float16.
+    tensor.to_kind(Kind::BFloat16).copy_data_u8(bytemuck::cast_slice_mut(&mut values), tensor.numel());
+    values
+}
+
+/// Blocks until libtorch's work on the device of `tensor` is done. Unlike a wait for the whole GPU, it leaves a sampler
+/// free to record its graphs.
+pub fn wait_for(tensor: &Tensor) {
+    to_vec(&tensor.view([-1]).narrow(0, 0, 1));
+}
+
+/// Copies on the host. From a GPU they go to page-locked memory, which is several times faster.
+pub fn fetch<const N: usize>(tensors: [&Tensor; N]) -> [Tensor; N] {
+    let copies = tensors.map(|tensor| tensor.to_device_(Device::Cpu, tensor.kind(), true, true));
+    tensors.into_iter().for_each(wait_for);
+    copies
 }

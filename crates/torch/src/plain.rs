@@ -4,11 +4,10 @@
 //! input, then rebuild and differentiate one branch at a time. An NF4 branch is dense only while it runs.
 
 use std::{
-    cell::{OnceCell, RefCell},
+    cell::{Cell, OnceCell, RefCell},
     collections::HashMap,
 };
 
-use parking_lot::Mutex;
 use tch::{Kind, Tensor, no_grad, with_grad};
 use troupe_model::{Architecture, Branch, Projection, Stack};
 
@@ -232,17 +231,14 @@ impl<'a> Plain<'a> {
 
     /// Each time that `work` starts at the same `stack`, dropout draws the same masks.
     fn adapting<T>(&self, layer: usize, stack: Stack, work: impl FnOnce(Adapt) -> T) -> T {
-        // libtorch has one generator for the whole process.
-        static GENERATOR: Mutex<()> = Mutex::new(());
         let Backward { dropout, seed, .. } = self.backward;
-        let _seeded = (dropout > 0.0).then(|| {
-            let guard = GENERATOR.lock();
-            tch::manual_seed(seed.wrapping_add((layer * Stack::ALL.len() + stack as usize) as u32).into());
-            guard
-        });
-        work(&|projection, output, input| match self.adapter {
-            Some(adapter) => adapter.add_to(output, input, (layer, projection), dropout),
-            None => output,
+        let (place, calls) = ((layer * Stack::ALL.len() + stack as usize) as u32, Cell::new(0));
+        work(&|projection, output, input| {
+            let seed = seed.wrapping_add(place << 16).wrapping_add(calls.replace(calls.get() + 1));
+            match self.adapter {
+                Some(adapter) => adapter.add_to(output, input, (layer, projection), (dropout, seed)),
+                None => output,
+            }
         })
     }
 

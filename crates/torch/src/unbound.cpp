@@ -7,6 +7,7 @@
 #include <ATen/ops/_efficient_attention_forward.h>
 #include <ATen/ops/_flash_attention_backward.h>
 #include <ATen/ops/_flash_attention_forward.h>
+#include <ATen/ops/empty.h>
 
 #include <cstring>
 
@@ -50,6 +51,15 @@ char *troupe_empty_cache(Tensor **out) {
 
 char *troupe_pin(Tensor **out, const Tensor *const *in) {
     return guarded(out, [&] { return std::vector{in[0]->pin_memory()}; });
+}
+
+// On a generator of its own, since the device's is every thread's.
+char *troupe_coin_flips(Tensor **out, const Tensor *const *in, double chance, uint64_t seed) {
+    return guarded(out, [&] {
+        at::Generator generator = at::globalContext().defaultGenerator(in[0]->device()).clone();
+        generator.set_current_seed(seed);
+        return std::vector{at::empty(in[0]->sizes(), in[0]->options().dtype(at::kBool)).bernoulli_(chance, generator)};
+    });
 }
 
 // Takes q, k and v. Gives the output, the log of each row's total, and two tensors of the generator's state.

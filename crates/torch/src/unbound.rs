@@ -41,6 +41,7 @@ unsafe extern "C" {
     safe fn troupe_avoid_cudnn();
     safe fn troupe_empty_cache(out: &mut Outputs<0>) -> *mut c_char;
     safe fn troupe_pin(out: &mut Outputs<1>, inputs: &[Handle; 1]) -> *mut c_char;
+    safe fn troupe_coin_flips(out: &mut Outputs<1>, inputs: &[Handle; 1], chance: f64, seed: u64) -> *mut c_char;
     safe fn troupe_attend(out: &mut Outputs<4>, inputs: &[Handle; 3], chains: &Chains) -> *mut c_char;
     safe fn troupe_attend_backward(out: &mut Outputs<3>, inputs: &[Handle; 8], chains: &Chains) -> *mut c_char;
 }
@@ -59,6 +60,12 @@ pub(crate) fn empty_cache() {
 pub(crate) fn pin(tensor: &Tensor) -> Tensor {
     let [pinned] = receive(|out| troupe_pin(out, &[tensor.into()]));
     pinned
+}
+
+/// A boolean for each element of `like`, true with this `chance`, and fixed by `seed`.
+pub(crate) fn coin_flips(like: &Tensor, chance: f64, seed: u32) -> Tensor {
+    let [flips] = receive(|out| troupe_coin_flips(out, &[like.into()], chance, seed.into()));
+    flips
 }
 
 /// Takes the queries, keys and values by token and head. Gives the output, and three tensors for its gradient.

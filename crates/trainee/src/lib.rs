@@ -4,6 +4,8 @@
 
 mod loss_scale;
 
+use std::time::Duration;
+
 use half::bf16;
 use troupe_episode::{Episode, Sequence, stats};
 
@@ -12,10 +14,19 @@ pub use self::loss_scale::LossScale;
 /// The name and contents of each file of an adapter.
 pub type Files = Vec<(&'static str, Vec<u8>)>;
 
+/// Has a sampler load weights, which may be at an address on its device.
+pub type Load<'a> = dyn FnMut(Option<u64>) -> anyhow::Result<()> + 'a;
+
 /// A policy, and the means to improve it.
 pub trait Trainee {
     /// The parameters, as actors receive them.
     fn weights(&self) -> Vec<bf16>;
+
+    /// Calls `load` for one of the learner's own samplers, with the address of those weights on its GPU if they can be
+    /// put there.
+    fn lend(&self, _sampler: usize, load: &mut Load) -> anyhow::Result<()> {
+        load(None)
+    }
 
     /// Trains on the `groups` of `step`, which is counted from 1. A step that fails changes nothing.
     fn step(&mut self, step: u64, groups: &[&[Episode]]) -> anyhow::Result<StepReport>;
@@ -78,6 +89,8 @@ pub struct StepReport {
     pub entropy: f64,
     pub trained_tokens: usize,
     pub packed_tokens: usize,
+    /// How long each replica worked.
+    pub busy: Vec<Duration>,
     pub advantages: Vec<Vec<f64>>,
     /// By group, episode and turn. `None` if every turn has its episode's.
     pub turn_advantages: Option<Vec<Vec<Vec<f64>>>>,

@@ -1,4 +1,4 @@
-//! Packs a step's data into prefix trees that fit a token budget.
+//! Shares a step's data out among replicas, and packs each share into prefix trees that fit a token budget.
 
 use std::collections::BTreeSet;
 
@@ -7,9 +7,10 @@ use troupe_torch::{PrefixTree, Target, common_prefix};
 
 use crate::Datum;
 
-/// A step's data, in micro-batches. Its tokens have one order, which [`Gradient`](crate::Gradient) keeps.
+/// A step's data: a share of micro-batches for each replica that has work.
+/// Its tokens have one order, which [`Gradient`](crate::Gradient) keeps.
 #[derive(Debug)]
-pub struct Packed<'a>(pub(crate) Vec<MicroBatch<'a>>);
+pub struct Packed<'a>(pub(crate) Vec<Vec<MicroBatch<'a>>>);
 
 /// A trained token.
 #[derive(Clone, Copy, Debug)]
@@ -25,12 +26,17 @@ pub struct Token {
 impl Packed<'_> {
     /// How many tokens each micro-batch runs through the model.
     pub fn sizes(&self) -> Vec<usize> {
-        self.0.iter().map(|batch| batch.tree.tokens()).collect()
+        self.shares().concat()
+    }
+
+    /// The same, by replica.
+    pub fn shares(&self) -> Vec<Vec<usize>> {
+        self.0.iter().map(|share| share.iter().map(|batch| batch.tree.tokens()).collect()).collect()
     }
 
     /// The trained tokens, in their order.
     pub fn tokens(&self) -> impl Iterator<Item = Token> {
-        self.0.iter().flat_map(|batch| {
+        self.0.iter().flatten().flat_map(|batch| {
             (0..batch.draws()).map(|at| Token {
                 datum: batch.samples[batch.data[at]].0,
                 advantage: batch.advantages[at],
@@ -111,17 +117,45 @@ impl<'a> MicroBatch<'a> {
     }
 }
 
-/// Cuts `samples` into micro-batches of at most `budget` distinct tokens. A longer sample gets one to itself.
-///
-/// A prompt that fills the budget would then run again for every episode. So a micro-batch may go past what its samples
-/// share by as much again, up to the budget, and to `most` tokens in all.
-pub(crate) fn pack<'a>(mut samples: Vec<Sample<'a>>, budget: usize, most: usize) -> Packed<'a> {
+/// See [`share_out`] and [`fill`].
+pub(crate) fn pack<'a>(mut samples: Vec<Sample<'a>>, replicas: usize, budget: usize, most: usize) -> Packed<'a> {
     samples.retain(|sample| inputs(sample).any(|ids| !ids.is_empty()));
     // Sorted, neighbours share the most.
     samples.sort_by(|a, b| inputs(a).flatten().cmp(inputs(b).flatten()));
+    Packed(share_out(&samples, replicas).into_iter().map(|share| fill(share, budget, most)).collect())
+}
+
+/// Cuts sorted `samples` into at most so many runs, so that the one with the most distinct tokens has few.
+///
+/// What lies on both sides of a cut runs twice. So a group is parted from its prompt only where that shortens the step
+/// by a good part of that prompt, as when there are more `replicas` than groups.
+fn share_out<'s, 'a>(mut samples: &'s [Sample<'a>], replicas: usize) -> Vec<&'s [Sample<'a>]> {
+    let mut shares = Vec::new();
+    for others in (1..replicas).rev() {
+        // For a cut before each sample: the tokens before it, and those of the sample's that are among them.
+        let (mut packed, mut total, mut cuts) = (BTreeSet::new(), 0, Vec::new());
+        for sample in samples {
+            cuts.push((total, shared(&packed, sample)));
+            total += add(&mut packed, sample);
+        }
+        let cost = |&(_, (before, again)): &(usize, (usize, usize))| {
+            before.max(again + (total - before).div_ceil(others)) + again / 4
+        };
+        let cuts = cuts.into_iter().chain([(total, 0)]).enumerate().skip(1);
+        shares.extend(cuts.min_by_key(cost).and_then(|(cut, _)| samples.split_off(..cut)));
+    }
+    shares.extend(Some(samples).filter(|rest| !rest.is_empty()));
+    shares
+}
+
+/// Cuts sorted `samples` into micro-batches of at most `budget` distinct tokens. A longer sample gets one to itself.
+///
+/// A prompt that fills the budget would then run again for every episode. So a micro-batch may go past what its samples
+/// share by as much again, up to the budget, and to `most` tokens in all.
+fn fill<'a>(samples: &[Sample<'a>], budget: usize, most: usize) -> Vec<MicroBatch<'a>> {
     let (mut starts, mut tokens, mut packed) = (Vec::new(), 0, BTreeSet::new());
     for (index, sample) in samples.iter().enumerate() {
-        let shared = inputs(sample).map(|ids| shared_prefix(&packed, ids)).max().unwrap_or(0);
+        let shared = shared(&packed, sample);
         tokens += add(&mut packed, sample);
         if starts.is_empty() || tokens > budget.max(most.min(shared + shared.min(budget))) {
             starts.push(index);
@@ -130,7 +164,12 @@ pub(crate) fn pack<'a>(mut samples: Vec<Sample<'a>>, budget: usize, most: usize)
         }
     }
     let ends = starts.iter().skip(1).copied().chain([samples.len()]);
-    Packed(starts.iter().zip(ends).map(|(&start, end)| MicroBatch::new(&samples[start..end])).collect())
+    starts.iter().zip(ends).map(|(&start, end)| MicroBatch::new(&samples[start..end])).collect()
+}
+
+/// The longest prefix of a sample's that is `packed` already.
+fn shared<'a>(packed: &BTreeSet<&'a [u32]>, sample: &Sample<'a>) -> usize {
+    inputs(sample).map(|ids| shared_prefix(packed, ids)).max().unwrap_or(0)
 }
 
 /// Adds a sample's sequences to those `packed`, and counts the tokens that they add to the tree.

@@ -16,6 +16,14 @@ pub struct Limits {
     pub room: Option<usize>,
 }
 
+impl Limits {
+    /// What suits both its device and an `other` of the same kind.
+    #[must_use]
+    pub fn and(self, other: Self) -> Self {
+        Self { tokens: self.tokens.min(other.tokens), most: self.most.min(other.most), room: self.room.min(other.room) }
+    }
+}
+
 /// The rule for which micro-batches are checkpointed.
 #[derive(Clone, Copy, Debug)]
 pub struct Checkpointing {

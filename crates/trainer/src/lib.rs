@@ -1,33 +1,40 @@
-//! Updates an adapter from data and a loss: prefix trees, micro-batches that fit the device, and the optimizer.
+//! Updates an adapter from data and a loss: prefix trees, micro-batches that fit each replica, and the optimizer.
 //!
 //! It must not know the run file, the protocol, or where data come from. An algorithm makes each [`Datum`] and gives a
 //! [`Loss`], and so shares all the rest with every other.
 
 mod batch;
 mod checkpointing;
-mod gradient;
 mod loss;
 mod optimizer;
+mod replica;
+mod replicas;
+mod sum;
+
+use std::cell::Cell;
 
 use anyhow::ensure;
+use parking_lot::Mutex;
 use tch::Tensor;
 use tracing::debug;
 use troupe_episode::Sequence;
-use troupe_torch::{Adapter, Distribution, Scores, Transformer, memory, to_vec};
-use troupe_trainee::{Imitated, TrainerState};
+use troupe_model::Precision;
+use troupe_torch::{Adapter, Distribution, Scores, Transformer, fetch, memory, to_vec};
+use troupe_trainee::{Imitated, LossScale, TrainerState};
 
 use self::{
     batch::MicroBatch,
-    gradient::{Differentiator, Inputs},
     loss::Likelihood,
     optimizer::AdamW,
+    replica::{Inputs, Proceed, Replica},
 };
 pub use self::{
     batch::{Packed, Token},
     checkpointing::{Checkpointing, Limits},
-    gradient::{Gradient, Pass},
     loss::{Datum, Loss, Taught, Tokens},
     optimizer::Adam,
+    replicas::DeviceFailure,
+    sum::{Gradient, Pass},
 };
 
 /// What stays the same from step to step.
@@ -57,77 +64,131 @@ pub struct Teacher {
     pub adapter: Option<Adapter>,
 }
 
-/// The model, its adapter and its optimizer.
+/// The model's replicas, its adapter and its optimizer.
 pub struct Trainer {
-    frozen: Differentiator,
+    replicas: Vec<Mutex<Replica>>,
+    options: Options,
     adapter: Adapter,
+    /// Unless the reference is the base model. Its values are on the host too.
+    reference: Option<(Adapter, Vec<f32>)>,
     optimizer: AdamW,
+    /// Set for float16 alone.
+    loss_scale: Cell<Option<LossScale>>,
+    /// What the last whole step left, so that a run can be saved when a GPU has failed.
+    kept: Kept,
+    proceed: Box<Proceed>,
+}
+
+/// [`TrainerState`] on the host, but for the reference.
+struct Kept {
+    updates: u64,
+    loss_scale: Option<LossScale>,
+    vectors: [Tensor; 3],
+}
+
+impl Kept {
+    /// On a CPU, these are the very tensors that are trained.
+    fn new(adapter: &Adapter, optimizer: &AdamW, loss_scale: Option<LossScale>) -> Self {
+        let vectors = [adapter.flat(), &optimizer.mean, &optimizer.mean_square];
+        let vectors = if vectors[0].device().is_cuda() { fetch(vectors) } else { vectors.map(Tensor::shallow_clone) };
+        Self { updates: optimizer.updates, loss_scale, vectors }
+    }
 }
 
 impl Trainer {
     /// Trains `adapter` on `model`.
     pub fn new(model: Transformer, adapter: Adapter, options: Options) -> Self {
-        Self { frozen: Differentiator::new(model, options), optimizer: AdamW::new(adapter.flat()), adapter }
+        let loss_scale = (model.precision() == Precision::F16).then(LossScale::default);
+        let optimizer = AdamW::new(adapter.flat());
+        Self {
+            replicas: vec![Replica::new(model, options).into()],
+            options,
+            kept: Kept::new(&adapter, &optimizer, loss_scale),
+            adapter,
+            reference: None,
+            optimizer,
+            loss_scale: loss_scale.into(),
+            proceed: Box::new(|| Ok(())),
+        }
+    }
+
+    /// Has the same `model`, in the same precision on another device, take a share of each step.
+    pub fn add_replica(&mut self, model: Transformer) {
+        self.replicas.push(Replica::new(model, self.options).into());
+    }
+
+    /// Gives each replica one on its own device, for a loss that asks.
+    pub fn set_teachers(&mut self, teachers: impl IntoIterator<Item = Option<Teacher>>) {
+        self.replicas.iter_mut().zip(teachers).for_each(|(replica, teacher)| replica.get_mut().teacher = teacher);
     }
 
     /// Makes the reference the model with the adapter as it is now, in place of the base model.
     pub fn keep_as_reference(&mut self) {
-        self.frozen.reference = Some(self.like_adapter(&to_vec(self.adapter.flat())));
+        self.set_reference(to_vec(self.parameters()));
     }
 
-    fn like_adapter(&self, values: &[f32]) -> Adapter {
-        Adapter::new(self.adapter.layout().clone(), values, self.adapter.flat().device())
-    }
-
-    /// Gives it one, for a loss that asks.
-    pub fn set_teacher(&mut self, teacher: Teacher) {
-        self.frozen.teacher = Some(teacher);
+    fn set_reference(&mut self, values: Vec<f32>) {
+        let adapter = Adapter::new(self.adapter.layout().clone(), &values, self.adapter.flat().device());
+        self.reference = Some((adapter, values));
     }
 
     /// Has the optimizer forget its updates, whose sizes say nothing of another loss's.
     pub fn restart_optimizer(&mut self) {
         self.optimizer = AdamW::new(self.adapter.flat());
+        self.keep();
+    }
+
+    fn keep(&mut self) {
+        self.kept = Kept::new(&self.adapter, &self.optimizer, self.loss_scale.get());
     }
 
     /// Has `proceed` asked before each micro-batch. Its error fails the step.
-    pub fn ask_first(&mut self, proceed: impl Fn() -> anyhow::Result<()> + 'static) {
-        self.frozen.proceed = Box::new(proceed);
+    pub fn ask_first(&mut self, proceed: impl Fn() -> anyhow::Result<()> + Send + Sync + 'static) {
+        self.proceed = Box::new(proceed);
     }
 
-    /// The adapter as it is now.
+    /// The adapter as it is now, on the first replica's device.
     pub fn adapter(&self) -> &Adapter {
         &self.adapter
     }
 
-    /// Cuts `data` into micro-batches, in which a prefix that they share runs once.
+    /// Its values, on the host.
+    pub fn parameters(&self) -> &Tensor {
+        &self.kept.vectors[0]
+    }
+
+    /// Shares `data` out, and cuts each share into micro-batches, in which a prefix that they share runs once.
     pub fn pack<'a>(&self, data: impl IntoIterator<Item = Datum<'a>>) -> Packed<'a> {
-        let Options { limits, context, dropout, .. } = self.frozen.options;
+        let Options { limits, context, dropout, .. } = self.options;
         // One datum alone may need the whole context. But autograd copies a prompt's keys for every branch.
-        let most = if self.frozen.model.trains_on_kernels(dropout) { context } else { limits.most };
-        batch::pack(data.into_iter().enumerate().collect(), limits.tokens, most)
+        let most = if self.replicas[0].lock().model.trains_on_kernels(dropout) { context } else { limits.most };
+        batch::pack(data.into_iter().enumerate().collect(), self.replicas.len(), limits.tokens, most)
     }
 
     /// Takes `passes` over `packed`, with an update at `rate` after each. With no data, the gradient is zero.
     ///
-    /// It fails if one datum is too large for the device, or if it is [told to](Self::ask_first). [`Self::state`] is
-    /// then what it was before.
+    /// It fails if one datum is too large for a device, if it is [told to](Self::ask_first), or with a
+    /// [`DeviceFailure`]. [`Self::state`] is then what it was before.
     pub fn step(&mut self, packed: &Packed, loss: &dyn Loss, rate: f64, passes: u32) -> anyhow::Result<Vec<Pass>> {
-        // A single pass moves the weights only once nothing can fail, so it needs no copy of them.
-        let (before, loss_scale) = ((passes > 1).then(|| self.state()), self.frozen.loss_scale.get());
-        let mut taken = Vec::<Pass>::new();
-        for number in 1..=passes {
-            let Gradient { values, pass } = match self.gradient(packed, loss, taken.first().map(|it| &*it.log_probs)) {
-                Ok(gradient) => gradient,
-                Err(error) => {
-                    self.frozen.loss_scale.set(loss_scale);
-                    return before.map_or(Ok(()), |state| self.restore(&state)).and(Err(error));
-                }
-            };
-            self.optimizer.update(&self.frozen.options.adam, rate, self.adapter.flat_mut(), values, pass.norm);
-            taken.push(pass);
-            debug!("update {} was pass {number} of {passes}", self.optimizer.updates);
+        // A single pass moves the weights only once it has its gradient, so it needs no copy of them.
+        let before = (passes > 1).then(|| self.state());
+        let outcome = DeviceFailure::catch(0, || {
+            let mut taken = Vec::<Pass>::new();
+            for number in 1..=passes {
+                let Gradient { values, pass } = self.gradient(packed, loss, taken.first().map(|it| &*it.log_probs))?;
+                self.optimizer.update(&self.options.adam, rate, self.adapter.flat_mut(), values, pass.norm);
+                taken.push(pass);
+                debug!("update {} was pass {number} of {passes}", self.optimizer.updates);
+            }
+            self.keep();
+            Ok(taken)
+        });
+        if outcome.is_err() {
+            self.loss_scale.set(self.kept.loss_scale);
+            // If the device has failed, nothing more is asked of it, and what is kept is as it was.
+            drop(before.map(|state| DeviceFailure::catch(0, || self.restore(&state))));
         }
-        Ok(taken)
+        outcome
     }
 
     /// One update at `rate`, on the mean cross-entropy of the draws of `sequences`.
@@ -138,43 +199,56 @@ impl Trainer {
         Ok(Imitated { loss, grad_norm: norm, packed_tokens: packed.sizes().iter().sum() })
     }
 
-    /// The loss and its gradient. `old` is [`Pass::log_probs`] from the step's first pass, unless this is it.
+    /// The loss and its gradient, at the highest loss scale that does not overflow. `old` is [`Pass::log_probs`] from
+    /// the step's first pass, unless this is it.
     pub fn gradient(&self, packed: &Packed, loss: &dyn Loss, old: Option<&[f32]>) -> anyhow::Result<Gradient> {
-        self.frozen.gradient(&packed.0, Inputs { loss, adapter: &self.adapter, old, updates: self.optimizer.updates })
+        let (mut scale, reference) = (self.loss_scale.get(), self.reference.as_ref().map(|(adapter, _)| adapter));
+        loop {
+            let factor = scale.map_or(1.0, |scale| scale.factor);
+            let inputs = Inputs { loss, old, updates: self.optimizer.updates, factor, proceed: &*self.proceed };
+            let gradient = replicas::gradient(&self.replicas, packed, inputs, (&self.adapter, reference))?;
+            // No scale mends a forward pass that overflowed. The optimizer skips that step.
+            match scale.filter(|_| gradient.pass.loss.is_finite() && !packed.0.is_empty()) {
+                Some(tried) if gradient.pass.norm.is_finite() => self.loss_scale.set(Some(tried.after_success())),
+                Some(tried) if let Some(lower) = tried.lowered() => {
+                    scale = Some(lower);
+                    continue;
+                }
+                _ => {}
+            }
+            return Ok(gradient);
+        }
     }
 
     /// Scores the draws of `sequences`, in order and all at once. There must be one.
     pub fn score<'a>(&self, sequences: impl IntoIterator<Item = &'a Sequence>) -> anyhow::Result<Scores> {
         let data = sequences.into_iter().map(|sequence| Datum::even(std::slice::from_ref(sequence), 0.0, 0.0));
-        let batch = MicroBatch::new(&data.enumerate().collect::<Vec<_>>());
-        Ok(memory::within(|| self.frozen.evaluate(&batch, Some(&self.adapter)))?)
+        let MicroBatch { tree, targets, .. } = MicroBatch::new(&data.enumerate().collect::<Vec<_>>());
+        let model = &self.replicas[0].lock().model;
+        Ok(memory::within(|| model.evaluate(&tree, Some(&self.adapter), &targets, self.options.distribution))?)
     }
 
-    /// A copy of everything that a resume needs.
+    /// A copy of everything that a resume needs, as the last whole step left it. It asks nothing of a GPU.
     pub fn state(&self) -> TrainerState {
-        let AdamW { updates, mean, mean_square } = &self.optimizer;
-        TrainerState {
-            updates: *updates,
-            loss_scale: self.frozen.loss_scale.get(),
-            vectors: [self.adapter.flat(), mean, mean_square].map(to_vec),
-            reference: self.frozen.reference.as_ref().map(|reference| to_vec(reference.flat())),
-        }
+        let Kept { updates, loss_scale, ref vectors } = self.kept;
+        let reference = self.reference.as_ref().map(|(_, values)| values.clone());
+        TrainerState { updates, loss_scale, vectors: vectors.each_ref().map(to_vec), reference }
     }
 
     /// Continues from `state`.
     pub fn restore(&mut self, state: &TrainerState) -> anyhow::Result<()> {
+        let parameters = self.adapter.layout().parameters;
+        let fits = state.vectors.iter().chain(&state.reference).all(|values| values.len() == parameters);
+        ensure!(fits, "the checkpoint is of another adapter");
         let AdamW { updates, mean, mean_square } = &mut self.optimizer;
         for (tensor, values) in [self.adapter.flat_mut(), mean, mean_square].into_iter().zip(&state.vectors) {
-            ensure!(tensor.numel() == values.len(), "the checkpoint is of another adapter");
             tensor.copy_(&Tensor::from_slice(values));
         }
         *updates = state.updates;
-        if let Some(values) = &state.reference {
-            ensure!(values.len() == self.adapter.layout().parameters, "the checkpoint is of another adapter");
-            self.frozen.reference = Some(self.like_adapter(values));
-        }
+        state.reference.iter().for_each(|values| self.set_reference(values.clone()));
         // A run may resume in another precision.
-        self.frozen.loss_scale.update(|own| own.map(|fresh| state.loss_scale.unwrap_or(fresh)));
+        self.loss_scale.update(|own| own.map(|fresh| state.loss_scale.unwrap_or(fresh)));
+        self.keep();
         Ok(())
     }
 }

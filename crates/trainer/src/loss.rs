@@ -68,7 +68,7 @@ pub struct Taught {
 }
 
 /// An objective.
-pub trait Loss {
+pub trait Loss: Sync {
     /// The loss of each token, before its weight. It must not read a tensor's values, or a GPU would wait.
     fn of_tokens(&self, tokens: &Tokens) -> Tensor;
 

@@ -66,7 +66,17 @@ impl Shift {
     pub fn new(world: World, max_turns: u32) -> Self {
         let open: Vec<_> = world.jobs.iter().map(|&job| Ticket::new(job, &world.regions)).collect();
         let avoidable = open.iter().map(|ticket| ticket.worst - ticket.best).sum::<f64>().max(f64::EPSILON);
-        Self { world, open, now: 0, turns_left: max_turns, show_working: false, avoidable, avoided: 0.0, saved: 0.0, completed: 0 }
+        Self {
+            world,
+            open,
+            now: 0,
+            turns_left: max_turns,
+            show_working: false,
+            avoidable,
+            avoided: 0.0,
+            saved: 0.0,
+            completed: 0,
+        }
     }
 
     pub fn showing_working(self, show_working: bool) -> Self {

@@ -56,7 +56,8 @@ fn build(run: &RunFile) -> Result<Arc<dyn Environment>, InputError> {
     let scenarios = stages.iter().map(|stage| tasks::generated(stage.name));
     let description = tasks::describe(NAME, scenarios, &episode::REWARDS, &fingerprint);
     Ok(tasks::environment(description, env_options::resolved(run, &options)?, stages, move |stage, task| {
-        let shift = Shift::new(World::generate(stage, &mut Rng::for_task(task)), options.max_turns).showing_working(options.show_working);
+        let shift = Shift::new(World::generate(stage, &mut Rng::for_task(task)), options.max_turns)
+            .showing_working(options.show_working);
         let opening = shift.ask(Observation::say("system", INSTRUCTIONS), "");
         Ok((shift, opening))
     }))

@@ -266,6 +266,18 @@ async fn a_booking_holds_its_gpus_and_the_next_observation_stands_alone() {
     near(last.metrics["carbon_efficiency"], 0.5);
 }
 
+#[tokio::test]
+async fn working_lists_the_slots_and_the_choices_and_earns_what_the_bare_plan_does() {
+    let [mut bare, mut shown] = [false, true].map(|working| small_shift().showing_working(working));
+    assert_eq!([&bare, &shown].map(|it| it.ask(Default::default(), "").form.is_some()), [true, false]);
+    let rng = &mut Rng::for_task(&held_out("medium", 0));
+    let [plan, reply] = [&mut bare, &mut shown].map(|it| it.baseline(Baseline::Heuristic, rng).unwrap());
+    let lines = Vec::from_iter(reply.text.lines());
+    assert_eq!([lines[0], lines[7]], ["100/3 Spain 0", "600/8 Japan 3"]);
+    assert_eq!(lines[8..], ["scan needs 2 by 0", "100/3 Spain 0", "tune needs 2 by 2", "100/3 Spain 2", &plan.text]);
+    assert_eq!(shown.step(reply).await.unwrap().rewards, bare.step(plan).await.unwrap().rewards);
+}
+
 #[test]
 fn the_easy_forecast_ranks_its_slots_in_words() {
     let region = |name, carbon: [usize; 2]| Region { name, carbon: carbon.into(), free: vec![1; 2] };

@@ -43,6 +43,7 @@ targets! {
     reply_form: chat::reply_form, chat::reply_form_seeds, 200;
     run_file: settings::run_file, settings::run_file_seeds, 1000;
     axis: settings::axis, settings::axis_seeds, 2000;
+    devices: settings::devices, settings::device_seeds, 4000;
     env_options: settings::env_options, settings::env_options_seeds, 1000;
     address: settings::address, settings::address_seeds, 2000;
     rows: files::rows, files::row_seeds, 500;

@@ -1,11 +1,11 @@
 //! Run files, overrides, environments' options and addresses. Nothing here is ever dialled.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use anyhow::{Result, ensure};
 use troupe_environment::Environment;
 use troupe_service::net;
-use troupe_settings::{Axis, RunFile};
+use troupe_settings::{Axis, Device, Devices, RunFile};
 
 use crate::input::{folder, joined, parts, text, write};
 
@@ -67,6 +67,22 @@ pub fn axis(input: &[u8]) -> Result<()> {
     for value in values {
         assert_eq!(format!("{key}={value}").parse(), Ok(Axis { key: key.clone(), values: vec![value] }));
     }
+    Ok(())
+}
+
+pub fn device_seeds() -> Vec<Vec<u8>> {
+    ["auto", "cpu", "cuda", "cuda:1", "cpu:0,1,2", "cuda:3, cuda:10"].map(Vec::from).into()
+}
+
+/// Accepted devices are as many as were written, all different, and the same once they are saved. An actor takes only one.
+pub fn devices(input: &[u8]) -> Result<()> {
+    let given = text(input);
+    let devices: Devices = given.parse().map_err(anyhow::Error::msg)?;
+    assert_eq!(devices.to_string().parse().as_ref(), Ok(&devices));
+    if let Devices::Cpu(numbers) | Devices::Cuda(numbers) = &devices {
+        assert_eq!(BTreeSet::from_iter(numbers).len(), given.split(',').count());
+    }
+    assert_eq!(given.parse::<Device>().is_ok(), !given.contains(','));
     Ok(())
 }
 

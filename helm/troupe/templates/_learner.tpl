@@ -77,8 +77,16 @@ template:
           - --out={{ include "troupe.runDirectory" . }}
           - --bind={{ .Values.bindHost }}:50051
           - --report-bind=127.0.0.1:8080
-          - --local-actors={{ int $values.localActors }}
-          - --set=device={{ empty $values.gpus | ternary "cpu" "cuda" }}
+          {{- $sampling := int $values.samplingGpus }}
+          {{- $training := sub (int $values.gpus) $sampling | int }}
+          {{- if and $sampling (lt $training 1) }}
+          {{- fail "learner.samplingGpus must be less than learner.gpus, so that one is left to train" }}
+          {{- end }}
+          - --local-actors={{ max (int $values.localActors) (min $sampling 1) }}
+          - --set=device={{ if $training }}cuda:{{ until $training | join "," }}{{ else }}cpu{{ end }}
+          {{- if $sampling }}
+          - --set=actor.device=cuda:{{ untilStep $training (int $values.gpus) 1 | join "," }}
+          {{- end }}
           - --set=threads=$(CORES)
           - --set=wandb.launch=false
           {{- if .Values.model.claim }}

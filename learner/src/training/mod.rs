@@ -177,7 +177,7 @@ impl<'a> Training<'a> {
         let mut bad_steps = 0;
         loop {
             let (step, began) = (self.progress.step, Instant::now());
-            services.fleet.publish(step, Weights::new(self.trainee.weights()));
+            services.publish(step, &*self.trainee)?;
             let publishing = began.elapsed();
             let evaluated = self.progress.is_evaluated();
             if eval.every > 0 && (step.is_multiple_of(eval.every) || step == train.steps) && !evaluated {
@@ -208,7 +208,7 @@ impl<'a> Training<'a> {
 
     fn step(&mut self, services: &mut Services, publishing: Duration) -> anyhow::Result<StepRecord> {
         let Setup { settings, curriculum, .. } = self.setup;
-        let (step, began) = (self.progress.step + 1, Instant::now());
+        let (step, began, sampled) = (self.progress.step + 1, Instant::now(), services.sampled());
         // Only now, so that no sampling hides in the time of an evaluation.
         services.fleet.open_steps(|step| curriculum.weights(&self.progress.notes.curriculum, step));
         let round = services.wait_for(RoundId { step, purpose: Split::Train })?;
@@ -223,8 +223,9 @@ impl<'a> Training<'a> {
         self.exposure.observe(&round);
 
         let (whole, trained) = (publishing + began.elapsed(), Instant::now());
-        let timing =
-            Timing { earlier_seconds: self.progress.wall_seconds, saving: self.saving, publishing, waiting, whole };
+        let sampled = services.sampled().into_iter().zip(sampled).map(|(now, before)| now - before);
+        let (earlier_seconds, busy) = (self.progress.wall_seconds, self.setup.subject.busy(&report.busy, sampled));
+        let timing = Timing { earlier_seconds, saving: self.saving, publishing, waiting, whole, busy };
         let (syncs, sync_bytes) = services.fleet.take_syncs();
         let supply = Supply { actors: services.fleet.actors(), syncs, sync_bytes };
         let stage = curriculum.stage(&self.progress.notes.curriculum, step);
@@ -302,7 +303,7 @@ impl<'a> Training<'a> {
         let sorted = self.exposure.sort();
         let mut comparison = Comparison::new(&scores, &sorted);
         if scores[Comparison::subject_of(&scores)].had_forms {
-            services.fleet.publish(self.progress.step, Weights::new(self.trainee.weights()));
+            services.publish(self.progress.step, &*self.trainee)?;
             if let Some(round) = services.evaluate_unconstrained()? {
                 comparison.add_unconstrained(&scores, Scores::new("", &round, &setup.settings), &sorted);
             }

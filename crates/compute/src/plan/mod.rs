@@ -67,9 +67,9 @@ impl Guest {
         }
     }
 
-    /// `settings` with their staleness. Where learner and actor share the device, overlapping them gains nothing.
-    pub fn with_staleness(self, mut settings: Settings, serves_remote: bool) -> Settings {
-        settings.train.max_staleness.get_or_insert(if serves_remote || self == Self::Nobody { 4 } else { 0 });
+    /// `settings` with their staleness. Overlapping learner and actors gains nothing unless some of those are `apart`.
+    pub fn with_staleness(self, mut settings: Settings, apart: bool) -> Settings {
+        settings.train.max_staleness.get_or_insert(if apart || self == Self::Nobody { 4 } else { 0 });
         settings
     }
 
@@ -79,6 +79,13 @@ impl Guest {
     }
 }
 
+/// What a device does.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Role {
+    pub trains: bool,
+    pub guest: Guest,
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct Plan<'a> {
     settings: &'a Settings,
@@ -86,6 +93,7 @@ pub(crate) struct Plan<'a> {
     pub footprint: Footprint<'a>,
     /// A GPU's.
     memory: Option<usize>,
+    trains: bool,
     guest: Guest,
     /// The run's context, once it is settled.
     context: usize,
@@ -102,7 +110,7 @@ impl<'a> Plan<'a> {
         (config, layout): (&'a Config, &'a LoraLayout),
         teacher: Taught<'a>,
         gpu: Option<Capacity>,
-        guest: Guest,
+        Role { trains, guest }: Role,
     ) -> Self {
         let footprint = Footprint {
             architecture: &config.architecture,
@@ -122,9 +130,10 @@ impl<'a> Plan<'a> {
         };
         let supported =
             gpu.is_some_and(|gpu| Program::supports(gpu.capability, &config.architecture, footprint.precision).is_ok());
-        let open = Self { settings, layout, footprint, memory: gpu.map(|gpu| gpu.memory), guest, context: 0, teacher };
-        let trains = supported && settings.train.backend == TrainBackend::Auto;
-        let [dense, plan] = [false, footprint.quantized].map(|quantized| open.taking(quantized, trains, supported));
+        let open =
+            Self { settings, layout, footprint, memory: gpu.map(|gpu| gpu.memory), trains, guest, context: 0, teacher };
+        let tuned = supported && settings.train.backend == TrainBackend::Auto;
+        let [dense, plan] = [false, footprint.quantized].map(|quantized| open.taking(quantized, tuned, supported));
         // Plain sampling would dequantize the whole model for every token, and the kernels are faster on dense weights.
         let is_ample = plan.guest == Guest::Torch || dense.kv_tokens() >= plan.kv_tokens().min(AMPLE_KV_TOKENS);
         if guest.shares_weights() && dense.fits(dense.tokens()) == Some(true) && is_ample { dense } else { plan }
@@ -144,13 +153,44 @@ impl<'a> Plan<'a> {
         Self { context, ..self }
     }
 
-    /// The longest episode that the model, the KV cache and a GPU's learner all hold. `remote` actors count too, with
-    /// the cache that they have by default.
+    /// The longest episode that the model, the KV cache and a GPU's learner all hold.
     pub fn longest_context(&self, remote: bool) -> usize {
+        self.longest_cached(remote).min(self.longest_trained())
+    }
+
+    /// That which the KV cache holds. `remote` actors count too, with the cache that they have by default.
+    pub fn longest_cached(&self, remote: bool) -> usize {
         let away = Self { guest: Guest::Nobody, ..*self };
         let cached = if remote { self.kv_tokens().min(away.kv_tokens()) } else { self.kv_tokens() };
+        cached.saturating_sub(SPARE_TOKENS)
+    }
+
+    /// That which the model and a GPU's learner hold.
+    pub fn longest_trained(&self) -> usize {
         let trained = self.longest().map_or(usize::MAX, |tokens| tokens.max(self.episode()));
-        cached.saturating_sub(SPARE_TOKENS).min(trained).min(self.footprint.architecture.max_positions)
+        trained.min(self.footprint.architecture.max_positions)
+    }
+
+    /// Why several of this GPU had better each train or sample than do both, if they had. Doing both keeps every one
+    /// busy in both halves of a step and needs no staleness, so only a want of memory speaks against it.
+    pub fn reason_to_part(&self) -> Option<&'static str> {
+        let alone = |trains, guest| {
+            let Footprint { quantized, tuned, .. } = self.footprint;
+            Self { trains, guest, ..*self }.taking(quantized, tuned, true)
+        };
+        let (trainer, sampler) = (alone(true, Guest::Nobody), alone(false, self.guest));
+        let fits = |plan: &Self| plan.fits(plan.tokens()) == Some(true);
+        let recomputes = |plan: &Self| plan.checkpointing().applies(&plan.footprint, plan.footprint.budget);
+        if !(self.guest.shares_weights() && fits(&trainer) && fits(&sampler)) {
+            None
+        } else if !fits(self) {
+            Some("training and sampling do not both fit one GPU, and each does alone")
+        } else if self.kv_tokens() < AMPLE_KV_TOKENS.min(sampler.kv_tokens() / 2) {
+            Some("training leaves a GPU too small a KV cache to keep it busy sampling")
+        } else {
+            (recomputes(self) && !recomputes(&trainer))
+                .then_some("sampling leaves a GPU no room to keep its activations")
+        }
     }
 
     /// The KV cache that an episode of `tokens` needs.
@@ -166,7 +206,8 @@ impl<'a> Plan<'a> {
         Limits { tokens, most: if stretches { self.largest(checkpointing) } else { tokens }, room: self.room() }
     }
 
-    /// The guest's bytes for keys and values. On a GPU that is a third of what is free. It gives way to a size that
+    /// The guest's bytes for keys and values. On a GPU that is a third of what is free, or all of it if the GPU does
+    /// not train. It gives way to a size that
     /// the user has set, if that then fits, but not to an episode that is only assumed.
     pub fn kv_cache(&self) -> usize {
         let Settings { actor, train, sampling, .. } = self.settings;
@@ -176,11 +217,14 @@ impl<'a> Plan<'a> {
             (None, None) => return floor.max((troupe_settings::CPU_KV_CACHE_MIB as usize) << 20),
             (None, Some(free)) => free,
         };
+        let least = self.kv_cache_for(self.episode());
+        if !self.trains {
+            return free.clamp(least, MAX_SEQUENCES * least).max(floor);
+        }
         let budget = train.micro_batch_tokens.unwrap_or(STEP);
         let tokens = budget.max(sampling.max_context.unwrap_or(0) as usize);
         let needed =
             Footprint { budget, ..self.footprint }.activations(tokens, train.activation_checkpointing != Switch::Off);
-        let least = self.kv_cache_for(self.episode());
         let left = free.checked_sub(needed).filter(|&left| left >= least).unwrap_or(free);
         left.min(free / 3).clamp(least, MAX_SEQUENCES * least).max(floor)
     }
@@ -192,11 +236,11 @@ impl<'a> Plan<'a> {
         let kept = if self.checkpointing().applies(&self.footprint, tokens) { ", checkpointed" } else { "" };
         let episodes = self.settings.actor.episodes.map_or(usual_episodes(self.kv_tokens()), |count| count as usize);
         let episodes = episodes.min(episodes_within(self.states()));
-        let playing = format!(", and {episodes} episodes play at once");
-        Some(format!(
-            "micro-batches are of up to {tokens} tokens{kept}{}",
-            if self.guest.shares_weights() { &playing } else { "" }
-        ))
+        let parts = [
+            self.trains.then(|| format!("micro-batches are of up to {tokens} tokens{kept}")),
+            self.guest.shares_weights().then(|| format!("{episodes} episodes play at once")),
+        ];
+        Some(Vec::from_iter(parts.into_iter().flatten()).join(", and "))
     }
 
     /// The most that the guest decodes at once.
@@ -272,8 +316,9 @@ impl<'a> Plan<'a> {
         let mut parts = self.fixed_parts();
         let kv_cache = (self.guest != Guest::Nobody).then(|| ("KV cache", self.kv_cache()));
         let peak = |tokens| self.checkpointing().peak(&self.footprint, tokens);
-        let activations = ("Activations", peak(tokens).max(peak(tokens.min(self.footprint.budget))));
-        parts.splice(2..2, [activations].into_iter().chain(kv_cache));
+        let activations =
+            self.trains.then(|| ("Activations", peak(tokens).max(peak(tokens.min(self.footprint.budget)))));
+        parts.splice(2..2, activations.into_iter().chain(kv_cache));
         parts
     }
 
@@ -290,9 +335,10 @@ impl<'a> Plan<'a> {
                 Some(weights + 2 * weights / int8::BLOCK + 6 * 2 * footprint.adapter)
             }
         };
-        let mut parts =
-            vec![("Base weights", self.weights(footprint)), ("Adapter and optimizer", footprint.optimizer())];
-        parts.extend(Some(("Teacher", self.teacher())).filter(|(_, bytes)| *bytes > 0));
+        // A sampler is lent each version in bf16.
+        let adapter = if self.trains { footprint.optimizer() } else { 2 * footprint.adapter };
+        let mut parts = vec![("Base weights", self.weights(footprint)), ("Adapter and optimizer", adapter)];
+        parts.extend(Some(("Teacher", self.teacher())).filter(|(_, bytes)| self.trains && *bytes > 0));
         parts.extend(sampling.map(|bytes| ("Sampling", bytes)));
         parts.push(("Runtime", if self.memory.is_some() { GPU_RUNTIME } else { CPU_RUNTIME }));
         parts

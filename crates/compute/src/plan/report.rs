@@ -3,9 +3,9 @@
 use std::fmt::Write;
 
 use troupe_model::{Config, hub::Files};
-use troupe_settings::{Quantization, RunFile};
+use troupe_settings::{Devices, Quantization, RunFile};
 
-use super::{Capacity, Guest, Plan};
+use super::{Capacity, Guest, Plan, Role};
 use troupe_base::Start;
 use troupe_service::terminal;
 
@@ -62,10 +62,21 @@ pub fn print(run: &RunFile, gpu: Gpu, local_actors: usize, serves_remote: bool) 
     let gpu = gpu.specification();
     let guest = Guest::of(&run.settings, gpu.is_some(), local_actors);
     let capacity = gpu.as_ref().map(|gpu| Capacity { memory: gpu.mebibytes << 20, capability: gpu.capability });
-    let settings = guest.with_staleness(run.settings.clone(), serves_remote);
+    let (own, theirs) = (&run.settings.device, &run.settings.actor.device);
+    let is_apart = gpu.is_some() && guest.shares_weights() && *theirs != Devices::Auto && theirs != own;
+    let settings = guest.with_staleness(run.settings.clone(), serves_remote || is_apart);
     let (teacher, its_adapter) = troupe_base::Teacher::outline(run, &config)?;
-    let plan = Plan::new(&settings, (&config, &start.layout), (teacher.as_ref(), its_adapter), capacity, guest);
-    let plan = plan.holding(settings.sampling.max_context.unwrap_or(0) as usize);
+    let in_role = |trains, guest| {
+        Plan::new(
+            &settings,
+            (&config, &start.layout),
+            (teacher.as_ref(), its_adapter),
+            capacity,
+            Role { trains, guest },
+        )
+        .holding(settings.sampling.max_context.unwrap_or(0) as usize)
+    };
+    let plan = in_role(true, if is_apart { Guest::Nobody } else { guest });
 
     let weights = match (plan.footprint.quantized, config.nf4 || run.settings.model.quantization != Quantization::None)
     {
@@ -78,14 +89,31 @@ pub fn print(run: &RunFile, gpu: Gpu, local_actors: usize, serves_remote: bool) 
     describe_memory(&plan, serves_remote, &mut text)?;
     if let Some(gpu) = gpu {
         describe_feeding(&plan, &gpu, &mut text)?;
+        describe_several(&in_role(true, guest), &mut text)?;
+    }
+    if is_apart {
+        let sampler = in_role(false, guest);
+        writeln!(text, "\nEach GPU of actor.device, which only samples:\n")?;
+        describe_parts(&sampler, &mut text)?;
+        writeln!(text, "It {}.", if sampler.fits(0) == Some(true) { "fits" } else { "does not fit" })?;
     }
     terminal::print(text.trim_end());
     Ok(())
 }
 
-fn describe_memory(plan: &Plan, remote: bool, text: &mut String) -> std::fmt::Result {
+fn describe_several(shared: &Plan, text: &mut String) -> std::fmt::Result {
+    match shared.reason_to_part() {
+        Some(reason) => writeln!(text, "With several, set actor.device to some that only sample, since {reason}."),
+        None if shared.guest.shares_weights() && shared.fits(shared.tokens()) == Some(true) => {
+            writeln!(text, "With several, let each both train and sample, as they do unless actor.device is set.")
+        }
+        None => Ok(()),
+    }
+}
+
+fn describe_parts(plan: &Plan, text: &mut String) -> std::fmt::Result {
     let gibibytes = |bytes: usize| bytes as f64 / f64::from(1 << 30);
-    let (tokens, episode) = (plan.tokens(), plan.episode());
+    let tokens = plan.tokens();
     for (name, bytes) in plan.parts(tokens).into_iter().chain([("Total", plan.total(tokens))]) {
         let remark = match (name, plan.memory) {
             ("Activations", Some(_)) => String::new(),
@@ -106,7 +134,12 @@ fn describe_memory(plan: &Plan, remote: bool, text: &mut String) -> std::fmt::Re
         writeln!(text, "  {name:<22}{:>7.2} GiB{remark}", gibibytes(bytes))?;
     }
     writeln!(text)?;
-    plan.summary().iter().try_for_each(|summary| writeln!(text, "As set, {summary}."))?;
+    plan.summary().iter().try_for_each(|summary| writeln!(text, "As set, {summary}."))
+}
+
+fn describe_memory(plan: &Plan, remote: bool, text: &mut String) -> std::fmt::Result {
+    let (tokens, episode) = (plan.tokens(), plan.episode());
+    describe_parts(plan, text)?;
     if plan.settings.sampling.max_context.is_none() {
         writeln!(text, "sampling.max_context is not set, so this assumes episodes of up to {episode} tokens.")?;
         writeln!(text, "A new run would limit them to {}.", plan.longest_context(remote))?;

@@ -26,7 +26,13 @@ fn with_plan<T>(
     let (config, mut settings) = (Config::parse(&config.to_string()).unwrap(), Settings::default());
     change(&mut settings);
     let layout = LoraLayout::new(&config.architecture, settings.lora.rank as usize, 32.0);
-    look(Plan::new(&settings, (&config, &layout), (None, 0), Some(gpu), Guest::of(&settings, true, 1)))
+    look(Plan::new(
+        &settings,
+        (&config, &layout),
+        (None, 0),
+        Some(gpu),
+        Role { trains: true, guest: Guest::of(&settings, true, 1) },
+    ))
 }
 
 fn nf4(settings: &mut Settings) {
@@ -84,4 +90,22 @@ fn what_is_set_is_kept_and_only_an_automatic_micro_batch_stretches_for_a_long_pr
     };
     let (set, cache) = with_plan(LARGE, A100, change, |plan| (plan.limits(), plan.kv_cache()));
     assert_eq!((set.tokens, set.most, cache), (700, 700, 300 << 20));
+}
+
+#[test]
+fn several_gpus_are_told_to_part_only_where_one_is_short_of_memory_for_both() {
+    let reason = |shape, gpu, change: fn(&mut Settings)| with_plan(shape, gpu, change, |plan| plan.reason_to_part());
+    assert_eq!([reason(SMALL, T4, |_| ()), reason(LARGE, H100, |_| ())], [None; 2]);
+    assert_eq!(reason(LARGE, T4, |_| ()), None, "it does not fit either way");
+    let l4 = Capacity { memory: 22_560 << 20, capability: 89 };
+    assert!(reason(LARGE, l4, |_| ()).unwrap().contains("do not both fit"));
+    with_plan(
+        LARGE,
+        l4,
+        |_| (),
+        |shared| {
+            let sampler = Plan { trains: false, ..shared };
+            assert!(sampler.kv_tokens() > 2 * shared.kv_tokens() && sampler.fits(0) == Some(true));
+        },
+    );
 }

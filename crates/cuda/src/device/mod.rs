@@ -56,20 +56,31 @@ pub struct Gpu {
 }
 
 impl Gpu {
-    /// Opens the GPU with this `index`.
-    pub fn open(index: usize) -> Result<Self> {
+    /// The name of each GPU that CUDA sees. It takes none of their memory.
+    pub fn names() -> Result<Vec<String>> {
         // SAFETY: it only loads the library, whose initializers have no preconditions.
         if !unsafe { sys::is_culib_present() } {
             return Err(CudaError("this machine has no NVIDIA driver, or this container was not given the GPU".into()));
         }
-        let (mut count, mut device, mut context, mut name) = (0, 0, null_mut(), [0u8; 256]);
+        let mut count = 0;
         call!(driver::cuInit(0))?;
         call!(driver::cuDeviceGetCount(&mut count))?;
-        if index >= count as usize {
-            return Err(CudaError(format!("CUDA sees {count} GPUs, which are numbered from 0")));
-        }
+        let name = |index| {
+            let (mut device, mut name) = (0, [0u8; 256]);
+            call!(driver::cuDeviceGet(&mut device, index))?;
+            call!(driver::cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32, device))?;
+            Ok(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into())
+        };
+        (0..count).map(name).collect()
+    }
+
+    /// Opens the GPU with this `index`.
+    pub fn open(index: usize) -> Result<Self> {
+        let (names, mut device, mut context) = (Self::names()?, 0, null_mut());
+        let Some(name) = names.get(index).cloned() else {
+            return Err(CudaError(format!("CUDA sees {} GPUs, which are numbered from 0", names.len())));
+        };
         call!(driver::cuDeviceGet(&mut device, index as i32))?;
-        call!(driver::cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32, device))?;
         call!(driver::cuDevicePrimaryCtxRetain(&mut context, device))?;
         let attribute = |attribute| {
             let mut value = 0;
@@ -78,7 +89,7 @@ impl Gpu {
         Ok(Self {
             context: context as usize,
             index,
-            name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into(),
+            name,
             capability: 10 * attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
                 + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
             processors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
@@ -88,6 +99,11 @@ impl Gpu {
     /// Whether it is the tests' stand-in, whose memory is the host's.
     pub fn is_emulated(&self) -> bool {
         self.name.starts_with(EMULATED)
+    }
+
+    /// Whether CUDA's GPUs are those.
+    pub fn are_emulated() -> bool {
+        Self::names().is_ok_and(|names| names.iter().any(|name| name.starts_with(EMULATED)))
     }
 
     /// The bytes that no process holds, and all of them.

@@ -172,6 +172,16 @@ impl CudaBackend {
         scratch + versions * 2 * packing.numbers + 2 * WORKSPACE_BYTES + GRAPH_BYTES
     }
 
+    /// Makes the adapter at `flat`, in bf16, available as `id`.
+    fn pack(&mut self, id: AdapterId, flat: Address) -> Result<()> {
+        let stream = &self.main.stream;
+        let packed = self.spare.pop().map_or_else(|| stream.gpu().allocate(2 * self.packing.numbers), Ok)?;
+        self.spare.extend(self.adapters.insert(id, packed));
+        let packed = &self.adapters[&id];
+        stream.zero(packed)?;
+        self.packing.pack(&self.main, [packed.address, 0, flat, self.scratch.pieces])
+    }
+
     /// Sends a pass's or a draw's inputs, to the start of the buffer that `inputs` picks.
     fn send(&mut self, inputs: fn(&mut Scratch) -> &mut Buffer, words: &[i32]) -> Result<Address> {
         let (buffer, stream) = (inputs(&mut self.scratch), &self.main.stream);
@@ -216,13 +226,14 @@ impl Backend for CudaBackend {
 
     fn load_adapter(&mut self, id: AdapterId, values: &[bf16]) -> std::result::Result<(), EngineError> {
         check_adapter(&self.layout, values)?;
-        let stream = &self.main.stream;
-        let packed = self.spare.pop().map_or_else(|| stream.gpu().allocate(2 * self.packing.numbers), Ok)?;
-        self.spare.extend(self.adapters.insert(id, packed));
-        let (packed, Scratch { flat_adapter, pieces, .. }) = (&self.adapters[&id], &self.scratch);
-        self.staging.write(stream, *flat_adapter, values)?;
-        stream.zero(packed)?;
-        Ok(self.packing.pack(&self.main, [packed.address, 0, *flat_adapter, *pieces])?)
+        self.staging.write(&self.main.stream, self.scratch.flat_adapter, values)?;
+        Ok(self.pack(id, self.scratch.flat_adapter)?)
+    }
+
+    fn load_resident(&mut self, id: AdapterId, values: &[bf16], flat: Address) -> std::result::Result<(), EngineError> {
+        check_adapter(&self.layout, values)?;
+        self.pack(id, flat)?;
+        Ok(self.staging.wait(&self.main.stream)?)
     }
 
     fn unload_adapter(&mut self, id: AdapterId) {

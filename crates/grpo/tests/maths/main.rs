@@ -9,6 +9,7 @@ mod kernels;
 mod loss;
 mod precision;
 mod reference;
+mod replicas;
 mod sampler;
 mod states;
 mod support;

@@ -1,7 +1,7 @@
 //! When each cause shows, and what to say of it.
 
 use troupe_run::Counts;
-use troupe_settings::{Device, ModelKind, Settings, UniformGroups};
+use troupe_settings::{ModelKind, Settings, UniformGroups};
 
 use super::{
     Cause, Diagnosis,
@@ -403,7 +403,7 @@ fn starved_by_actors(history: &History, context: &Context) -> Finding {
     let Context { settings, has_remote_actors, .. } = context;
     let on_policy = settings.train.max_staleness == Some(0);
     // One process that samples and trains in turn leaves no core idle.
-    let takes_turns = on_policy && !has_remote_actors && settings.device == Device::Cpu;
+    let takes_turns = on_policy && !has_remote_actors && settings.device.is_cpu();
     let is_explained = takes_turns || environment_share(history).or(scoring_seconds(history)).is_some();
     let waits = starved(history).filter(|_| !is_explained)?;
     let mut advice = String::from(if *has_remote_actors {

@@ -1,7 +1,7 @@
 //! The edges of the rules. `tests/binaries/diagnoses.rs` has each cause in a real run.
 
 use troupe_episode::Timing;
-use troupe_settings::{Device, Settings};
+use troupe_settings::{Devices, Settings};
 
 use super::{
     Cause::*,
@@ -28,7 +28,7 @@ fn healthy() -> Symptoms {
 
 /// What a run on a CPU finds, and when. It is saved and resumed after every step.
 fn run(steps: u64, has_remote_actors: bool, symptoms: impl Fn(u64) -> Symptoms) -> Vec<(Cause, u64)> {
-    let mut settings = Settings { device: Device::Cpu, ..Settings::default() };
+    let mut settings = Settings { device: Devices::Cpu(vec![0]), ..Settings::default() };
     (settings.train.steps, settings.train.max_staleness) = (steps, Some(0));
     let mut diagnoses = Diagnoses::default();
     for step in 1..=steps {

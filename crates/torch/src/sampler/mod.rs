@@ -82,13 +82,12 @@ impl TorchBackend {
         let mut residual = model.embed(&indices(ids().map(|id| id as usize), device));
         for (layer, block) in model.blocks.iter().enumerate() {
             let adapt = |projection, output: Tensor, input: &Tensor| match &adapters[..] {
-                [adapter] => adapter.add_to(output, input, (layer, projection), 0.0),
+                [adapter] => adapter.add_to(output, input, (layer, projection), (0.0, 0)),
                 _ => {
                     let parts = output.split_with_sizes(&counts, 0).into_iter().zip(input.split_with_sizes(&counts, 0));
-                    let adapted = adapters
-                        .iter()
-                        .zip(parts)
-                        .map(|(adapter, (output, input))| adapter.add_to(output, &input, (layer, projection), 0.0));
+                    let adapted = adapters.iter().zip(parts).map(|(adapter, (output, input))| {
+                        adapter.add_to(output, &input, (layer, projection), (0.0, 0))
+                    });
                     Tensor::cat(&adapted.collect::<Vec<_>>(), 0)
                 }
             };

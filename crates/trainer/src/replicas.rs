@@ -1,0 +1,88 @@
+//! A step's gradient, from every replica at once.
+//!
+//! The adapter and the optimizer live on the first one's device. The others are sent the adapter for each pass, and keep
+//! nothing that a step changes.
+
+use std::{
+    any::Any,
+    panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
+    thread,
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use troupe_torch::{Adapter, memory, wait_for};
+
+use crate::{
+    Gradient, Packed,
+    batch::MicroBatch,
+    replica::{Adapters, Inputs, Replica},
+    sum::Sum,
+};
+
+/// libtorch or CUDA gave up on a replica's device, for another reason than its memory.
+#[derive(Debug, thiserror::Error)]
+#[error("{cause}")]
+pub struct DeviceFailure {
+    /// Counted from 0.
+    pub replica: usize,
+    cause: String,
+}
+
+impl DeviceFailure {
+    /// Runs `work` on that `replica`. tch reports a failure by panicking.
+    pub fn catch<T>(replica: usize, work: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T> {
+        catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| Err(Self::new(replica, &*panic).into()))
+    }
+
+    fn new(replica: usize, panic: &dyn Any) -> Self {
+        let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        // The rest is a C++ backtrace, which the panic has printed.
+        Self { replica, cause: text.and_then(|text| text.split("\\n").next()).unwrap_or("it panicked").into() }
+    }
+}
+
+/// The sum of the shares of `packed`, in their order, on the first replica's device.
+pub(crate) fn gradient(
+    replicas: &[Mutex<Replica>],
+    packed: &Packed,
+    inputs: Inputs,
+    (trained, reference): (&Adapter, Option<&Adapter>),
+) -> anyhow::Result<Gradient> {
+    let (began, mut tokens) = (Instant::now(), 0);
+    let mut prepare = |index: usize| {
+        let (replica, batches) = (&replicas[index], packed.0.get(index).map_or(&[][..], Vec::as_slice));
+        let (device, first) = (replica.lock().model.device(), tokens);
+        tokens += batches.iter().map(MicroBatch::draws).sum::<usize>();
+        let send = || Adapters { trained: trained.on(device), reference: reference.map(|it| it.on(device)) };
+        let adapters = DeviceFailure::catch(index, || Ok(memory::within(send)?))?;
+        anyhow::Ok(move || {
+            DeviceFailure::catch(index, || {
+                let sum = replica.lock().sum(batches, first, inputs, &adapters)?;
+                // So that a failure and the time are laid to the right device. One alone needs no wait.
+                if packed.0.len() > 1 {
+                    wait_for(&sum.values);
+                }
+                Ok((sum, began.elapsed()))
+            })
+        })
+    };
+    // The first stays on this thread, whose heap is the one that keeps what is freed.
+    let first = prepare(0)?;
+    let others = (1..packed.0.len()).map(prepare).collect::<anyhow::Result<Vec<_>>>()?;
+    let (first, others) = thread::scope(|scope| {
+        let others = Vec::from_iter(others.into_iter().map(|work| scope.spawn(work)));
+        (
+            first(),
+            Vec::from_iter(others.into_iter().map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)))),
+        )
+    });
+    let ((sum, own), joined) = (first?, Instant::now());
+    let (sums, mut busy): (Vec<_>, Vec<_>) = others.into_iter().collect::<anyhow::Result<_>>()?;
+    let add_up = || sums.into_iter().fold(sum, Sum::and).read(inputs.factor);
+    let mut gradient = DeviceFailure::catch(0, || Ok(memory::within(add_up)?))?;
+    busy.insert(0, own + joined.elapsed());
+    busy.resize(replicas.len(), Duration::ZERO);
+    gradient.pass.busy = busy;
+    Ok(gradient)
+}
