@@ -57,6 +57,37 @@ pub fn float_gemm<B: Element>(
     b: Strided<&[B]>,
     c: Strided<&mut [f32]>,
 ) {
+    cached_gemm::<B, CACHED>(isa, [m, k, n], a, b, c, (Sum::Add, std::ptr::null()));
+}
+
+/// What becomes of the numbers that were where a product goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Sum {
+    Add,
+    Overwrite,
+}
+
+/// [`float_gemm`] for a `b` that is one block of a KV cache. Blocks lie anywhere, and each is too short for the processor
+/// to see it coming, so the `next` is fetched meanwhile. Asked for all at once, its lines would stall the core.
+pub fn block_gemm(
+    isa: Isa,
+    shape: [usize; 3],
+    a: Strided<&[f32]>,
+    (b, next): (Strided<&[f16]>, &[f16]),
+    (c, sum): (Strided<&mut [f32]>, Sum),
+) {
+    cached_gemm::<f16, PAGED>(isa, shape, a, b, c, (sum, next.as_ptr()));
+}
+
+fn cached_gemm<B: Element, const WALK: u8>(
+    isa: Isa,
+    [m, k, n]: [usize; 3],
+    a: Strided<&[f32]>,
+    b: Strided<&[B]>,
+    c: Strided<&mut [f32]>,
+    (sum, next): (Sum, *const B),
+) {
     if m == 0 || k == 0 {
         return;
     }
@@ -68,7 +99,7 @@ pub fn float_gemm<B: Element>(
             && holds(c.0.len(), c.1, m, n)
     );
     let (b, c) = (Strided(b.0.as_ptr(), b.1), Strided(c.0.as_mut_ptr(), c.1));
-    let product = Product::<B, CACHED> { k, a: Strided(a.0.as_ptr(), a.1), b, c };
+    let product = Product::<B, WALK> { k, a: Strided(a.0.as_ptr(), a.1), b, c, sum, next };
     dispatch!(isa, |simd| for (left, vectors) in column_tiles(simd, n) {
         for rows in row_tiles(0..m, 6) {
             // SAFETY: the three lengths were just checked, and the tile lies within the product.
@@ -102,6 +133,8 @@ unsafe fn sweep<S: Simd, const WALK: u8>(simd: S, a: View, b: &[f32], c: &mut [f
             a: Strided(a.columns(depth.clone()).values.as_ptr(), stride),
             b: Strided(b[depth.start * width..].as_ptr(), width),
             c: Strided(c.as_mut_ptr(), width),
+            sum: Sum::Add,
+            next: std::ptr::null(),
         };
         for rows in row_tiles(0..a.rows, 6) {
             for (left, vectors) in column_tiles(simd, width) {
@@ -139,12 +172,17 @@ const CACHED: u8 = 0;
 const ALONG_ROWS: u8 = 1;
 /// The same, but `a` is a transpose, and its stride is that between columns.
 const ACROSS_ROWS: u8 = 2;
+/// As [`CACHED`], while the next `b` is fetched.
+const PAGED: u8 = 3;
 
 struct Product<B, const WALK: u8> {
     k: usize,
     a: Strided<*const f32>,
     b: Strided<*const B>,
     c: Strided<*mut f32>,
+    sum: Sum,
+    /// It need not be valid.
+    next: *const B,
 }
 
 impl<B: Element, const WALK: u8> Product<B, WALK> {
@@ -172,9 +210,11 @@ impl<B: Element, const WALK: u8> Product<B, WALK> {
         unsafe {
             let c = |row: usize, vector: usize| self.c.0.add((top + row) * self.c.1 + left + vector * LANES).cast();
             let mut totals = [[simd.splat(0.0); N]; M];
-            for row in 0..M {
-                for vector in 0..N {
-                    totals[row][vector] = simd.load(&*c(row, vector));
+            if WALK != PAGED || self.sum == Sum::Add {
+                for row in 0..M {
+                    for vector in 0..N {
+                        totals[row][vector] = simd.load(&*c(row, vector));
+                    }
                 }
             }
             let [down, across] = if WALK == ACROSS_ROWS { [1, self.a.1] } else { [self.a.1, 1] };
@@ -185,7 +225,7 @@ impl<B: Element, const WALK: u8> Product<B, WALK> {
             }
             // A narrow tile fetches two of the next rows, and its neighbours the others.
             let mut next = [start(M + 2 * left / LANES), start(M + 2 * left / LANES + 1)];
-            if WALK == ALONG_ROWS && !S::WIDE {
+            if WALK != ACROSS_ROWS {
                 // Left to itself, the compiler finds each row from the last at every step.
                 (rows, next) = black_box((rows, next));
             }
@@ -197,6 +237,10 @@ impl<B: Element, const WALK: u8> Product<B, WALK> {
                     ALONG_ROWS => next.into_iter().for_each(fetch),
                     // Two cache lines on.
                     ACROSS_ROWS => fetch(start(2 * LANES)),
+                    // Two vectors of float16 to a cache line.
+                    PAGED if top == 0 => (0..N).step_by(2).for_each(|vector| {
+                        simd.prefetch(self.next.wrapping_add(inner * self.b.1 + left + vector * LANES).cast());
+                    }),
                     _ => {}
                 }
                 let mut b = [simd.splat(0.0); N];

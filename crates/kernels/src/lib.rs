@@ -23,7 +23,7 @@ mod vector;
 mod x86;
 
 pub use delta::{DeltaNet, Forest, convolve, delta_rule};
-pub use float_gemm::{Strided, float_gemm, shared_gemm, strip_gemm};
+pub use float_gemm::{Strided, Sum, block_gemm, float_gemm, shared_gemm, strip_gemm};
 pub use int8_gemm::{QuantizedBlock, int8_gemm, quantize};
 pub use isa::Isa;
 pub use pool::Pool;
@@ -31,7 +31,7 @@ pub use simd::{CACHE_LINE, LANES};
 pub use softmax::{Softmax, SoftmaxGradient};
 pub use strip::{STRIP_TOKENS, Strip, View};
 pub use strip_ops::{RmsNorm, gate_gradients, rotate_heads};
-pub use vector::{exp_sum, gate, max, open, prefetch, rms_norm, rotate, soft_cap};
+pub use vector::{exp_sum, gate, max, open, rms_norm, rotate, soft_cap};
 
 /// Calls `$tile::<_, M, ..>` for the run-time row count `$rows`, which is from 1 to 6.
 macro_rules! with_rows {

@@ -84,6 +84,21 @@ proptest! {
     }
 
     #[test]
+    fn block_gemm_adds_what_float_gemm_does_or_overwrites_with_it(
+        ([m, k, n], a, b, c) in product(1..40usize, (1..9usize).prop_map(|n| n * LANES)),
+    ) {
+        let b = Vec::from_iter(b.into_iter().map(f16::from_f32));
+        for isa in Isa::available() {
+            for (sum, mut expected) in [(Sum::Add, c.clone()), (Sum::Overwrite, vec![0.0; c.len()])] {
+                let mut found = c.clone();
+                float_gemm(isa, [m, k, n], Strided(&a, k), Strided(&b, n), Strided(&mut expected, n));
+                block_gemm(isa, [m, k, n], Strided(&a, k), (Strided(&b, n), &[]), (Strided(&mut found, n), sum));
+                prop_assert_eq!(found, expected);
+            }
+        }
+    }
+
+    #[test]
     fn float_gemm_matches_the_plain_loop(product in product(1..40usize, (1..9usize).prop_map(|n| n * LANES))) {
         check_float_gemm(&product, f16::from_f32);
         check_float_gemm(&product, bf16::from_f32);

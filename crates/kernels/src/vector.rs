@@ -5,11 +5,7 @@ use std::f32::consts::{FRAC_2_SQRT_PI, LOG2_E, SQRT_2};
 
 use troupe_model::Activation;
 
-use crate::{
-    Isa,
-    isa::dispatch,
-    simd::{CACHE_LINE, LANES, Simd},
-};
+use crate::{Isa, isa::dispatch, simd::LANES};
 
 /// GELU is `x` times the sigmoid of `GELU[0] · (x + GELU[1] · x³)`.
 pub(crate) const GELU: [f32; 2] = [SQRT_2 * FRAC_2_SQRT_PI, 0.044_715];
@@ -70,13 +66,6 @@ pub(crate) fn exp(x: f32) -> f32 {
         1.0 + r * (1.0 + r * (0.5 + r * (1.0 / 6.0 + r * (1.0 / 24.0 + r * (1.0 / 120.0 + r * (1.0 / 720.0))))));
     let power = f32::from_bits(rounded.to_bits().wrapping_add(127) << 23);
     if x < -87.0 { 0.0 } else { series * power }
-}
-
-/// Starts to bring `values` into the cache.
-pub fn prefetch<T>(isa: Isa, values: &[T]) {
-    dispatch!(isa, |simd| for line in values.chunks(CACHE_LINE / size_of::<T>()) {
-        simd.prefetch(line.as_ptr().cast());
-    });
 }
 
 /// The largest value, NaN aside.

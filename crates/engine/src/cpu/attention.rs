@@ -3,10 +3,10 @@
 //! Neighbouring tokens that hold the same block go through it together, so a group's prompt is read once a pass
 //! rather than once an episode. Each token still sums over its own positions in order, from the first that it sees.
 
-use std::{borrow::Cow, ops::Range};
+use std::{borrow::Cow, cell::Cell, ops::Range};
 
 use half::f16;
-use troupe_kernels::{self as kernels, Isa, Pool, Strided, float_gemm};
+use troupe_kernels::{self as kernels, Isa, Pool, Strided, Sum, block_gemm};
 use troupe_model::{Table, Tables};
 
 use super::{
@@ -125,19 +125,19 @@ impl Attention<'_> {
         let (visits, stride, padded) =
             (visits(tokens, depth, group, self.shape.window), depth * BLOCK_TOKENS, value_stride(head_dim));
 
-        let mut scores = vec![0.0; tokens.len() * group * stride];
-        // Blocks lie anywhere, and each is too short for the processor to see it coming.
-        let next_block = |index: usize| visits.get(index + 1).map(|next| next.block);
+        // Every score that is read is written first, so a thread's buffer is never cleared.
+        thread_local!(static SCORES: Cell<Vec<f32>> = const { Cell::new(Vec::new()) });
+        let (mut buffer, length) = (SCORES.take(), tokens.len() * group * stride);
+        buffer.resize(buffer.len().max(length), 0.0);
+        let (scores, next_block) = (&mut buffer[..length], |index: usize| visits.get(index + 1).map(|next| next.block));
         for (index, Visit { rows, block, positions }) in visits.iter().enumerate() {
-            kernels::prefetch(isa, next_block(index).map_or(head.values(visits[0].block), |next| head.keys(next)));
-            let queries = Strided(&queries[rows.start * head_dim..], head_dim);
-            let scores = Strided(&mut scores[rows.start * stride + positions.start..], stride);
-            float_gemm(
+            let next = next_block(index).map_or(head.values(visits[0].block), |next| head.keys(next));
+            block_gemm(
                 isa,
                 [rows.len(), head_dim, BLOCK_TOKENS],
-                queries,
-                Strided(head.keys(*block), BLOCK_TOKENS),
-                scores,
+                Strided(&queries[rows.start * head_dim..], head_dim),
+                (Strided(head.keys(*block), BLOCK_TOKENS), next),
+                (Strided(&mut scores[rows.start * stride + positions.start..], stride), Sum::Overwrite),
             );
         }
 
@@ -153,17 +153,15 @@ impl Attention<'_> {
 
         let mut mixed = vec![0.0; totals.len() * padded];
         for (index, Visit { rows, block, positions }) in visits.iter().enumerate() {
-            kernels::prefetch(isa, next_block(index).map_or(&[], |next| head.values(next)));
-            let weights = Strided(&scores[rows.start * stride + positions.start..], stride);
-            let mixed = Strided(&mut mixed[rows.start * padded..], padded);
-            float_gemm(
+            block_gemm(
                 isa,
                 [rows.len(), positions.len(), padded],
-                weights,
-                Strided(head.values(*block), padded),
-                mixed,
+                Strided(&scores[rows.start * stride + positions.start..], stride),
+                (Strided(head.values(*block), padded), head.values(next_block(index).unwrap_or(*block))),
+                (Strided(&mut mixed[rows.start * padded..], padded), Sum::Add),
             );
         }
+        SCORES.set(buffer);
         for ((out, mixed), total) in out.chunks_mut(head_dim).zip(mixed.chunks(padded)).zip(totals) {
             let inverse = total.recip();
             out.iter_mut().zip(mixed).for_each(|(out, mixed)| *out = mixed * inverse);
