@@ -15,6 +15,9 @@ use crate::{
 
 /// The weights of one task, and the activations that it sweeps them with, each fit this much of the L2 cache.
 const CACHE_BYTES: usize = 192 << 10;
+/// Each thread that takes some of a panel's rows reads all its weights, so they are cut up no finer than this.
+const MOST_PARTS: usize = 4;
+const LEAST_ROWS: usize = 12;
 
 /// [`BLOCK`] activations of one row. Rows never share a scale, so a row's result does not depend on its neighbours.
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
@@ -60,21 +63,22 @@ fn spread<S: Simd>(simd: S, block: &[f32; BLOCK]) -> [f32; BLOCK] {
     bytemuck::cast(out)
 }
 
-/// Some panels of one matrix, and the columns of the output that they alone write.
+/// Some rows of the input and panels of one matrix, and the part of the output that they alone write.
 struct Task<'a> {
+    input: &'a [QuantizedBlock],
     matrix: Matrix<'a>,
     panels: Range<usize>,
     out: *mut f32,
 }
 
-// SAFETY: `out` comes from a `&mut` slice that outlives the task, and no other task writes this one's columns.
+// SAFETY: `out` comes from a `&mut` slice that outlives the task, and no other task writes this one's part.
 unsafe impl Send for Task<'_> {}
 
 /// For each `(matrix, out)`, adds `input · matrixᵀ` to `out`, whose rows are as wide as the matrix's panels.
 pub fn int8_gemm<'a>(
     isa: Isa,
     pool: &Pool,
-    input: &[QuantizedBlock],
+    input: &'a [QuantizedBlock],
     products: impl IntoIterator<Item = (Matrix<'a>, &'a mut [f32])>,
 ) {
     let products = Vec::from_iter(products);
@@ -89,11 +93,18 @@ pub fn int8_gemm<'a>(
         while start < panels {
             // Long tasks stream best, and short ones at the end keep any thread from waiting.
             let size = left.div_ceil(2 * pool.threads()).min(most).min(panels - start);
-            tasks.push(Task { matrix, panels: start..start + size, out });
+            // The last few panels would leave most of many threads idle, so their rows are shared too.
+            let parts = if left < pool.threads() { pool.threads().div_ceil(left).min(MOST_PARTS) } else { 1 };
+            tasks.extend(row_tiles(0..rows, rows.div_ceil(parts).max(LEAST_ROWS)).map(|rows| Task {
+                input: &input[rows.start * matrix.blocks..rows.end * matrix.blocks],
+                matrix,
+                panels: start..start + size,
+                out: out.wrapping_add(rows.start * panels * PANEL),
+            }));
             (start, left) = (start + size, left - size);
         }
     }
-    pool.for_each(tasks, |task| dispatch!(isa, |simd| run(simd, input, &task)));
+    pool.for_each(tasks, |task| dispatch!(isa, |simd| run(simd, &task)));
 }
 
 /// How many rows of activations, of `blocks` each, go over a task's weights together.
@@ -102,8 +113,8 @@ fn sweep_rows(blocks: usize) -> usize {
 }
 
 #[inline(always)]
-fn run<S: Simd>(simd: S, input: &[QuantizedBlock], task: &Task) {
-    let Matrix { blocks, values, scales } = task.matrix;
+fn run<S: Simd>(simd: S, task: &Task) {
+    let (input, Matrix { blocks, values, scales }) = (task.input, task.matrix);
     let (rows, stride) = (input.len() / blocks, task.matrix.panels() * PANEL);
     let sweep = sweep_rows(blocks);
     for first in (0..rows).step_by(sweep) {
@@ -124,7 +135,7 @@ fn run<S: Simd>(simd: S, input: &[QuantizedBlock], task: &Task) {
                     ahead,
                     lines,
                 };
-                // SAFETY: `int8_gemm` checked that the output has these rows, and this task owns this panel's columns.
+                // SAFETY: `int8_gemm` checked that the output has these rows, and this task owns this panel's columns in them.
                 unsafe {
                     with_rows!(rows.len(), M => if S::WIDE {
                         tile.multiply::<S, M, 2>(simd, 0);

@@ -42,20 +42,25 @@ struct Visit {
 impl Attention<'_> {
     /// Writes the pass's keys and values to the cache, then makes its copies.
     pub fn store(&self, cache: &mut KvCache, key: &Rows, value: &Rows, copies: &[BlockCopy]) {
-        let head_dim = self.shape.head_dim;
-        self.pool.for_each(cache.heads_mut(self.layer).enumerate(), |(index, mut head)| {
-            let (columns, mut rotated) = (index * head_dim..(index + 1) * head_dim, vec![0.0; head_dim]);
-            for (row, Token { position, blocks, .. }) in self.tokens.iter().enumerate() {
-                self.rotate(Table::Key, &key.row(row)[columns.clone()], row, &mut rotated);
-                head.store(
-                    blocks[position / BLOCK_TOKENS],
-                    position % BLOCK_TOKENS,
-                    &rotated,
-                    &self.normed(Table::Value, &value.row(row)[columns.clone()]),
-                );
-            }
-            copies.iter().for_each(|&copy| head.copy(copy));
+        let (head_dim, block_of) = (self.shape.head_dim, |token: &Token| token.blocks[token.position / BLOCK_TOKENS]);
+        let mut rows = Vec::from_iter(self.tokens.iter().map(block_of).zip(0..));
+        rows.sort_unstable();
+        // A model may have two heads or one, so each block is a task too.
+        let runs = || rows.chunk_by(|a, b| a.0 == b.0);
+        let tasks = cache.heads_mut(self.layer).enumerate().flat_map(|(index, head)| {
+            head.blocks_mut(runs().map(|run| run[0].0)).zip(runs()).map(move |(block, run)| (index, block, run))
         });
+        self.pool.for_each(tasks, |(index, mut block, run)| {
+            let (columns, mut rotated) = (index * head_dim..(index + 1) * head_dim, vec![0.0; head_dim]);
+            for &(_, row) in run {
+                self.rotate(Table::Key, &key.row(row)[columns.clone()], row, &mut rotated);
+                let value = self.normed(Table::Value, &value.row(row)[columns.clone()]);
+                block.store(self.tokens[row].position % BLOCK_TOKENS, &rotated, &value);
+            }
+        });
+        if !copies.is_empty() {
+            self.pool.for_each(cache.heads_mut(self.layer), |mut head| copies.iter().for_each(|&copy| head.copy(copy)));
+        }
     }
 
     /// Attends for every token, into `out`, by key-value head and then by token.

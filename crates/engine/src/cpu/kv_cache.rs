@@ -83,16 +83,32 @@ impl Head<&[f16]> {
     }
 }
 
-impl Head<&mut [f16]> {
+/// One block of a [`Head`].
+pub(super) struct Block<'a> {
+    storage: &'a mut [f16],
+    head_dim: usize,
+}
+
+impl Block<'_> {
     /// Stores one position. A number beyond float16 becomes infinite, and so surfaces as an error.
-    pub fn store(&mut self, block: BlockId, slot: usize, key: &[f32], value: &[f32]) {
-        let (keys, values) =
-            self.storage[block * block_len(self.head_dim)..].split_at_mut(self.head_dim * BLOCK_TOKENS);
+    pub fn store(&mut self, slot: usize, key: &[f32], value: &[f32]) {
+        let (keys, values) = self.storage.split_at_mut(self.head_dim * BLOCK_TOKENS);
         let row = &mut values[slot * value_stride(self.head_dim)..][..self.head_dim];
         // The value's row serves as scratch, so that the key too is converted a vector at a time.
         row.convert_from_f32_slice(key);
         keys.chunks_exact_mut(BLOCK_TOKENS).zip(&*row).for_each(|(keys, &element)| keys[slot] = element);
         row.convert_from_f32_slice(value);
+    }
+}
+
+impl<'a> Head<&'a mut [f16]> {
+    /// The blocks of these `ids`, which must rise.
+    pub fn blocks_mut(self, ids: impl Iterator<Item = BlockId>) -> impl Iterator<Item = Block<'a>> {
+        let (head_dim, mut all, mut passed) = (self.head_dim, self.storage.chunks_mut(block_len(self.head_dim)), 0);
+        ids.map(move |id| {
+            let storage = all.nth(id - std::mem::replace(&mut passed, id + 1)).expect("the block is in the cache");
+            Block { storage, head_dim }
+        })
     }
 
     pub fn copy(&mut self, copy: BlockCopy) {
