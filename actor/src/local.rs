@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use tracing::debug;
 use troupe_engine::{Engine, EngineError};
 use troupe_weights::{Hash, Weights};
 
@@ -26,6 +27,7 @@ impl Local {
     pub async fn hand_over(&self, weights: Weights, address: Option<u64>) -> Result<(), EngineError> {
         if self.holds(weights.hash()).is_none() {
             let policy = Some(self.engine.load_from(weights.clone(), address).await?);
+            debug!("loaded a version from the {}", if address.is_some() { "device" } else { "host" });
             *self.newest.lock() = Some(Arc::new(Held { weights, policy }));
         }
         Ok(())

@@ -9,6 +9,7 @@ use troupe_service::{
     net::LOOPBACK,
     process,
 };
+use troupe_settings::{Devices, Settings};
 
 /// Where the actors are.
 #[derive(clap::Args, Clone, Debug, Default)]
@@ -31,9 +32,10 @@ pub struct Options {
 }
 
 impl Options {
-    /// How many actors this process starts.
-    pub fn local_actors(&self) -> usize {
-        self.local_actors.map_or(usize::from(self.bind.is_none()), usize::from)
+    /// How many actors this process starts, at least.
+    pub fn local_actors(&self, settings: &Settings) -> usize {
+        let wanted = self.bind.is_none() || settings.actor.device != Devices::Auto;
+        self.local_actors.map_or(usize::from(wanted), usize::from)
     }
 }
 
@@ -49,8 +51,8 @@ pub(crate) struct Host {
 }
 
 impl Host {
-    pub fn new(options: &Options) -> anyhow::Result<Self> {
-        let (serves_remote, local_actors) = (options.bind.is_some(), options.local_actors());
+    pub fn new(options: &Options, settings: &Settings) -> anyhow::Result<Self> {
+        let (serves_remote, local_actors) = (options.bind.is_some(), options.local_actors(settings));
         if !serves_remote && local_actors == 0 {
             bail!(InputError::new("--local-actors 0 needs --bind, or no actor could ever join"));
         }

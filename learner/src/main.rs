@@ -140,7 +140,13 @@ fn run(args: Args) -> anyhow::Result<()> {
         (Some(Command::Export(args)), _) => troupe_export::run(&args),
         (None, Some(run)) if args.dry_run => match args.gpu {
             Some(gpu) => {
-                troupe_compute::print_plan(&run.load()?, gpu, args.options.local_actors(), args.options.bind.is_some())
+                let run = run.load()?;
+                troupe_compute::print_plan(
+                    &run,
+                    gpu,
+                    args.options.local_actors(&run.settings),
+                    args.options.bind.is_some(),
+                )
             }
             None => troupe_learner::dry_run(&run.load()?),
         },

@@ -12,7 +12,7 @@ use troupe_compute::{
 use troupe_input::InputError;
 use troupe_proto::Description;
 use troupe_run::Identity;
-use troupe_settings::{CPU_EPISODES, CPU_MICRO_BATCH_TOKENS, Devices, ModelKind, RunFile, Settings};
+use troupe_settings::{CPU_EPISODES, CPU_MICRO_BATCH_TOKENS, ModelKind, RunFile, Settings};
 use troupe_warm::Source;
 
 use crate::{
@@ -57,10 +57,7 @@ impl Setup {
         let Settings { train, eval, env, warm_start, .. } = &run.settings;
         let is_plain =
             with_source && train.steps == 0 && warm_start.data.is_some() && env.name.is_empty() && env.is_built_in();
-        let mut host = Host::new(options)?;
-        if run.settings.actor.device != Devices::Auto && options.local_actors.is_none() {
-            host.local_actors = 1;
-        }
+        let mut host = Host::new(options, &run.settings)?;
         if is_plain || trains && train.steps == 0 && eval.every == 0 {
             host.local_actors = 0;
         }

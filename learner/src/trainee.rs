@@ -1,6 +1,6 @@
 //! The trainee that a run's subject calls for, and the weights of one that is only evaluated.
 
-use std::path::Path;
+use std::{panic::catch_unwind, path::Path};
 
 use anyhow::bail;
 use half::bf16;
@@ -95,8 +95,11 @@ struct Lora<'a> {
 }
 
 impl Lora<'_> {
+    /// A step that is taken must count, so a GPU that fails here is left for its next user to report.
     fn make_room(&self) {
-        self.node.sampling().for_each(|hardware| hardware.leave_free(SAMPLER_HEADROOM));
+        for hardware in self.node.sampling() {
+            drop(catch_unwind(|| hardware.leave_free(SAMPLER_HEADROOM)));
+        }
     }
 
     /// Names the device, if `error` is its failure. Another learner may then take the run up.
@@ -111,7 +114,10 @@ impl Lora<'_> {
 
 pub(crate) fn failed(hardware: &Hardware) -> Setback {
     let (label, name) = (hardware.label(), &hardware.name);
-    Setback(format!("{label} ({name}) failed; the same command resumes the run, and `device` may leave that one out"))
+    Setback(format!(
+        "{label} ({name}) failed. The same command resumes the run. To go on without that device, leave it out of \
+         `device` and `actor.device`, and give the run's directory as --out"
+    ))
 }
 
 impl Trainee for Lora<'_> {
@@ -121,7 +127,11 @@ impl Trainee for Lora<'_> {
 
     fn lend(&self, sampler: usize, load: &mut Load) -> anyhow::Result<()> {
         let Some(hardware) = self.node.sampling().nth(sampler).filter(|it| it.gpu.is_some()) else { return load(None) };
-        let copy = || self.grpo.trainer.adapter().flat().to_kind(Kind::BFloat16).to(hardware.device);
+        let flat = self.grpo.trainer.adapter().flat();
+        // So that a failure of the first GPU is not laid to this one.
+        DeviceFailure::catch(0, || anyhow::Ok(flat).inspect(|flat| wait_for(flat)))
+            .map_err(|error| self.explain(error))?;
+        let copy = || flat.to_kind(Kind::BFloat16).to(hardware.device);
         let lent = DeviceFailure::catch(0, || {
             // With no room for the copy, the sampler takes the host's.
             let copy = memory::within(copy).inspect(wait_for).ok();

@@ -77,7 +77,7 @@ fn on_node(folder: &Folder, kinds: &[usize], args: &str) -> Process {
         "--set device=auto --set eval.every=0 --set train.lr_schedule=constant --set sampling.max_new_tokens=4";
     let mut command = emulated(folder, "learner", &format!("--config run.toml --out run {settings} {args}"));
     command.env("EMULATED_GPUS", String::from_iter(kinds.iter().map(usize::to_string)));
-    Process::spawn(command.env("EMULATED_LOST", folder.path("")))
+    Process::spawn(command.env("EMULATED_LOST", folder.path("")).env("RUST_LOG", "info,troupe_actor=debug"))
 }
 
 /// Those that worked in some step.
@@ -96,6 +96,8 @@ async fn every_gpu_like_the_first_trains_and_samples_with_weights_that_it_never_
         assert_says(&said, &format!("{work} on cuda:{index}"));
     }
     assert_says(&said, "cuda:1 is left out");
+    assert_eq!(said.matches("loaded a version from the device").count(), 2 * 31);
+    assert_says(&said, "actor local-1 joined");
     assert_eq!(Vec::from_iter(working(&folder)), ["cuda:0", "cuda:2"]);
     // At this rate, a sampler that kept an old version would be far from the learner.
     assert_trained(&folder, 0.002);

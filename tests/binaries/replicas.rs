@@ -23,7 +23,7 @@ async fn a_run_resumes_on_another_number_of_replicas_as_if_it_had_one() {
 }
 
 #[tokio::test]
-async fn some_devices_sample_while_others_train_and_are_handed_each_version() {
+async fn some_devices_sample_while_others_train_within_the_staleness() {
     let folder = Folder::with_dataset();
     let places = "--set device=cpu:0,1 --set actor.device=cpu:2,3 --set actor.backend=torch --set actor.episodes=8";
     let said = folder.train(&format!("{RUN} {places} --out run --set train.steps=8")).await;
@@ -33,6 +33,5 @@ async fn some_devices_sample_while_others_train_and_are_handed_each_version() {
     let column = |field| folder.column("run/metrics.jsonl", field);
     let staleness = column("staleness_max").into_iter().fold(0.0, f64::max);
     assert!((1.0..=4.0).contains(&staleness), "{staleness}");
-    assert_eq!(column("weight_syncs")[0], 0.0);
     assert_eq!(devices(&folder, "run")[0], ["cpu:0", "cpu:1", "cpu:2", "cpu:3"]);
 }

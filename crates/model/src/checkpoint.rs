@@ -5,13 +5,14 @@ use std::{
     io,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
+    sync::{Mutex, PoisonError},
 };
 
 use serde::Deserialize;
 
 use crate::{
-    Architecture, Config, EMBEDDING, ModelError, Precision, TensorData, TensorFile, Weight, WeightSource, nf4,
-    read_json,
+    Architecture, Config, EMBEDDING, HostTable, ModelError, Precision, TensorData, TensorFile, Weight, WeightSource,
+    nf4, read_json,
 };
 
 const HEAD: &str = "lm_head.weight";
@@ -32,6 +33,8 @@ pub struct Checkpoint {
     head: String,
     /// Whether projections become NF4 as they are read.
     quantizes: bool,
+    /// It takes gigabytes, so every replica shares one.
+    layer_inputs: Mutex<Option<HostTable>>,
 }
 
 impl Checkpoint {
@@ -46,7 +49,15 @@ impl Checkpoint {
         };
         let tower = ending_in("embed_tokens.weight").unwrap_or(EMBEDDING.into()).replace("embed_tokens.weight", "");
         let head = ending_in(HEAD).unwrap_or(HEAD.into());
-        let checkpoint = Self { folder: folder.into(), config, shards, tower, head, quantizes: false };
+        let checkpoint = Self {
+            folder: folder.into(),
+            config,
+            shards,
+            tower,
+            head,
+            quantizes: false,
+            layer_inputs: Mutex::default(),
+        };
         for (name, shape) in checkpoint.architecture().matrices() {
             match nf4::Stored::find(&checkpoint, &checkpoint.stored_name(&name))? {
                 Some(stored) => stored.require_shape(shape)?,
@@ -157,6 +168,14 @@ impl Checkpoint {
 impl WeightSource for Checkpoint {
     fn architecture(&self) -> &Architecture {
         &self.config.architecture
+    }
+
+    fn layer_inputs(&self) -> Result<Option<HostTable>, ModelError> {
+        let mut shared = self.layer_inputs.lock().unwrap_or_else(PoisonError::into_inner);
+        if shared.is_none() {
+            *shared = HostTable::read(self)?;
+        }
+        Ok(shared.clone())
     }
 
     fn weight(&self, name: &str, shape: [usize; 2]) -> Result<Weight, ModelError> {

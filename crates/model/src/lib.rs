@@ -48,6 +48,14 @@ impl Weight {
     }
 }
 
+impl HostTable {
+    fn read(source: &(impl WeightSource + ?Sized)) -> Result<Option<Self>, ModelError> {
+        let Some(shape) = source.architecture().layer_inputs_shape() else { return Ok(None) };
+        let TensorData { precision, bytes } = source.table(LAYER_INPUTS, &shape)?;
+        Ok(Some(Self { precision, width: shape[1], bytes: bytes.into() }))
+    }
+}
+
 /// Somewhere that a model's weights can be read from, one at a time.
 pub trait WeightSource {
     /// What the weights compute.
@@ -61,9 +69,7 @@ pub trait WeightSource {
 
     /// [`LAYER_INPUTS`], if the model has them.
     fn layer_inputs(&self) -> Result<Option<HostTable>, ModelError> {
-        let Some(shape) = self.architecture().layer_inputs_shape() else { return Ok(None) };
-        let TensorData { precision, bytes } = self.table(LAYER_INPUTS, &shape)?;
-        Ok(Some(HostTable { precision, width: shape[1], bytes: bytes.into() }))
+        HostTable::read(self)
     }
 
     /// Those of `layer`.

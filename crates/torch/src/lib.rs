@@ -63,10 +63,3 @@ pub fn to_bf16(tensor: &Tensor) -> Vec<bf16> {
 pub fn wait_for(tensor: &Tensor) {
     to_vec(&tensor.view([-1]).narrow(0, 0, 1));
 }
-
-/// Copies on the host. From a GPU they go to page-locked memory, which is several times faster.
-pub fn fetch<const N: usize>(tensors: [&Tensor; N]) -> [Tensor; N] {
-    let copies = tensors.map(|tensor| tensor.to_device_(Device::Cpu, tensor.kind(), true, true));
-    tensors.into_iter().for_each(wait_for);
-    copies
-}

@@ -15,11 +15,11 @@ use std::cell::Cell;
 
 use anyhow::ensure;
 use parking_lot::Mutex;
-use tch::Tensor;
+use tch::{Device, Tensor};
 use tracing::debug;
 use troupe_episode::Sequence;
 use troupe_model::Precision;
-use troupe_torch::{Adapter, Distribution, Scores, Transformer, fetch, memory, to_vec};
+use troupe_torch::{Adapter, Distribution, Scores, Transformer, memory, to_vec};
 use troupe_trainee::{Imitated, LossScale, TrainerState};
 
 use self::{
@@ -87,10 +87,10 @@ struct Kept {
 }
 
 impl Kept {
-    /// On a CPU, these are the very tensors that are trained.
+    /// On a CPU, these are the very tensors that are trained. Page-locked memory would be faster, but libtorch aborts if
+    /// it frees any that a failed GPU has written.
     fn new(adapter: &Adapter, optimizer: &AdamW, loss_scale: Option<LossScale>) -> Self {
-        let vectors = [adapter.flat(), &optimizer.mean, &optimizer.mean_square];
-        let vectors = if vectors[0].device().is_cuda() { fetch(vectors) } else { vectors.map(Tensor::shallow_clone) };
+        let vectors = [adapter.flat(), &optimizer.mean, &optimizer.mean_square].map(|vector| vector.to(Device::Cpu));
         Self { updates: optimizer.updates, loss_scale, vectors }
     }
 }

@@ -11,6 +11,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use tch::Tensor;
 use troupe_torch::{Adapter, memory, wait_for};
 
 use crate::{
@@ -49,7 +50,10 @@ pub(crate) fn gradient(
     inputs: Inputs,
     (trained, reference): (&Adapter, Option<&Adapter>),
 ) -> anyhow::Result<Gradient> {
-    let (began, mut tokens) = (Instant::now(), 0);
+    let (began, mut tokens, is_shared) = (Instant::now(), 0, packed.0.len() > 1);
+    // Each wait lays a failure, and the time, to the right device. One alone needs none.
+    let settle = move |tensor: &Tensor| is_shared.then(|| wait_for(tensor));
+    DeviceFailure::catch(0, || Ok(settle(trained.flat())))?;
     let mut prepare = |index: usize| {
         let (replica, batches) = (&replicas[index], packed.0.get(index).map_or(&[][..], Vec::as_slice));
         let (device, first) = (replica.lock().model.device(), tokens);
@@ -59,10 +63,7 @@ pub(crate) fn gradient(
         anyhow::Ok(move || {
             DeviceFailure::catch(index, || {
                 let sum = replica.lock().sum(batches, first, inputs, &adapters)?;
-                // So that a failure and the time are laid to the right device. One alone needs no wait.
-                if packed.0.len() > 1 {
-                    wait_for(&sum.values);
-                }
+                settle(&sum.values);
                 Ok((sum, began.elapsed()))
             })
         })

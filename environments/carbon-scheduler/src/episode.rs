@@ -199,13 +199,13 @@ impl Episode for Shift {
         let board = self.board();
         let orders = match policy {
             Baseline::Random => policy::random(&board, rng),
+            Baseline::Heuristic if self.show_working => {
+                let (working, orders) = policy::worked(&board);
+                return Some(Reply::text(format!("{working}\n{}", plan::write(&board, &orders).text)));
+            }
             Baseline::Heuristic => policy::heuristic(&board),
             Baseline::Unspecified => return None,
         };
-        let mut reply = plan::write(&board, &orders);
-        if self.show_working && policy == Baseline::Heuristic {
-            reply.text.insert_str(0, &policy::working(&board, &orders));
-        }
-        Some(reply)
+        Some(plan::write(&board, &orders))
     }
 }

@@ -15,8 +15,8 @@ pub(crate) struct Options {
     /// The turn budget. The default is enough for every task.
     #[schemars(range(min = 1))]
     pub max_turns: u32,
-    /// Whether the heuristic writes its working before its plan, for a warm start to imitate. Replies then have no form,
-    /// which would forbid that.
+    /// Whether the heuristic follows a plainer rule and writes its working, for a warm start to imitate. Replies then have
+    /// no form, which would forbid that.
     pub show_working: bool,
 }
 

@@ -36,23 +36,35 @@ pub(crate) fn heuristic(board: &Board) -> Vec<Order> {
     orders
 }
 
-/// Every slot on a line of its own, and then the line that each job takes.
+/// A plainer rule, and its working: each job in turn takes the lowest figure that is not taken, late or small. It
+/// overlooks a job's later hours, so some bookings are refused, and whoever imitates it sees what to do then.
 ///
-/// A small model does not learn to name the row of a table's lowest figure. It does learn to write the lowest figure,
-/// and then to copy what followed it, so a line starts with its figure.
-pub(crate) fn working(board: &Board, orders: &[Order]) -> String {
-    let slot = |region: usize, start: usize| {
-        let (Region { name, carbon, free }, ahead) = (&board.regions[region], start - board.now);
-        format!("{}/{} {name} {start}\n", carbon[ahead], free[ahead])
+/// A small model does not learn to name the row of a table's lowest figure, nor to pass over one that will not do. It
+/// does learn to write the lowest figure, to copy what followed it, and to judge one line.
+pub(crate) fn worked(board: &Board) -> (String, Vec<Order>) {
+    let line = |&(region, ahead): &(usize, usize)| {
+        let Region { name, carbon, free } = &board.regions[region];
+        format!("{}/{} {name} {}", carbon[ahead], free[ahead], board.now + ahead)
     };
-    let starts = board.now..board.now + board.bookable;
-    let slots = (0..board.regions.len()).flat_map(|region| starts.clone().map(move |start| slot(region, start)));
-    let choices = board.jobs.iter().zip(orders).map(|(job, order)| {
-        let choice = match *order {
-            Order::Book { region, start } => slot(region, start),
-            Order::Defer => "none\n".into(),
+    let slots = (0..board.regions.len()).flat_map(|region| (0..board.bookable).map(move |ahead| (region, ahead)));
+    let (mut slots, mut orders) = (Vec::from_iter(slots), Vec::new());
+    let mut lines = Vec::from_iter(slots.iter().map(line));
+    slots.sort_by_key(|&(region, ahead)| board.regions[region].carbon[ahead]);
+    for job in &board.jobs {
+        lines.push(format!("{} needs {} by {}", job.name, job.gpus, job.deadline));
+        let judge = |slot @ &(region, ahead): &(usize, usize)| {
+            let order = Order::Book { region, start: board.now + ahead };
+            let faults = [
+                (orders.contains(&order), "taken"),
+                (board.now + ahead > job.deadline, "late"),
+                (board.regions[region].free[ahead] < job.gpus, "small"),
+            ];
+            let fault = faults.into_iter().find_map(|(has, word)| has.then_some(word));
+            lines.push(format!("{} {}", line(slot), fault.unwrap_or("yes")));
+            fault.is_none().then_some(order)
         };
-        format!("{} needs {} by {}\n{choice}", job.name, job.gpus, job.deadline)
-    });
-    slots.chain(choices).collect()
+        let order = slots.iter().find_map(judge);
+        orders.push(order.unwrap_or(Order::Defer));
+    }
+    (lines.join("\n"), orders)
 }

@@ -267,15 +267,19 @@ async fn a_booking_holds_its_gpus_and_the_next_observation_stands_alone() {
 }
 
 #[tokio::test]
-async fn working_lists_the_slots_and_the_choices_and_earns_what_the_bare_plan_does() {
-    let [mut bare, mut shown] = [false, true].map(|working| small_shift().showing_working(working));
-    assert_eq!([&bare, &shown].map(|it| it.ask(Default::default(), "").form.is_some()), [true, false]);
-    let rng = &mut Rng::for_task(&held_out("medium", 0));
-    let [plan, reply] = [&mut bare, &mut shown].map(|it| it.baseline(Baseline::Heuristic, rng).unwrap());
+async fn working_lists_the_slots_and_says_why_each_cleaner_one_is_passed_over() {
+    let region = |name, carbon: &[usize], free| Region { name, carbon: carbon.into(), free: vec![free; 4] };
+    let job = |name, gpus, deadline| Job { name, gpus, hours: 1, arrival: 0, deadline };
+    let regions = vec![region("Spain", &[300, 100, 700, 700], 2), region("Japan", &[200, 600, 700, 700], 4)];
+    let world = World { stage: &STAGES[1], regions, jobs: vec![job("scan", 3, 5), job("tune", 1, 0)] };
+    let mut shift = Shift::new(world, 24).showing_working(true);
+    assert!(shift.ask(Default::default(), "").form.is_none());
+    let reply = shift.baseline(Baseline::Heuristic, &mut Rng::for_task(&held_out("medium", 0))).unwrap();
     let lines = Vec::from_iter(reply.text.lines());
-    assert_eq!([lines[0], lines[7]], ["100/3 Spain 0", "600/8 Japan 3"]);
-    assert_eq!(lines[8..], ["scan needs 2 by 0", "100/3 Spain 0", "tune needs 2 by 2", "100/3 Spain 2", &plan.text]);
-    assert_eq!(shown.step(reply).await.unwrap().rewards, bare.step(plan).await.unwrap().rewards);
+    assert_eq!([lines[0], lines[7]], ["300/2 Spain 0", "700/4 Japan 3"]);
+    assert_eq!(lines[8..11], ["scan needs 3 by 5", "100/2 Spain 1 small", "200/4 Japan 0 yes"]);
+    assert_eq!(lines[11..15], ["tune needs 1 by 0", "100/2 Spain 1 late", "200/4 Japan 0 taken", "300/2 Spain 0 yes"]);
+    near(shift.step(reply).await.unwrap().metrics["completion_rate"], 1.0);
 }
 
 #[test]

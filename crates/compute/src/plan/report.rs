@@ -62,8 +62,13 @@ pub fn print(run: &RunFile, gpu: Gpu, local_actors: usize, serves_remote: bool) 
     let gpu = gpu.specification();
     let guest = Guest::of(&run.settings, gpu.is_some(), local_actors);
     let capacity = gpu.as_ref().map(|gpu| Capacity { memory: gpu.mebibytes << 20, capability: gpu.capability });
-    let (own, theirs) = (&run.settings.device, &run.settings.actor.device);
-    let is_apart = gpu.is_some() && guest.shares_weights() && *theirs != Devices::Auto && theirs != own;
+    // A GPU that is in both lists has the least room, so that is the one to plan for.
+    let is_apart = gpu.is_some()
+        && guest.shares_weights()
+        && match (&run.settings.device, &run.settings.actor.device) {
+            (Devices::Cuda(training), Devices::Cuda(sampling)) => sampling.iter().all(|it| !training.contains(it)),
+            (_, sampling) => *sampling != Devices::Auto,
+        };
     let settings = guest.with_staleness(run.settings.clone(), serves_remote || is_apart);
     let (teacher, its_adapter) = troupe_base::Teacher::outline(run, &config)?;
     let in_role = |trains, guest| {

@@ -12,6 +12,16 @@ use super::{Rig, model};
 use crate::{sampler::PLAIN, support::*};
 
 #[test]
+fn a_version_that_is_on_the_gpu_already_is_loaded_with_nothing_sent() {
+    let (Some(rig), model) = (Rig::emulated(), model(json!({}))) else { return };
+    let (mut backend, values) =
+        (rig.backend(&model.checkpoint, &model.layout, 8), vec![bf16::ONE; model.layout.parameters]);
+    assert_eq!(count(|| backend.load_adapter(0, &values).unwrap()).bytes_sent, 2 * values.len());
+    let resident = count(|| backend.load_resident(1, &values, values.as_ptr() as u64).unwrap());
+    assert_eq!((resident.bytes_sent, resident.waits), (0, 1));
+}
+
+#[test]
 fn a_decode_step_is_one_graph_one_draw_and_one_wait() {
     let (Some(rig), model) = (Rig::emulated(), model(json!({"vocab_size": 5000}))) else { return };
     let mut backend = rig.backend(&model.checkpoint, &model.layout, 600);
