@@ -39,7 +39,11 @@ pub(crate) fn new<'a>(
     let (mut models, teachers): (Vec<_>, Vec<_>) = replicas.into_iter().map(|it| (it.model, it.teacher)).unzip();
     let (model, nf4) = (models.remove(0), if base.checkpoint.is_nf4() { " in NF4" } else { "" });
     let (parameters, precision, device) = (base.start.layout.parameters, model.precision().name(), model.device());
-    let names = Vec::from_iter(node.hardware().take(teachers.len()).map(|hardware| &*hardware.name)).join(", ");
+    let names = Vec::from_iter(node.hardware().take(teachers.len()).map(|hardware| &*hardware.name));
+    let names = match &names[..] {
+        [name, _, ..] if names.iter().all(|other| other == name) => format!("{name}, {} times", names.len()),
+        _ => names.join(", "),
+    };
     info!("training {parameters} parameters on {}{nf4}, computing in {precision} on {names}", base.name);
     memory::retain_freed();
     let Start { layout, values } = &base.start;

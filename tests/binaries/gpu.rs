@@ -113,7 +113,7 @@ async fn unlike_gpus_share_a_precision_and_one_may_only_sample() {
     let settings =
         "--set train.steps=3 --set train.group_size=16 --set actor.device=cuda:0 --set train.max_staleness=0";
     let said = on_node(&folder, &[T4, A100, A100], settings).exits_with(0).await;
-    assert_says(&said, "computing in float16 on Emulated A100, Emulated A100");
+    assert_says(&said, "computing in float16 on Emulated A100, 2 times");
     assert!(!said.contains(&format!("{TRAINING} on cuda:0")) && said.matches(SAMPLING).count() == 1, "{said}");
     assert_eq!(working(&folder).len(), 3);
     assert_trained(&folder, 0.005);

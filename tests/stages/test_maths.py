@@ -246,7 +246,8 @@ def test_a_teacher_alone_needs_no_groups_and_is_part_of_the_run(project, student
         "train.groups_per_step=16",
         "eval.every=0",
     )
-    assert "uniform for" not in project.train(*settings, "train.steps=30", "train.learning_rate=0.01")
+    said = project.train(*settings, "train.steps=30", "train.learning_rate=0.01")
+    assert "uniform for" not in said and "taught the model nothing" not in said
     divergences = [step["teacher_kl"] for step in project.lines("out/metrics.jsonl")]
     assert sum(divergences[-5:]) < sum(divergences[:5]) * 0.8
     save_adapter(project.path / "student", project.path / "start", 4)

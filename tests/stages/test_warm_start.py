@@ -80,6 +80,16 @@ def test_held_out_tasks_that_the_data_has_do_not_count_even_after_a_resume(proje
     for steps in (0, 1):
         project.train(*DATA, f"train.steps={steps}")
         assert [project.json("out/comparison.json")[it] for it in ("tasks", "trained_on")] == [5, 3]
+    project.train("teacher.adapter=out", "train.steps=1", out="student")
+    assert project.json("student/comparison.json")["trained_on"] == 3
+
+
+def test_one_conversation_may_be_a_whole_file_and_an_encoding_error_names_its_own_setting(project):
+    messages = [{"role": "user", "content": "Café?"}, {"role": "assistant", "content": "e"}]
+    (project.path / "one.json").write_bytes(json.dumps({"messages": messages}, ensure_ascii=False).encode("cp1252"))
+    settings = ("warm_start.data=one.json", "train.steps=0")
+    assert "set warm_start.encoding" in project.train(*settings, code=2)
+    assert "on 1 conversations" in project.train(*settings, "warm_start.encoding=cp1252")
 
 
 def test_a_heuristics_episodes_are_stored_as_data_that_trains_alike(project):

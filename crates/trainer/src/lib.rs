@@ -79,19 +79,18 @@ pub struct Trainer {
     proceed: Box<Proceed>,
 }
 
-/// [`TrainerState`] on the host, but for the reference.
+/// The part of [`TrainerState`] that an update changes, on the host.
 struct Kept {
     updates: u64,
-    loss_scale: Option<LossScale>,
     vectors: [Tensor; 3],
 }
 
 impl Kept {
     /// On a CPU, these are the very tensors that are trained. Page-locked memory would be faster, but libtorch aborts if
     /// it frees any that a failed GPU has written.
-    fn new(adapter: &Adapter, optimizer: &AdamW, loss_scale: Option<LossScale>) -> Self {
+    fn new(adapter: &Adapter, optimizer: &AdamW) -> Self {
         let vectors = [adapter.flat(), &optimizer.mean, &optimizer.mean_square].map(|vector| vector.to(Device::Cpu));
-        Self { updates: optimizer.updates, loss_scale, vectors }
+        Self { updates: optimizer.updates, vectors }
     }
 }
 
@@ -103,7 +102,7 @@ impl Trainer {
         Self {
             replicas: vec![Replica::new(model, options).into()],
             options,
-            kept: Kept::new(&adapter, &optimizer, loss_scale),
+            kept: Kept::new(&adapter, &optimizer),
             adapter,
             reference: None,
             optimizer,
@@ -139,7 +138,7 @@ impl Trainer {
     }
 
     fn keep(&mut self) {
-        self.kept = Kept::new(&self.adapter, &self.optimizer, self.loss_scale.get());
+        self.kept = Kept::new(&self.adapter, &self.optimizer);
     }
 
     /// Has `proceed` asked before each micro-batch. Its error fails the step.
@@ -171,7 +170,7 @@ impl Trainer {
     /// [`DeviceFailure`]. [`Self::state`] is then what it was before.
     pub fn step(&mut self, packed: &Packed, loss: &dyn Loss, rate: f64, passes: u32) -> anyhow::Result<Vec<Pass>> {
         // A single pass moves the weights only once it has its gradient, so it needs no copy of them.
-        let before = (passes > 1).then(|| self.state());
+        let (before, loss_scale) = ((passes > 1).then(|| self.state()), self.loss_scale.get());
         let outcome = DeviceFailure::catch(0, || {
             let mut taken = Vec::<Pass>::new();
             for number in 1..=passes {
@@ -184,7 +183,7 @@ impl Trainer {
             Ok(taken)
         });
         if outcome.is_err() {
-            self.loss_scale.set(self.kept.loss_scale);
+            self.loss_scale.set(loss_scale);
             // If the device has failed, nothing more is asked of it, and what is kept is as it was.
             drop(before.map(|state| DeviceFailure::catch(0, || self.restore(&state))));
         }
@@ -230,7 +229,7 @@ impl Trainer {
 
     /// A copy of everything that a resume needs, as the last whole step left it. It asks nothing of a GPU.
     pub fn state(&self) -> TrainerState {
-        let Kept { updates, loss_scale, ref vectors } = self.kept;
+        let (&Kept { updates, ref vectors }, loss_scale) = (&self.kept, self.loss_scale.get());
         let reference = self.reference.as_ref().map(|(_, values)| values.clone());
         TrainerState { updates, loss_scale, vectors: vectors.each_ref().map(to_vec), reference }
     }

@@ -45,18 +45,20 @@ impl Conversation {
         if let Some(name) = ["image", "images", "chat_template_kwargs"].into_iter().find(|name| take(name).is_some()) {
             return Err(format!("its field `{name}` would be left out; remove it"));
         }
-        let (mut said, start) = match (take("prompt"), take("completion"), take("messages").or(take("conversations"))) {
+        let whole = ["messages", "conversations"].into_iter().find_map(|name| Some((name, take(name)?)));
+        let (mut said, start) = match (take("prompt"), take("completion"), whole) {
             (Some(prompt), Some(completion), _) => {
                 let prompt = read_field("prompt", prompt, Some("user"))?;
                 let start = prompt.len();
                 (prompt.into_iter().chain(read_field("completion", completion, Some("assistant"))?).collect(), start)
             }
-            (_, _, Some(whole)) => {
-                let said = read_field("messages", whole, None)?;
+            (_, _, Some((name, whole))) => {
+                let said = read_field(name, whole, None)?;
                 // A greeting answers nothing, so it is a part of the prompt.
                 let asked = said.iter().position(|(it, _)| it.role == "user").ok_or("it has no user message")?;
                 (said, asked + 1)
             }
+            (Some(_), None, _) if names.contains("`completion`") => return Err("its `completion` is empty".into()),
             _ => {
                 return Err(format!(
                     "it needs `messages`, or a `prompt` and a `completion` that are not empty, and has {names}"
@@ -286,7 +288,8 @@ mod tests {
     fn what_cannot_be_learned_as_it_is_meant_is_refused_by_name() {
         for (row, words) in [
             (r#"{"question": "Q", "answer": "A"}"#, "has `question`, `answer`"),
-            (r#"{"prompt": "Q", "completion": ""}"#, "not empty"),
+            (r#"{"prompt": "Q", "completion": ""}"#, "its `completion` is empty"),
+            (r#"{"conversations": "Hello"}"#, "field `conversations`"),
             (r#"{"messages": [{"role": "user", "content": "Q"}]}"#, "no reply"),
             (r#"{"messages": "Hello"}"#, "not a list of messages"),
             (r#"{"prompt": "Q", "completion": [{"role": "bot", "content": "A"}]}"#, "role `bot`"),

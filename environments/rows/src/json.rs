@@ -115,7 +115,9 @@ impl<'a> Source<'a> {
             return self.parse(only);
         }
         let Members { names, values } = self.members(only)?;
-        if names.iter().any(|name| fields.iter().any(|field| leads_to(name, field))) {
+        // Where whole rows are read, a list of messages is one row's.
+        let wanted = if fields.is_empty() { &["messages"] } else { fields };
+        if names.iter().any(|name| wanted.iter().any(|field| leads_to(name, field))) {
             return Ok(vec![only]);
         }
         let holds_rows = |value: &str| value.strip_prefix('[').is_some_and(|rest| rest.trim_start().starts_with('{'));

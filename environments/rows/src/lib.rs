@@ -106,7 +106,7 @@ impl Rows {
             let rows = |found| Self { text: String::new(), found, width: fields.len().max(1), format: Format::Parquet };
             parquet::read(bytes, fields).map(rows)
         } else {
-            parse(&name, text::decoded(run, path, bytes, encoding)?, fields)
+            parse(&name, text::decoded(run, (key, path), bytes, encoding)?, fields)
         };
         rows.map_err(|flaw| flaw.in_file(path))
     }

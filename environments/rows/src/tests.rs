@@ -20,7 +20,7 @@ fn read(name: &str, bytes: impl AsRef<[u8]>) -> Result<Vec<(usize, String, Strin
 }
 
 fn parsed(path: &Path, bytes: &[u8]) -> Result<Rows, Flaw> {
-    parse(path, text::decode(bytes.into(), encoding_rs::UTF_8)?, &["prompt", "answer"])
+    parse(path, text::decode(bytes.into(), encoding_rs::UTF_8, "env.options.encoding")?, &["prompt", "answer"])
 }
 
 fn utf16(text: &str, order: fn(u16) -> [u8; 2]) -> Vec<u8> {

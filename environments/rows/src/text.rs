@@ -26,35 +26,36 @@ const ENCODINGS: &str = "such as \"windows-1252\", \"shift_jis\" or \"utf-16le\"
 
 /// Reads `path`, to which the setting `key` leads, in the `encoding` of the options.
 pub fn read(run: &RunFile, key: &str, path: &Path, encoding: Option<&str>) -> Result<String, InputError> {
-    decoded(run, path, env_options::read_file(run, key, path)?, encoding)
+    decoded(run, (key, path), env_options::read_file(run, key, path)?, encoding)
 }
 
 pub(crate) fn decoded(
     run: &RunFile,
-    path: &Path,
+    (key, path): (&str, &Path),
     bytes: Vec<u8>,
     encoding: Option<&str>,
 ) -> Result<String, InputError> {
+    let setting = if key.starts_with("warm_start.") { "warm_start.encoding" } else { "env.options.encoding" };
     let encoding = encoding.map_or(Ok(UTF_8), |label| {
         let python = PYTHON_NAMES.iter().find(|(name, _)| label.replace('_', "-").eq_ignore_ascii_case(name));
         Encoding::for_label_no_replacement(python.map_or(label, |(_, ours)| ours).as_bytes())
-            .ok_or_else(|| run.error("env.options.encoding", format!("`{label}` is not an encoding, {ENCODINGS}")))
+            .ok_or_else(|| run.error(setting, format!("`{label}` is not an encoding, {ENCODINGS}")))
     })?;
     // One setting serves several files, and a code page would garble one in UTF-8 without an error.
     if encoding.output_encoding() != UTF_8 && text::is_unmarked_utf8(&bytes) {
         let problem =
             format!("{} is in UTF-8, not {}; save all the files in one encoding", path.display(), encoding.name());
-        return Err(run.error("env.options.encoding", problem));
+        return Err(run.error(setting, problem));
     }
-    decode(bytes, encoding).map_err(|flaw| flaw.in_file(path))
+    decode(bytes, encoding, setting).map_err(|flaw| flaw.in_file(path))
 }
 
-pub(crate) fn decode(bytes: Vec<u8>, encoding: &'static Encoding) -> Result<String, Flaw> {
+pub(crate) fn decode(bytes: Vec<u8>, encoding: &'static Encoding, setting: &str) -> Result<String, Flaw> {
     if BINARY.iter().any(|magic| bytes.starts_with(magic)) {
         return Err(Flaw::new(1, "this is a workbook, an archive or another binary file; save it as CSV or JSONL"));
     }
     text::decode(bytes, encoding).map_err(|(line, cause)| {
-        Flaw::new(line, format!("{cause}; save the file as UTF-8, or set env.options.encoding to its own, {ENCODINGS}"))
+        Flaw::new(line, format!("{cause}; save the file as UTF-8, or set {setting} to its own, {ENCODINGS}"))
     })
 }
 

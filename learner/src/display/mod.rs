@@ -22,6 +22,8 @@ pub(crate) struct Display {
     fleet: Arc<Fleet>,
     watched: Arc<Mutex<Watched>>,
     meter: Option<Meter>,
+    /// If not, a teacher has all the say.
+    learns_from_rewards: bool,
 }
 
 /// What the meter's thread reads.
@@ -62,7 +64,12 @@ impl Display {
             let (watched, fleet) = (Arc::clone(&watched), Arc::clone(fleet));
             move || watched.lock().read(&fleet)
         });
-        Self { fleet: Arc::clone(fleet), watched, meter: Some(meter) }
+        Self {
+            fleet: Arc::clone(fleet),
+            watched,
+            meter: Some(meter),
+            learns_from_rewards: settings.teacher.weight() < 1.0,
+        }
     }
 
     /// Shows how far a warm start has come, until it is told of nothing.
@@ -154,7 +161,7 @@ impl Display {
         });
         let mut lines =
             vec![format!("{opening} {}.", Vec::from_iter(warm.into_iter().chain(played)).join(", and then "))];
-        if *step > 0 && uniform_groups == groups {
+        if *step > 0 && uniform_groups == groups && self.learns_from_rewards {
             lines.push("No group had rewards that differed, so the rewards taught the model nothing.".into());
         }
         if *failed_groups > 0 {

@@ -82,7 +82,8 @@ pub fn train(run: &RunFile, options: &Options, live: &LiveArgs, out: Option<Path
         directory.reopen(&progress.notes)?;
     }
     let mut exposure = Exposure::default();
-    setup.settings.lora.init.iter().for_each(|init| exposure.inherit(init.as_ref()));
+    let Settings { lora, teacher, .. } = &setup.settings;
+    lora.init.iter().chain(&teacher.adapter).for_each(|adapter| exposure.inherit(adapter.as_ref()));
     exposure.resume(directory.path());
     progress.notes.warm_tasks.iter().for_each(|tasks| exposure.include(tasks));
     // Like the logs, the files go back to what the checkpoint knew.

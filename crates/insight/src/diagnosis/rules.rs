@@ -126,7 +126,8 @@ pub(super) fn evaluation(step: u64, counts: &Counts, failure: Option<&str>) -> V
         (format!("{left_out} of {} tasks were left out of the evaluation: {reason}", tasks + left_out), advice.into())
     });
     let trained_on = (trained_on > 0).then(|| {
-        let advice = "They say nothing of new tasks. Make the environment's two splits share none.";
+        let advice = "They say nothing of new tasks. Make the environment's two splits share none, and keep held-out \
+                      tasks out of warm_start.data and of the runs behind lora.init and teacher.adapter.";
         (format!("{trained_on} of the evaluation's tasks are copies of tasks that were trained on"), advice.into())
     });
     diagnoses(step, [(Cause::LeftOutTasks, left_out), (Cause::TrainedOnTasks, trained_on)])
