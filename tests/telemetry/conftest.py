@@ -52,6 +52,8 @@ def fleet(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Fleet]:
         args = f"--config run.toml --bind 127.0.0.1:0 --metrics-bind {port['env']} {tls}"
         env = rig.start("env-server", args, variables)
         settings = f"--set train.steps={STEPS} --set train.max_staleness=1 --set env.urls=['{env.url()}']"
+        # Two replicas, since the CPU alone has no idle share.
+        settings += " --set device=cpu:0,1"
         learner = rig.learner(
             f"--out out --bind 127.0.0.1:0 --metrics-bind {port['learner']} {tls} {settings}", variables
         )

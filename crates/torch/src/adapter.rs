@@ -65,7 +65,8 @@ impl Adapter {
     /// The same parameters on `device`, for any thread. They are a copy unless they are there already.
     #[must_use]
     pub fn on(&self, device: Device) -> Self {
-        Self::from_flat(self.layout.clone(), self.flat.to(device))
+        let flat = if device == self.flat.device() { self.flat.shallow_clone() } else { self.flat.to(device) };
+        Self::from_flat(self.layout.clone(), flat)
     }
 
     /// The gradient of `loss`, flat like the parameters. The graph behind `loss` is freed.

@@ -54,7 +54,6 @@ pub(crate) struct Shift {
     open: Vec<Ticket>,
     now: usize,
     turns_left: u32,
-    show_working: bool,
     /// The kilograms between every job's dirtiest slot and its cleanest.
     avoidable: f64,
     avoided: f64,
@@ -66,21 +65,7 @@ impl Shift {
     pub fn new(world: World, max_turns: u32) -> Self {
         let open: Vec<_> = world.jobs.iter().map(|&job| Ticket::new(job, &world.regions)).collect();
         let avoidable = open.iter().map(|ticket| ticket.worst - ticket.best).sum::<f64>().max(f64::EPSILON);
-        Self {
-            world,
-            open,
-            now: 0,
-            turns_left: max_turns,
-            show_working: false,
-            avoidable,
-            avoided: 0.0,
-            saved: 0.0,
-            completed: 0,
-        }
-    }
-
-    pub fn showing_working(self, show_working: bool) -> Self {
-        Self { show_working, ..self }
+        Self { world, open, now: 0, turns_left: max_turns, avoidable, avoided: 0.0, saved: 0.0, completed: 0 }
     }
 
     pub fn board(&self) -> Board {
@@ -91,8 +76,7 @@ impl Shift {
     /// Adds `notes` and the board to `observation`.
     pub fn ask(&self, observation: Observation, notes: &str) -> Observation {
         let board = self.board();
-        let observation = observation.then("user", format!("{notes}{}", board.text()));
-        if self.show_working { observation } else { observation.with_form(board.form()) }
+        observation.then("user", format!("{notes}{}", board.text())).with_form(board.form())
     }
 
     fn per_job(&self, reward: f64) -> f64 {
@@ -199,10 +183,6 @@ impl Episode for Shift {
         let board = self.board();
         let orders = match policy {
             Baseline::Random => policy::random(&board, rng),
-            Baseline::Heuristic if self.show_working => {
-                let (working, orders) = policy::worked(&board);
-                return Some(Reply::text(format!("{working}\n{}", plan::write(&board, &orders).text)));
-            }
             Baseline::Heuristic => policy::heuristic(&board),
             Baseline::Unspecified => return None,
         };

@@ -50,14 +50,10 @@ fn build(run: &RunFile) -> Result<Arc<dyn Environment>, InputError> {
     let mut fingerprint = Fingerprint::default();
     fingerprint.add(NAME).add(REVISION).add(INSTRUCTIONS).add(&options.max_turns.to_string());
     fingerprint.add(&format!("{stages:?}"));
-    if options.show_working {
-        fingerprint.add("working");
-    }
     let scenarios = stages.iter().map(|stage| tasks::generated(stage.name));
     let description = tasks::describe(NAME, scenarios, &episode::REWARDS, &fingerprint);
     Ok(tasks::environment(description, env_options::resolved(run, &options)?, stages, move |stage, task| {
-        let shift = Shift::new(World::generate(stage, &mut Rng::for_task(task)), options.max_turns)
-            .showing_working(options.show_working);
+        let shift = Shift::new(World::generate(stage, &mut Rng::for_task(task)), options.max_turns);
         let opening = shift.ask(Observation::say("system", INSTRUCTIONS), "");
         Ok((shift, opening))
     }))

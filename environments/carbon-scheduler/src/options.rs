@@ -15,14 +15,11 @@ pub(crate) struct Options {
     /// The turn budget. The default is enough for every task.
     #[schemars(range(min = 1))]
     pub max_turns: u32,
-    /// Whether the heuristic follows a plainer rule and writes its working, for a warm start to imitate. Replies then have
-    /// no form, which would forbid that.
-    pub show_working: bool,
 }
 
 impl Default for Options {
     fn default() -> Self {
         // A turn takes at least an hour, and every deadline falls within the day.
-        Self { scenarios: STAGES.iter().map(|stage| stage.name.into()).collect(), max_turns: 24, show_working: false }
+        Self { scenarios: STAGES.iter().map(|stage| stage.name.into()).collect(), max_turns: 24 }
     }
 }

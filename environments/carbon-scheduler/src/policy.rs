@@ -2,7 +2,7 @@
 
 use troupe_environment::Rng;
 
-use crate::{board::Board, plan::Order, world::Region};
+use crate::{board::Board, plan::Order};
 
 /// Picks evenly among each job's slots and deferring it.
 pub(crate) fn random(board: &Board, rng: &mut Rng) -> Vec<Order> {
@@ -34,37 +34,4 @@ pub(crate) fn heuristic(board: &Board) -> Vec<Order> {
         *order = Order::Book { region, start: board.now + ahead };
     }
     orders
-}
-
-/// A plainer rule, and its working: each job in turn takes the lowest figure that is not taken, late or small. It
-/// overlooks a job's later hours, so some bookings are refused, and whoever imitates it sees what to do then.
-///
-/// A small model does not learn to name the row of a table's lowest figure, nor to pass over one that will not do. It
-/// does learn to write the lowest figure, to copy what followed it, and to judge one line.
-pub(crate) fn worked(board: &Board) -> (String, Vec<Order>) {
-    let line = |&(region, ahead): &(usize, usize)| {
-        let Region { name, carbon, free } = &board.regions[region];
-        format!("{}/{} {name} {}", carbon[ahead], free[ahead], board.now + ahead)
-    };
-    let slots = (0..board.regions.len()).flat_map(|region| (0..board.bookable).map(move |ahead| (region, ahead)));
-    let (mut slots, mut orders) = (Vec::from_iter(slots), Vec::new());
-    let mut lines = Vec::from_iter(slots.iter().map(line));
-    slots.sort_by_key(|&(region, ahead)| board.regions[region].carbon[ahead]);
-    for job in &board.jobs {
-        lines.push(format!("{} needs {} by {}", job.name, job.gpus, job.deadline));
-        let judge = |slot @ &(region, ahead): &(usize, usize)| {
-            let order = Order::Book { region, start: board.now + ahead };
-            let faults = [
-                (orders.contains(&order), "taken"),
-                (board.now + ahead > job.deadline, "late"),
-                (board.regions[region].free[ahead] < job.gpus, "small"),
-            ];
-            let fault = faults.into_iter().find_map(|(has, word)| has.then_some(word));
-            lines.push(format!("{} {}", line(slot), fault.unwrap_or("yes")));
-            fault.is_none().then_some(order)
-        };
-        let order = slots.iter().find_map(judge);
-        orders.push(order.unwrap_or(Order::Defer));
-    }
-    (lines.join("\n"), orders)
 }

@@ -266,22 +266,6 @@ async fn a_booking_holds_its_gpus_and_the_next_observation_stands_alone() {
     near(last.metrics["carbon_efficiency"], 0.5);
 }
 
-#[tokio::test]
-async fn working_lists_the_slots_and_says_why_each_cleaner_one_is_passed_over() {
-    let region = |name, carbon: &[usize], free| Region { name, carbon: carbon.into(), free: vec![free; 4] };
-    let job = |name, gpus, deadline| Job { name, gpus, hours: 1, arrival: 0, deadline };
-    let regions = vec![region("Spain", &[300, 100, 700, 700], 2), region("Japan", &[200, 600, 700, 700], 4)];
-    let world = World { stage: &STAGES[1], regions, jobs: vec![job("scan", 3, 5), job("tune", 1, 0)] };
-    let mut shift = Shift::new(world, 24).showing_working(true);
-    assert!(shift.ask(Default::default(), "").form.is_none());
-    let reply = shift.baseline(Baseline::Heuristic, &mut Rng::for_task(&held_out("medium", 0))).unwrap();
-    let lines = Vec::from_iter(reply.text.lines());
-    assert_eq!([lines[0], lines[7]], ["300/2 Spain 0", "700/4 Japan 3"]);
-    assert_eq!(lines[8..11], ["scan needs 3 by 5", "100/2 Spain 1 small", "200/4 Japan 0 yes"]);
-    assert_eq!(lines[11..15], ["tune needs 1 by 0", "100/2 Spain 1 late", "200/4 Japan 0 taken", "300/2 Spain 0 yes"]);
-    near(shift.step(reply).await.unwrap().metrics["completion_rate"], 1.0);
-}
-
 #[test]
 fn the_easy_forecast_ranks_its_slots_in_words() {
     let region = |name, carbon: [usize; 2]| Region { name, carbon: carbon.into(), free: vec![1; 2] };

@@ -67,7 +67,7 @@ fn a_decode_step_is_one_graph_one_draw_and_one_wait() {
 }
 
 #[test]
-fn a_training_step_waits_once_and_launches_the_same_for_any_tree() {
+fn a_training_step_waits_for_its_figures_and_its_state_and_launches_the_same_for_any_tree() {
     let Some(rig) = Rig::emulated() else { return };
     let step = |layers: usize, episodes: u64, micro_batch_tokens| {
         let (model, mut settings) = (model(json!({"num_hidden_layers": layers})), Settings::default());
@@ -79,7 +79,9 @@ fn a_training_step_waits_once_and_launches_the_same_for_any_tree() {
         let batches = trainer.prepare(&[&group]).packed.sizes().len();
         let counts = count(|| assert!(trainer.step(1, &[&group]).unwrap().grad_norm > 0.0));
         // The norm, each micro-batch's loss, and each token's log-probability and entropy.
-        assert_eq!((counts.waits, counts.bytes_received), (1, 4 * (1 + batches + 2 * 20 * episodes as usize)));
+        let figures = 1 + batches + 2 * 20 * episodes as usize;
+        // Then the adapter and its two moments, to save if the GPU fails.
+        assert_eq!((counts.waits, counts.bytes_received), (1 + 3, 4 * (figures + 3 * model.layout.parameters)));
         (batches, counts)
     };
     let [(_, small), (_, large), (_, deeper), (batches, _)] =
