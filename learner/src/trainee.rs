@@ -153,9 +153,12 @@ impl Trainee for Lora<'_> {
         self.grpo.trainer.imitate(sequences, rate).map_err(|error| self.explain(error))
     }
 
-    fn begin(&mut self) {
-        self.grpo.begin();
-        self.make_room();
+    fn begin(&mut self) -> anyhow::Result<()> {
+        let begun = DeviceFailure::catch(0, || {
+            self.grpo.begin();
+            Ok(())
+        });
+        begun.inspect(|()| self.make_room()).map_err(|error| self.explain(error))
     }
 
     fn state(&self) -> TrainerState {

@@ -1,13 +1,11 @@
 //! All the learner's devices, which agree on a precision, a context and the size of a micro-batch.
 
-use std::{panic::resume_unwind, thread};
-
 use tracing::warn;
 use troupe_base::{BaseModel, Teacher};
 use troupe_engine::Engine;
 use troupe_settings::{Precision, Settings};
 use troupe_torch::{Hardware, Transformer};
-use troupe_trainer::Limits;
+use troupe_trainer::{Limits, at_once};
 
 use crate::{
     Compute, Guest, Role,
@@ -113,17 +111,4 @@ impl Node {
         let threads = (threads / self.sharing().count().max(1)).max(1);
         Ok(at_once(self.sharing(), |device| device.sampler(base, threads))?.into_iter().flatten().collect())
     }
-}
-
-/// Loading a device takes a core, and little of the others' time. The first stays on this thread, and so on its heap.
-fn at_once<'a, T: Send>(
-    mut devices: impl Iterator<Item = &'a Compute>,
-    work: impl Fn(&Compute) -> anyhow::Result<T> + Sync,
-) -> anyhow::Result<Vec<T>> {
-    let (first, work) = (devices.next(), &work);
-    thread::scope(|scope| {
-        let others = Vec::from_iter(devices.map(|device| scope.spawn(move || work(device))));
-        let others = others.into_iter().map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)));
-        first.map(work).into_iter().chain(others).collect()
-    })
 }

@@ -37,7 +37,9 @@ pub trait Trainee {
     }
 
     /// Makes the policy as it is now version 0, as if the run had been given it.
-    fn begin(&mut self) {}
+    fn begin(&mut self) -> anyhow::Result<()> {
+        Ok(())
+    }
 
     /// A copy of everything that a resume needs.
     fn state(&self) -> TrainerState;

@@ -33,7 +33,7 @@ pub use self::{
     checkpointing::{Checkpointing, Limits},
     loss::{Datum, Loss, Taught, Tokens},
     optimizer::Adam,
-    replicas::DeviceFailure,
+    replicas::{DeviceFailure, at_once},
     sum::{Gradient, Pass},
 };
 

@@ -54,36 +54,41 @@ pub(crate) fn gradient(
     // Each wait lays a failure, and the time, to the right device. One alone needs none.
     let settle = move |tensor: &Tensor| is_shared.then(|| wait_for(tensor));
     DeviceFailure::catch(0, || Ok(settle(trained.flat())))?;
-    let mut prepare = |index: usize| {
+    let prepare = |index: usize| {
         let (replica, batches) = (&replicas[index], packed.0.get(index).map_or(&[][..], Vec::as_slice));
         let (device, first) = (replica.lock().model.device(), tokens);
         tokens += batches.iter().map(MicroBatch::draws).sum::<usize>();
         let send = || Adapters { trained: trained.on(device), reference: reference.map(|it| it.on(device)) };
-        let adapters = DeviceFailure::catch(index, || Ok(memory::within(send)?))?;
-        anyhow::Ok(move || {
-            DeviceFailure::catch(index, || {
-                let sum = replica.lock().sum(batches, first, inputs, &adapters)?;
-                settle(&sum.values);
-                Ok((sum, began.elapsed()))
-            })
-        })
+        Ok((index, batches, first, DeviceFailure::catch(index, || Ok(memory::within(send)?))?))
     };
-    // The first stays on this thread, whose heap is the one that keeps what is freed.
-    let first = prepare(0)?;
-    let others = (1..packed.0.len()).map(prepare).collect::<anyhow::Result<Vec<_>>>()?;
-    let (first, others) = thread::scope(|scope| {
-        let others = Vec::from_iter(others.into_iter().map(|work| scope.spawn(work)));
-        (
-            first(),
-            Vec::from_iter(others.into_iter().map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)))),
-        )
-    });
-    let ((sum, own), joined) = (first?, Instant::now());
-    let (sums, mut busy): (Vec<_>, Vec<_>) = others.into_iter().collect::<anyhow::Result<_>>()?;
+    let shares = (0..packed.0.len().max(1)).map(prepare).collect::<anyhow::Result<Vec<_>>>()?;
+    let summed = at_once(shares, |(index, batches, first, adapters)| {
+        DeviceFailure::catch(index, || {
+            let sum = replicas[index].lock().sum(batches, first, inputs, &adapters)?;
+            settle(&sum.values);
+            Ok((sum, began.elapsed()))
+        })
+    })?;
+    let ((mut sums, mut busy), joined): ((Vec<_>, Vec<_>), _) = (summed.into_iter().unzip(), Instant::now());
+    let sum = sums.remove(0);
     let add_up = || sums.into_iter().fold(sum, Sum::and).read(inputs.factor);
     let mut gradient = DeviceFailure::catch(0, || Ok(memory::within(add_up)?))?;
-    busy.insert(0, own + joined.elapsed());
+    busy[0] += joined.elapsed();
     busy.resize(replicas.len(), Duration::ZERO);
     gradient.pass.busy = busy;
     Ok(gradient)
+}
+
+/// Does `work` for each device on a thread of its own. The first stays on this one, whose heap keeps what is freed.
+pub fn at_once<D: Send, T: Send>(
+    devices: impl IntoIterator<Item = D>,
+    work: impl Fn(D) -> anyhow::Result<T> + Sync,
+) -> anyhow::Result<Vec<T>> {
+    let (mut devices, work) = (devices.into_iter(), &work);
+    let first = devices.next();
+    thread::scope(|scope| {
+        let others = Vec::from_iter(devices.map(|device| scope.spawn(move || work(device))));
+        let others = others.into_iter().map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)));
+        first.map(work).into_iter().chain(others).collect()
+    })
 }

@@ -41,6 +41,7 @@ impl Conversation {
     pub fn read(row: &str) -> Result<Self, String> {
         let mut row: Map<_, _> = serde_json::from_str(row).map_err(|error| format!("it is no JSON object: {error}"))?;
         let names = Vec::from_iter(row.keys().map(|name| quote(name))).join(", ");
+        let has_completion = row.keys().any(|name| is_field(name, "completion"));
         let mut take = |field: &str| take(&mut row, field);
         if let Some(name) = ["image", "images", "chat_template_kwargs"].into_iter().find(|name| take(name).is_some()) {
             return Err(format!("its field `{name}` would be left out; remove it"));
@@ -58,7 +59,7 @@ impl Conversation {
                 let asked = said.iter().position(|(it, _)| it.role == "user").ok_or("it has no user message")?;
                 (said, asked + 1)
             }
-            (Some(_), None, _) if names.contains("`completion`") => return Err("its `completion` is empty".into()),
+            (Some(_), None, _) if has_completion => return Err("its `completion` is empty".into()),
             _ => {
                 return Err(format!(
                     "it needs `messages`, or a `prompt` and a `completion` that are not empty, and has {names}"

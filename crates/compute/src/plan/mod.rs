@@ -207,8 +207,8 @@ impl<'a> Plan<'a> {
     }
 
     /// The guest's bytes for keys and values. On a GPU that is a third of what is free, or all of it if the GPU does
-    /// not train. It gives way to a size that
-    /// the user has set, if that then fits, but not to an episode that is only assumed.
+    /// not train. It gives way to a size that the user has set, if that then fits, but not to an episode that is only
+    /// assumed.
     pub fn kv_cache(&self) -> usize {
         let Settings { actor, train, sampling, .. } = self.settings;
         let floor = self.kv_cache_for(self.context);

@@ -62,14 +62,16 @@ pub fn print(run: &RunFile, gpu: Gpu, local_actors: usize, serves_remote: bool) 
     let gpu = gpu.specification();
     let guest = Guest::of(&run.settings, gpu.is_some(), local_actors);
     let capacity = gpu.as_ref().map(|gpu| Capacity { memory: gpu.mebibytes << 20, capability: gpu.capability });
-    // A GPU that is in both lists has the least room, so that is the one to plan for.
-    let is_apart = gpu.is_some()
-        && guest.shares_weights()
-        && match (&run.settings.device, &run.settings.actor.device) {
-            (Devices::Cuda(training), Devices::Cuda(sampling)) => sampling.iter().all(|it| !training.contains(it)),
-            (_, sampling) => *sampling != Devices::Auto,
-        };
-    let settings = guest.with_staleness(run.settings.clone(), serves_remote || is_apart);
+    // Whether some of actor.device only sample, and whether all do.
+    let [some_apart, is_apart] = match (&run.settings.device, &run.settings.actor.device) {
+        _ if gpu.is_none() || !guest.shares_weights() => [false; 2],
+        (Devices::Cuda(training), Devices::Cuda(sampling)) => {
+            let apart = sampling.iter().filter(|it| !training.contains(it)).count();
+            [apart > 0, apart == sampling.len()]
+        }
+        (_, sampling) => [*sampling != Devices::Auto; 2],
+    };
+    let settings = guest.with_staleness(run.settings.clone(), serves_remote || some_apart);
     let (teacher, its_adapter) = troupe_base::Teacher::outline(run, &config)?;
     let in_role = |trains, guest| {
         Plan::new(
@@ -81,6 +83,7 @@ pub fn print(run: &RunFile, gpu: Gpu, local_actors: usize, serves_remote: bool) 
         )
         .holding(settings.sampling.max_context.unwrap_or(0) as usize)
     };
+    // A GPU that is in both lists has the least room, so that is the one to plan for.
     let plan = in_role(true, if is_apart { Guest::Nobody } else { guest });
 
     let weights = match (plan.footprint.quantized, config.nf4 || run.settings.model.quantization != Quantization::None)
@@ -96,9 +99,9 @@ pub fn print(run: &RunFile, gpu: Gpu, local_actors: usize, serves_remote: bool) 
         describe_feeding(&plan, &gpu, &mut text)?;
         describe_several(&in_role(true, guest), &mut text)?;
     }
-    if is_apart {
+    if some_apart {
         let sampler = in_role(false, guest);
-        writeln!(text, "\nEach GPU of actor.device, which only samples:\n")?;
+        writeln!(text, "\nEach GPU that only samples:\n")?;
         describe_parts(&sampler, &mut text)?;
         writeln!(text, "It {}.", if sampler.fits(0) == Some(true) { "fits" } else { "does not fit" })?;
     }

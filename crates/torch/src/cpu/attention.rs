@@ -116,23 +116,25 @@ impl Attention<'_> {
                 [&tape.heads[0], upstream].map(|it| Strip::of(it.view().rows(rows.clone()).t()));
             let softmax = SoftmaxGradient::new(isa, scale, tape.log_totals.rows(head..head + 1), mixed, at_mixed);
             // Each run has its own rows of the keys' and values' gradients, and its own term of the queries'.
-            let mut terms = Vec::from_iter(sight.keys.iter().map(|_| Strip::default()));
             let [at_keys, at_values] = [&mut sums.keys, &mut sums.values].map(|sums| rows_of_runs(sums, &sight.keys));
-            let runs = sight.keys.iter().zip(&mut terms).zip(at_keys.zip(at_values));
-            self.partition.spread(runs, |((run, term), (at_keys, at_values))| {
+            let runs = sight.keys.iter().zip(at_keys.zip(at_values));
+            let terms = self.partition.spread(runs, |(run, (at_keys, at_values))| {
                 let [keys, values] = self.read(tapes, head, run);
                 let [mut scores, mut at_scores] = [(); 2].map(|()| upstream.blank(run.nodes.len()));
                 strip_gemm(isa, keys.t(), queries, &mut scores);
                 strip_gemm(isa, values.t(), at_mixed, &mut at_scores);
                 softmax.apply(isa, &mut scores, run.mask.as_deref(), &mut at_scores);
-                *term = upstream.blank(rows.len());
-                strip_gemm(isa, keys, &at_scores, term);
+                let mut term = upstream.blank(rows.len());
+                strip_gemm(isa, keys, &at_scores, &mut term);
                 strip_gemm(isa, at_scores.view(), &queries_t, at_keys);
                 strip_gemm(isa, scores.view(), &at_mixed_t, at_values);
+                term
             });
-            let mut at_queries = upstream.blank(rows.len());
-            terms.iter().for_each(|term| at_queries += term);
-            sums.queries.push(at_queries);
+            // Every query sees itself, so there is a term.
+            sums.queries.extend(terms.into_iter().reduce(|mut sum, term| {
+                sum += &term;
+                sum
+            }));
         }
         sums
     }

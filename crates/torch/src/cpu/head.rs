@@ -20,11 +20,8 @@ pub(crate) fn normalize(isa: Isa, weight: &Tensor, states: &Tensor, supports: &[
     let band = weight.height().div_ceil(BANDS).next_multiple_of(IDS);
     let results = partition.map(partition.split(states), |strip, states| {
         let runs = runs(&supports[partition.strips[strip].clone()]);
-        let mut bands = Vec::from_iter((0..weight.height()).step_by(band).map(|first| (first, Default::default())));
-        partition.spread(bands.iter_mut(), |(first, swept)| {
-            *swept = sweep(isa, weight, *first..weight.height().min(*first + band), &states, &runs);
-        });
-        merge(isa, &states, bands.into_iter().map(|(_, swept)| swept))
+        let bands = (0..weight.height()).step_by(band).map(|first| first..weight.height().min(first + band));
+        merge(isa, &states, partition.spread(bands, |band| sweep(isa, weight, band, &states, &runs)))
     });
     let (log_totals, means): (Vec<_>, Vec<_>) = results.into_iter().unzip();
     (partition.join(&log_totals).squeeze_dim(1), partition.join(&means))
@@ -53,7 +50,7 @@ fn sweep(isa: Isa, weight: View, band: Range<usize>, states: &Strip, runs: &[(Su
 }
 
 /// One more softmax, in which each band's `log Z` is a score and its mean row a value.
-fn merge(isa: Isa, states: &Strip, bands: impl Iterator<Item = (Strip, Strip)>) -> (Strip, Strip) {
+fn merge(isa: Isa, states: &Strip, bands: Vec<(Strip, Strip)>) -> (Strip, Strip) {
     let (width, mut log_totals, mut mean) = (states.width(), states.blank(1), states.blank(states.height()));
     let mut softmax = Softmax::new(width, 1.0);
     for (mut weights, values) in bands {

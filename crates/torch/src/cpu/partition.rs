@@ -43,9 +43,14 @@ impl Partition {
         self.map_with(&mut self.states(), items, |(), index, item| each(index, item))
     }
 
-    /// Within an item of the pool's, calls `each` with every one of `items`. Threads that are idle take some.
-    pub fn spread<I: Iterator<Item: Send> + Send>(&self, items: I, each: impl Fn(I::Item) + Sync) {
-        if self.pool.idle() == 0 { items.for_each(each) } else { self.pool.for_each(items, each) }
+    /// Within an item of the pool's, maps `items` with `each`. Threads that are idle take some.
+    pub fn spread<T: Send, U: Send>(&self, items: impl Iterator<Item = T>, each: impl Fn(T) -> U + Sync) -> Vec<U> {
+        if self.pool.idle() == 0 {
+            return items.map(each).collect();
+        }
+        let mut places = Vec::from_iter(items.map(|item| (Some(item), None)));
+        self.pool.for_each(&mut places, |(item, result)| *result = item.take().map(&each));
+        places.into_iter().filter_map(|(_, result)| result).collect()
     }
 
     /// One for each share.
