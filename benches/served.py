@@ -116,10 +116,8 @@ def main() -> None:
     settings = run["sampling"]
     own = {name: value for name, value in run["eval"].items() if name not in ("every", "tasks")}
     is_plain = own == {"temperature": 0} and not run["env"]["reward_weights"]
-    if not (is_plain and settings["constrained"] and settings["history"] in ("all", "none")):
-        fail(
-            "the run must have forms, all of its history or none, no reward weights, and no sampling settings in [eval]"
-        )
+    if not (is_plain and settings["history"] in ("all", "none")):
+        fail("the run must have all of its history or none, no reward weights, and no sampling settings in [eval]")
     episodes = read_records(max(arguments.run.glob("episodes/eval-*.jsonl")))
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -130,7 +128,7 @@ def main() -> None:
         served = [play(channel, replier, episode, settings) for episode in episodes]
     trained = [episode["reward"] for episode in episodes]
     gaps = [ours - theirs for ours, theirs in zip(served, trained, strict=True)]
-    print(f"{len(gaps)} tasks. With forms: {estimate(trained)}. Served in {replier.model.dtype}: {estimate(served)}.")
+    print(f"{len(gaps)} tasks. In the run: {estimate(trained)}. Served in {replier.model.dtype}: {estimate(served)}.")
     print(f"The gap is {estimate(gaps)}, and {sum(abs(gap) > 1e-9 for gap in gaps)} tasks differ.")
 
 

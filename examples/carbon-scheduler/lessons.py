@@ -15,7 +15,8 @@ INSTRUCTIONS = (
     "decide an hour later."
 )
 REGIONS = ["Oregon", "Texas", "Ireland", "Spain", "India", "Japan"]
-JOBS = "backup render index train encode build audit crawl export scan merge report tune search".split()
+JOBS = ["backup", "render", "index", "train", "encode", "build", "audit"]
+JOBS += ["crawl", "export", "scan", "merge", "report", "tune", "search"]
 LESSONS = 1700
 # Jobs arrive at 0 and 6.
 HOURS = [0, 0, 0, 1, 1, 2, 3, 4, 5, 6, 6, 6, 7, 7, 8, 9, 10, 11, 12]

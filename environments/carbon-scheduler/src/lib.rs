@@ -33,7 +33,7 @@ pub const KIND: Kind = Kind {
 };
 
 const NAME: &str = "carbon-scheduler";
-/// Raise it with any change to the tasks, their text or their scoring.
+/// Raise it with any change to the tasks, their text or their scoring. The example's lessons.py copies that text.
 const REVISION: &str = "1";
 
 const INSTRUCTIONS: &str = "Book each job where and when power is cleanest. A job must start by its deadline and \
