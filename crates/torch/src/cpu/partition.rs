@@ -2,7 +2,7 @@
 //!
 //! Both cuts depend on the tokens alone, so every sum has one order on any number of threads.
 
-use std::ops::Range;
+use std::{cell::RefCell, ops::Range, sync::Arc};
 
 use tch::{Device, Kind, Tensor};
 use troupe_kernels::{Isa, LANES, Pool, STRIP_TOKENS, Strip, View};
@@ -12,9 +12,23 @@ use super::memory::{floats, floats_mut};
 /// Each share has its own copy of a block's gradient.
 const MOST_SHARES: usize = 32;
 
+/// As many threads as libtorch has, since libtorch is idle meanwhile. They outlive the pass: glibc may give a new
+/// thread another heap, in which its strips would be faulted in again, while the last one's stayed resident.
+fn pool() -> Arc<Pool> {
+    thread_local!(static POOL: RefCell<Arc<Pool>> = RefCell::default());
+    let threads = tch::get_num_threads().max(1) as usize;
+    POOL.with_borrow_mut(|pool| {
+        if pool.threads() != threads {
+            // A system that has no thread to spare still has the caller's.
+            *pool = Arc::new(Pool::new(threads).unwrap_or_default());
+        }
+        Arc::clone(pool)
+    })
+}
+
 pub(super) struct Partition {
     pub isa: Isa,
-    pub pool: Pool,
+    pub pool: Arc<Pool>,
     /// Each one's tokens.
     pub strips: Vec<Range<usize>>,
     /// Consecutive strips in a share.
@@ -22,16 +36,14 @@ pub(super) struct Partition {
 }
 
 impl Partition {
-    /// It takes as many threads as libtorch has, since libtorch is idle meanwhile.
     pub fn new(tokens: usize, isa: Isa) -> Self {
-        let (threads, vectors) = (tch::get_num_threads().max(1) as usize, tokens.div_ceil(LANES));
+        let vectors = tokens.div_ceil(LANES);
         // An even number suits most machines, but narrower strips would wait for the weights.
         let count = vectors.div_ceil(STRIP_TOKENS / LANES).next_multiple_of(2).min(vectors.div_ceil(3));
         let share = count.div_ceil(MOST_SHARES).max(1);
         let edge = |index: usize| tokens.min(index * vectors / count * LANES);
         let strips = (0..count).map(|index| edge(index)..edge(index + 1)).collect();
-        // A system that has no thread to spare still has the caller's.
-        Self { isa, pool: Pool::new(threads).unwrap_or_default(), strips, share }
+        Self { isa, pool: pool(), strips, share }
     }
 
     /// Calls `each` with every strip's index and item.
