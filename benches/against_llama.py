@@ -15,18 +15,19 @@ from rust_benches import Engine, shaped_files
 # Tokens for each sequence to decode: enough for a second or more in the quickest cell.
 TOKENS = {"smollm2-135m": 32, "qwen2.5-1.5b": 16, "qwen3.5-0.8b": 16}
 SEQUENCES = (8, 32)
+PROMPTS = (128, 2048)
+# llama.cpp has no adapter in either case.
 RANKS = (0, 16)
-# By the prompt's length and the adapter's rank. llama.cpp has no adapter in either case.
-DECODE_TARGETS = {(128, 0): 2.0, (128, 16): 1.8, (2048, 0): 2.5, (2048, 16): 2.5}
+DECODE_TARGET = 2.5
 PREFILL, PREFILL_TARGET = Cell(512), 1.7
 # Each of its sequences has a recurrent state to read and write, however much of the prompt they share.
 RECURRENT, RECURRENT_CELL, RECURRENT_TARGET = "qwen3.5-0.8b", Cell(128, 32, 16, recurrent=True), 1.5
 
 
-def target(shape: str, cell: Cell, rank: int) -> float | None:
+def target(shape: str, cell: Cell) -> float | None:
     if shape == RECURRENT:
         return RECURRENT_TARGET if cell == RECURRENT_CELL else None
-    return PREFILL_TARGET if cell == PREFILL else DECODE_TARGETS[cell.prompt, rank]
+    return PREFILL_TARGET if cell == PREFILL else DECODE_TARGET
 
 
 def describe(cell: Cell) -> str:
@@ -45,7 +46,7 @@ def final(ranking: list[Settings], measure: Callable[[Settings], float]) -> Sett
 def compare(shape: str, engine_binary: Path, peer: Path, rounds: int) -> Result:
     checkpoint, gguf, shallow = shaped_files(shape)
     engine, tokens = Engine(engine_binary, checkpoint), TOKENS[shape]
-    prompts = [RECURRENT_CELL.prompt] if shape == RECURRENT else sorted({prompt for prompt, _ in DECODE_TARGETS})
+    prompts = (RECURRENT_CELL.prompt,) if shape == RECURRENT else PROMPTS
     decodes = {prompt: [Cell(prompt, count, tokens, shape == RECURRENT) for count in SEQUENCES] for prompt in prompts}
     cells = [*(cell for group in decodes.values() for cell in group), PREFILL]
     # The settings act on every layer alike, so a few layers rank them at a fraction of the cost.
@@ -76,7 +77,7 @@ def compare(shape: str, engine_binary: Path, peer: Path, rounds: int) -> Result:
             ours[cell, rank],
             "llama.cpp",
             theirs[cell],
-            target(shape, cell, rank),
+            target(shape, cell),
         )
         for cell in cells
         for rank in RANKS

@@ -20,7 +20,7 @@ from shaped import SHAPES
 from sides import KEEP_MEMORY
 
 # For each workload, the least that TRL's figure may be as a multiple of Troupe's.
-TARGETS = {"routing": {"step_seconds": 10.0, "peak_rss_mib": 3.0}, "gsm8k": {"step_seconds": 4.0}}
+TARGETS = {"routing": {"step_seconds": 12.0, "peak_rss_mib": 3.0}, "gsm8k": {"step_seconds": 5.0}}
 # The same with --shape.
 SHAPED_TARGETS = {("routing", "qwen3.5-0.8b"): {"step_seconds": 8.0}}
 LABELS = {"step_seconds": "median step, s", "peak_rss_mib": "peak RSS, MiB", "completion_tokens": "tokens a reply"}

@@ -9,7 +9,7 @@ from runs import execute, fail, serving
 from sides import Timing, step_rows, time_trl, time_troupe, trl_command, warm_troupe
 
 RUN_FILE = Path(__file__).with_name("eight-turns.toml")
-TARGET = 10.0
+TARGET = 12.0
 TURNS = 8
 # The two sides sample differently, so their episodes are alike only on average.
 MOST_LENGTH_RATIO = 1.25
