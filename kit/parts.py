@@ -12,7 +12,7 @@ from statistics import mean
 
 from gpu_workload import chat_model, write_run
 from host import Gpu, version
-from runs import REPOSITORY, Failure, LearnerRun, Record, execute, fail, json_lines, run_learner
+from runs import REPOSITORY, Failure, LearnerRun, Record, cores, execute, fail, json_lines, run_learner
 from shaped import SHAPES
 from sides import Timing
 
@@ -24,6 +24,8 @@ OFFLINE = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"}
 # What a rehearsal has in place of the benchmarks' own sizes.
 SMALL_BATCH = ("--sequences", "8", "--prompt", "16", "--tokens", "4", "--rounds", "2")
 SMALL_RUN = {"steps": 3, "groups_per_step": 2, "max_new_tokens": 4}
+ACTOR_THREADS = (1, 2, 4, 8, 16)
+ACTOR_BATCH = ("--sequences", "64", "--prompt", "512", "--tokens", "32", "--rank", "16")
 
 
 class CannotRun(Exception):
@@ -96,6 +98,20 @@ def bench(work: str, shape: str, kit: Kit) -> Record:
     flags = [*([] if kit.holds(shape) else ["--nf4"]), *(SMALL_BATCH if kit.emulator else [])]
     command: list[str | Path] = [kit.programs / "deps/gpu", chat_model(shape), work, *flags]
     return json_lines(command, execute(command, kit.on_gpu(), echo=True))[-1]
+
+
+def actor_cores(kit: Kit) -> Record:
+    """A CPU actor's tokens a second, by its threads. A GPU's machine tends to be the one with many cores."""
+    if cores() == 1:
+        raise CannotRun("the machine has one core")
+    model = chat_model("tiny" if kit.emulator else "smollm2-135m")
+    rates: dict[str, list[float]] = {str(threads): [] for threads in ACTOR_THREADS if threads <= cores()}
+    for _ in range(3):
+        for threads, found in rates.items():
+            command: list[str | Path] = [kit.programs / "deps/engine", model, *ACTOR_BATCH, "--threads", threads]
+            line = json_lines(command, execute(command, kit.libraries, echo=True))[-1]
+            found.append(line["decode_tokens_per_second"])
+    return {"tokens_per_second": rates}
 
 
 def steps_record(timing: Timing) -> Record:
@@ -179,4 +195,4 @@ def part_name(benchmark: str, shape: str) -> str:
 
 def all_parts(shapes: tuple[str, ...]) -> dict[str, Part]:
     timed = {part_name(name, shape): partial(run, shape) for shape in shapes for name, run in BENCHMARKS.items()}
-    return {**CHECKS, **timed}
+    return {**CHECKS, "cores": actor_cores, **timed}

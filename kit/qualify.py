@@ -1,6 +1,6 @@
 """Runs Troupe's parity tests, a short learning run and its benchmarks on this machine's GPU, and writes a table.
 
-The parts are maths, binaries and learning, and then for each of 1.5b and 7b: decode-1.5b, pass-1.5b, step-1.5b,
+The parts are maths, binaries, learning and cores, and then for each of 1.5b and 7b: decode-1.5b, pass-1.5b, step-1.5b,
 trl-1.5b, vllm-1.5b and trl-vllm-1.5b. Each ends within eight minutes, and leaves PART.json and PART.log. With no PART,
 it runs those that have no result yet. It exits with 2 if the table has a failure, and with 1 if it has a missed target.
 """
@@ -24,7 +24,7 @@ from parts import CannotRun, Kit, Part, all_parts
 from runs import REPOSITORY, Failure, Record, fail, machine, positive
 from table import LARGE, SMALL, Table
 
-PROGRAMS = ("learner", "actor", "deps/maths", "deps/binaries", "deps/gpu")
+PROGRAMS = ("learner", "actor", "deps/maths", "deps/binaries", "deps/gpu", "deps/engine")
 PACKAGES = ("torch", "transformers", "peft", "trl", "vllm")
 GRACE_SECONDS = 5
 REHEARSAL = "**A rehearsal, on an emulator and a tiny model, with TRL on the CPU. It is no measure of speed.**"

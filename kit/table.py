@@ -10,6 +10,7 @@ from runs import Record
 
 HEADER = ("Work", "Troupe", "Against", "Its figure", "Ratio", "Target")
 SAMPLER_KL_MOST = 0.002
+LEAST_OF_LINEAR = 0.75
 SMALL, LARGE = "qwen2.5-1.5b", "qwen2.5-7b"
 
 
@@ -63,6 +64,7 @@ class Table:
     def __init__(self, kit: Kit, shapes: tuple[str, ...], records: Mapping[str, Record]) -> None:
         self.kit, self.records, self.missed = kit, records, False
         self.rows = [[name, self.lack(name) or records[name]["summary"], "", "", "", ""] for name in CHECKS]
+        self.rows += self.cores()
         for shape in shapes:
             self.rows += [self.compare(comparison, shape) for comparison in COMPARISONS]
             self.rows.append(self.sampler_kl(shape))
@@ -95,6 +97,18 @@ class Table:
         if comparison.kind == "within":
             return [*cells, f"{ratio:.2f}", self.verdict(f"at most {target:g}", ratio <= target)]
         return [*cells, f"{ratio:.2f}", self.verdict(f"at least {target:g}", ratio >= target)]
+
+    def cores(self) -> list[list[str]]:
+        if lack := self.lack("cores"):
+            return [["cores", lack, "", "", "", ""]]
+        rates = {int(threads): median(found) for threads, found in self.records["cores"]["tokens_per_second"].items()}
+        one, rows = rates.pop(1), []
+        for threads, rate in rates.items():
+            share = rate / (threads * one)
+            verdict = "" if self.kit.emulator else self.verdict(f"at least {LEAST_OF_LINEAR}", share >= LEAST_OF_LINEAR)
+            work = f"A CPU actor on {threads} threads, tokens/s"
+            rows.append([work, shown(rate), f"{threads} times one's", shown(threads * one), f"{share:.2f}", verdict])
+        return rows
 
     def sampler_kl(self, shape: str) -> list[str]:
         kl = self.value(("step", "sampler_kl"), shape)

@@ -19,7 +19,7 @@ class Rehearsal:
     def __init__(self, folder: Path, emulator: str) -> None:
         self.programs, self.out, self.emulator = folder / "bin", folder / "out", emulator
         (self.programs / "deps").mkdir(parents=True)
-        for name in ("learner", "actor", "deps/maths", "deps/binaries", "deps/gpu"):
+        for name in ("learner", "actor", "deps/maths", "deps/binaries", "deps/gpu", "deps/engine"):
             (self.programs / name).symlink_to(BIN / "kit" / name)
 
     def replace(self, name: str, script: str) -> None:
@@ -46,6 +46,7 @@ def test_every_part_but_vllm_runs_and_is_kept(kit: Rehearsal) -> None:
     kit.run("--limit", "1800", code=0)
     table = (kit.out / "table.md").read_text()
     assert "no measure of speed" in table and "under 0.002: met" in table
+    assert "A CPU actor on 2 threads" in table
     assert all(("not run" in row) == ("vLLM" in row) for row in table.splitlines())
     again = kit.run(code=0)
     assert again.endswith(table) and "learning: " not in again

@@ -42,6 +42,15 @@ def test_each_ratio_is_held_to_its_shapes_target() -> None:
     assert Table(H100, (SMALL,), RECORDS).missed and not Table(H100, (SMALL,), {}).missed
 
 
+def test_an_actor_s_threads_are_held_to_a_share_of_linear() -> None:
+    table = Table(H100, (), {"cores": {"tokens_per_second": {"1": [90, 100, 140], "2": [190], "16": [1100]}}})
+    assert [row[4:] for row in table.rows if row[5]] == [
+        ["0.95", "at least 0.75: met"],
+        ["0.69", "at least 0.75: MISSED"],
+    ]
+    assert table.missed
+
+
 def test_a_t4_takes_nf4_for_the_large_shape_and_is_held_to_no_speed() -> None:
     assert [T4.precision(SMALL), T4.precision(LARGE)] == ["float16", "float16, NF4"]
     assert verdicts(T4, LARGE) == [("", "under 0.002: met")]
