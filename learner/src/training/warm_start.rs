@@ -122,8 +122,9 @@ impl Training<'_> {
                     "the gradient was not finite in {bad_steps} steps in a row; start a new run with a lower warm_start.learning_rate"
                 );
             } else if done == planned {
-                // At once, since any checkpoint from here on says that it is over. If that fails, a resume repeats this step.
-                self.trainee.begin().inspect_err(|_| drop(warm.steps.pop()))?;
+                // At once, since any checkpoint from here on says that it is over.
+                // If that fails, a resume repeats this step.
+                self.trainee.begin().inspect_err(|_| _ = warm.steps.pop())?;
                 info!("the warm start has ended, with a loss of {loss:.4}");
                 return Ok(());
             }
