@@ -5,7 +5,7 @@ use std::{path::PathBuf, process::ExitCode};
 use clap::{Parser, Subcommand};
 use troupe_input::InputError;
 use troupe_learner::{Options, PolicyKind};
-use troupe_service::{cli, exit, terminal, traces};
+use troupe_service::{cli, exit, process, terminal, traces};
 use troupe_settings::RunFileArgs;
 
 /// The name in traces.
@@ -117,6 +117,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    troupe_torch::memory::limit_heaps(process::cores());
     let args = cli::parse::<Args>();
     terminal::init_logging();
     exit::finish(run(args))

@@ -4,7 +4,7 @@ mod allocator;
 mod exhaustion;
 mod footprint;
 
-pub use allocator::retain_freed;
+pub use allocator::{limit_heaps, retain_freed};
 pub(crate) use exhaustion::ran_out;
 pub use exhaustion::{OutOfMemory, within};
 pub use footprint::Footprint;
