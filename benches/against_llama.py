@@ -21,13 +21,7 @@ RANKS = (0, 16)
 DECODE_TARGET = 2.5
 PREFILL, PREFILL_TARGET = Cell(512), 1.7
 # Each of its sequences has a recurrent state to read and write, however much of the prompt they share.
-RECURRENT, RECURRENT_CELL, RECURRENT_TARGET = "qwen3.5-0.8b", Cell(128, 32, 16, recurrent=True), 1.5
-
-
-def target(shape: str, cell: Cell) -> float | None:
-    if shape == RECURRENT:
-        return RECURRENT_TARGET if cell == RECURRENT_CELL else None
-    return PREFILL_TARGET if cell == PREFILL else DECODE_TARGET
+RECURRENT = "qwen3.5-0.8b"
 
 
 def describe(cell: Cell) -> str:
@@ -46,7 +40,7 @@ def final(ranking: list[Settings], measure: Callable[[Settings], float]) -> Sett
 def compare(shape: str, engine_binary: Path, peer: Path, rounds: int) -> Result:
     checkpoint, gguf, shallow = shaped_files(shape)
     engine, tokens = Engine(engine_binary, checkpoint), TOKENS[shape]
-    prompts = (RECURRENT_CELL.prompt,) if shape == RECURRENT else PROMPTS
+    prompts = PROMPTS[:1] if shape == RECURRENT else PROMPTS
     decodes = {prompt: [Cell(prompt, count, tokens, shape == RECURRENT) for count in SEQUENCES] for prompt in prompts}
     cells = [*(cell for group in decodes.values() for cell in group), PREFILL]
     # The settings act on every layer alike, so a few layers rank them at a fraction of the cost.
@@ -77,7 +71,7 @@ def compare(shape: str, engine_binary: Path, peer: Path, rounds: int) -> Result:
             ours[cell, rank],
             "llama.cpp",
             theirs[cell],
-            target(shape, cell),
+            PREFILL_TARGET if cell == PREFILL else DECODE_TARGET,
         )
         for cell in cells
         for rank in RANKS
