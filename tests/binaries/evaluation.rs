@@ -1,6 +1,10 @@
 //! Baselines, curricula, mixes and the tabular policy, on the built-in environments.
 
-use std::{fs, path::Path, process::Stdio};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
 
 use serde_json::json;
 
@@ -8,13 +12,29 @@ use crate::support::{Folder, Process, assert_says, repository};
 
 const TABULAR: &str = "--set model.kind=tabular --set train.learning_rate=0.5 --set train.lr_schedule=constant";
 
+/// A copy of `example` whose script has written its lessons. Any that the checkout holds are left behind.
+fn with_its_lessons(example: &Path, folder: &Folder) -> PathBuf {
+    let copy = folder.path("examples").join(example.file_name().unwrap());
+    fs::create_dir_all(&copy).unwrap();
+    for file in fs::read_dir(example).unwrap().map(|file| file.unwrap().path()) {
+        if file.extension().is_some_and(|extension| extension == "toml" || extension == "py") {
+            fs::copy(&file, copy.join(file.file_name().unwrap())).unwrap();
+        }
+    }
+    assert!(Command::new("python3").arg(copy.join("lessons.py")).status().unwrap().success());
+    copy
+}
+
 #[tokio::test]
 async fn every_example_plays_a_dry_run_with_no_model() {
     let (folder, mut played) = (Folder::new(""), 0);
     // tests/openenv and python/tests start the servers of these.
     let needs_server = |file: &Path| fs::read_to_string(file).unwrap().contains("\nurls = ");
     let examples = fs::read_dir(repository().join("examples")).unwrap().map(|example| example.unwrap().path());
-    for example in examples.filter(|example| example.is_dir()) {
+    for mut example in examples.filter(|example| example.is_dir()) {
+        if example.join("lessons.py").exists() {
+            example = with_its_lessons(&example, &folder);
+        }
         for file in fs::read_dir(example).unwrap().map(|file| file.unwrap().path()) {
             if file.extension().is_some_and(|extension| extension == "toml") && !needs_server(&file) {
                 let said =
