@@ -174,7 +174,8 @@ def machine() -> str:
     """The CPU's model, and how many of its cores this process may use."""
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     models = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return f"{next(models, platform.machine())}, {cores()} cores"
+    held = ", held to AVX2" if os.environ.get("ATEN_CPU_CAPABILITY") == "avx2" else ""
+    return f"{next(models, platform.machine())}, {cores()} cores{held}"
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

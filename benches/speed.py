@@ -45,6 +45,8 @@ from runs import REPOSITORY, Record, fail, machine, positive
 PARTS = ("llama", "pass", "kv", "growth", "turns", "gsm8k", "routing", "learning")
 WORKLOADS = {"gsm8k": "gsm8k.toml", "routing": "routing.toml", "learning": "routing.toml"}
 AGAINST_TRL_FLAGS = ("--device", "--peer", "--routing-steps", "--gsm8k-steps")
+# Troupe and scripts/llama-cpp.sh heed the first too.
+AVX2 = {"ATEN_CPU_CAPABILITY": "avx2", "MKL_ENABLE_INSTRUCTIONS": "AVX2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
 TARGET_FOLDER = Path(os.environ.get("CARGO_TARGET_DIR") or REPOSITORY / "target")
 
 
@@ -117,6 +119,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--rounds", type=positive, default=3, help="runs of each side (default: 3)")
     parser.add_argument("--workloads", type=Path, help="a folder with routing.toml and gsm8k.toml")
     parser.add_argument("--shapes", nargs="+", choices=shapes, default=shapes, help="for llama (default: all)")
+    parser.add_argument("--avx2", action="store_true", help="hold Troupe and every peer to AVX2, as on Zen 3")
     parser.add_argument("--learner", type=Path, default=TARGET_FOLDER / "release/learner", help="the learner binary")
     parser.add_argument("--engine", type=Path, help="the engine's benchmark (default: cargo builds it)")
     parser.add_argument("--pass", type=Path, dest="learner_pass", metavar="PASS", help="the learner's, likewise")
@@ -189,6 +192,7 @@ def main() -> int:
         return hand_over(sys.argv[1:])
     args = parse()
     chosen, not_run = choose(args)
+    os.environ.update(AVX2 if args.avx2 else {})
     report = Report(args.out, args.rounds, not_run)
     engine, peer = cache(lambda: args.engine or rust_benches.build("engine")), cache(llama_peer.build)
     parts: dict[str, Callable[[], Result]] = {

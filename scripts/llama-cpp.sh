@@ -29,7 +29,7 @@ build() {
     tar -xzf "$scratch"/*.tar.gz -C "$scratch" --strip-components=1
     # Static, so that the binary outlives the build tree. What is turned off would download things.
     {
-        cmake -S "$scratch/vendor/llama.cpp" -B "$scratch/build" -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
+        cmake -S "$scratch/vendor/llama.cpp" -B "$scratch/build" -DCMAKE_BUILD_TYPE=Release "${instructions[@]}" \
             -DBUILD_SHARED_LIBS=OFF -DLLAMA_OPENSSL=OFF -DLLAMA_USE_PREBUILT_UI=OFF \
             -DLLAMA_BUILD_{TESTS,EXAMPLES,SERVER,APP}=OFF &&
             cmake --build "$scratch/build" --target llama-batched-bench --parallel "$(nproc)"
@@ -40,6 +40,11 @@ build() {
 [ -r /proc/cpuinfo ] || fail "the benchmarks need Linux."
 # A cache can outlive its machine, and the binary suits only the instruction sets that it was built for.
 cpu=$(awk '/^(flags|Features)/ { print; exit }' /proc/cpuinfo | sha256sum | cut -c1-12)
+instructions=(-DGGML_NATIVE=ON)
+# As this holds Troupe and PyTorch to what Zen 3 has.
+if [ "${ATEN_CPU_CAPABILITY:-}" = avx2 ]; then
+    cpu=avx2 instructions=(-DGGML_NATIVE=OFF -DGGML_{SSE42,AVX,AVX2,BMI2,FMA,F16C}=ON -DCMAKE_{C,CXX}_FLAGS=-mtune=znver3)
+fi
 binary=${XDG_CACHE_HOME:-$HOME/.cache}/troupe/llama-cpp-$version-$cpu/llama-batched-bench
 [ -x "$binary" ] || build "$binary"
 echo "$binary"

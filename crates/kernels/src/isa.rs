@@ -1,5 +1,7 @@
 //! Finds the CPU's instruction sets, and compiles a kernel for each.
 
+use std::{env, sync::LazyLock};
+
 /// An instruction set that this CPU is known to have.
 #[derive(Clone, Copy, Debug)]
 pub struct Isa(pub(crate) Detected);
@@ -38,9 +40,14 @@ impl Isa {
         detected.into_iter().flatten().map(Self).collect()
     }
 
-    /// The fastest that this CPU has.
+    /// The fastest that this CPU has, unless libtorch's own variable holds the process to AVX2.
     pub fn best() -> Self {
-        Self::available().pop().unwrap_or(Self(Detected::Portable))
+        static BEST: LazyLock<Isa> = LazyLock::new(|| {
+            let (available, held) = (Isa::available(), env::var("ATEN_CPU_CAPABILITY").unwrap_or_default());
+            let named = available.iter().find(|isa| held == "avx2" && isa.name() == held);
+            *named.or(available.last()).unwrap_or(&Isa(Detected::Portable))
+        });
+        *BEST
     }
 
     /// Its name in logs and flags.
