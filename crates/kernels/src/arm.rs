@@ -45,7 +45,7 @@ impl Simd for Neon {
         }
         fn load_quads(weights: &[[i8; QUAD]; LANES]) -> Self::Quads { cast(*weights) }
         fn start_dot(_bias: i32) -> Self::Ints { [vdupq_n_s32(0); 4] }
-        fn dot(sums: Self::Ints, weights: Self::Quads, activations: [i8; QUAD]) -> Self::Ints {
+        fn dot(sums: Self::Ints, weights: Self::Quads, activations: [i8; QUAD], _signs: [i8; QUAD]) -> Self::Ints {
             let activations = cast(vdupq_n_s32(cast(activations)));
             quarters!(|q| signed_dot(sums[q], weights[q], activations))
         }

@@ -1,6 +1,6 @@
 //! The base model's projections: int8 weights times int8 activations, block by block.
 
-use std::ops::Range;
+use std::{hint::black_box, ops::Range};
 
 use bytemuck::{Pod, Zeroable};
 use troupe_model::int8::{BLOCK, BlockScales, BlockValues, Matrix, PANEL, QUAD, round_to_i8};
@@ -15,18 +15,20 @@ use crate::{
 
 /// The weights of one task, and the activations that it sweeps them with, each fit this much of the L2 cache.
 const CACHE_BYTES: usize = 192 << 10;
-/// Each thread that takes some of a panel's rows reads all its weights, so they are cut up no finer than this.
-const MOST_PARTS: usize = 4;
-const LEAST_ROWS: usize = 12;
+/// In multiply-adds. A task begins with weights that nothing has fetched ahead, so shorter ones would mostly wait.
+const SHORT_TASK: usize = 2 << 20;
 
 /// [`BLOCK`] activations of one row. Rows never share a scale, so a row's result does not depend on its neighbours.
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 #[repr(C)]
 pub struct QuantizedBlock {
+    /// Their magnitudes, for kernels that are [`Simd::UNSIGNED`].
     pub(crate) values: [[i8; QUAD]; BLOCK / QUAD],
     pub(crate) scale: f32,
-    /// −128 times the sum of the values; see [`Simd::start_dot`].
+    /// Takes back what a kernel adds to the weights: −1 where it complements them, or else 128.
     pub(crate) bias: i32,
+    /// −1 where `values` has lost a minus sign.
+    pub(crate) signs: [[i8; QUAD]; BLOCK / QUAD],
 }
 
 /// Spreads and rounds `activations`, whose length is a multiple of [`BLOCK`]. NaN and infinity survive, in the scale.
@@ -40,14 +42,25 @@ pub fn quantize(isa: Isa, activations: &[f32], out: &mut [QuantizedBlock]) {
             }
             let largest = f32::from_bits(largest);
             let inverse = if largest > 1e-30 { 127.0 / largest } else { 0.0 };
-            let (mut values, mut sum) = ([0; BLOCK], 0);
-            for (value, activation) in values.iter_mut().zip(activations) {
-                *value = round_to_i8(activation * inverse);
-                sum += i32::from(*value);
-            }
-            *out = QuantizedBlock { values: bytemuck::cast(values), scale: largest / 127.0, bias: -128 * sum };
+            out.scale = largest / 127.0;
+            round(simd, &activations, inverse, out);
         }
     });
+}
+
+#[inline(always)]
+fn round<S: Simd>(_: S, activations: &[f32; BLOCK], factor: f32, out: &mut QuantizedBlock) {
+    let (mut values, mut signs, mut sum) = ([0; BLOCK], [0; BLOCK], 0);
+    for ((value, sign), activation) in values.iter_mut().zip(&mut signs).zip(activations) {
+        let negative = activation.to_bits() as i32 >> 31;
+        *value = round_to_i8(if S::UNSIGNED { activation.abs() } else { *activation } * factor);
+        *sign = negative as i8;
+        sum += i32::from(*value) & if S::UNSIGNED { negative } else { -1 };
+    }
+    (out.values, out.bias) = (bytemuck::cast(values), if S::UNSIGNED { sum } else { -128 * sum });
+    if S::UNSIGNED {
+        out.signs = bytemuck::cast(signs);
+    }
 }
 
 /// [`troupe_model::int8::spread`], bit for bit. The compiler does not find these shuffles by itself.
@@ -63,16 +76,16 @@ fn spread<S: Simd>(simd: S, block: &[f32; BLOCK]) -> [f32; BLOCK] {
     bytemuck::cast(out)
 }
 
-/// Some rows of the input and panels of one matrix, and the part of the output that they alone write.
-struct Task<'a> {
-    input: &'a [QuantizedBlock],
+/// One matrix and its output. Its work is counted in *cells*: a tile of rows against a panel, by panel and then by tile.
+struct Product<'a> {
     matrix: Matrix<'a>,
-    panels: Range<usize>,
+    /// Among those of all the products.
+    cells: Range<usize>,
     out: *mut f32,
 }
 
-// SAFETY: `out` comes from a `&mut` slice that outlives the task, and no other task writes this one's part.
-unsafe impl Send for Task<'_> {}
+// SAFETY: `out` comes from a `&mut` slice that outlives the product, and each cell's part is written by one task.
+unsafe impl Sync for Product<'_> {}
 
 /// For each `(matrix, out)`, adds `input · matrixᵀ` to `out`, whose rows are as wide as the matrix's panels.
 pub fn int8_gemm<'a>(
@@ -81,71 +94,79 @@ pub fn int8_gemm<'a>(
     input: &'a [QuantizedBlock],
     products: impl IntoIterator<Item = (Matrix<'a>, &'a mut [f32])>,
 ) {
-    let products = Vec::from_iter(products);
-    let (mut tasks, mut left) = (Vec::new(), products.iter().map(|(matrix, _)| matrix.panels()).sum::<usize>());
-    for (matrix, out) in products {
-        let (rows, panels) = (input.len() / matrix.blocks, matrix.panels());
-        assert!(rows * matrix.blocks == input.len() && out.len() == rows * panels * PANEL);
-        let (cached, out) = (CACHE_BYTES / (matrix.blocks * size_of::<BlockValues>()), out.as_mut_ptr());
-        // With more rows than one sweep, a task's weights are read again, and must stay in the cache.
-        let most = if rows > sweep_rows(matrix.blocks) { cached.max(1) } else { panels };
-        let mut start = 0;
-        while start < panels {
-            // Long tasks stream best, and short ones at the end keep any thread from waiting.
-            let size = left.div_ceil(2 * pool.threads()).min(most).min(panels - start);
-            // The last few panels would leave most of many threads idle, so their rows are shared too.
-            let parts = if left < pool.threads() { pool.threads().div_ceil(left).min(MOST_PARTS) } else { 1 };
-            tasks.extend(row_tiles(0..rows, rows.div_ceil(parts).max(LEAST_ROWS)).map(|rows| Task {
-                input: &input[rows.start * matrix.blocks..rows.end * matrix.blocks],
-                matrix,
-                panels: start..start + size,
-                out: out.wrapping_add(rows.start * panels * PANEL),
-            }));
-            (start, left) = (start + size, left - size);
+    let mut products = products.into_iter().peekable();
+    let Some(blocks) = products.peek().map(|(matrix, _)| matrix.blocks).filter(|_| !input.is_empty()) else { return };
+    let (rows, mut cells) = (input.len() / blocks, 0);
+    let tiles = Vec::from_iter(row_tiles(0..rows, dispatch!(isa, |simd| tile_rows(simd))));
+    let products = Vec::from_iter(products.map(|(matrix, out)| {
+        assert!(rows * matrix.blocks == input.len() && out.len() == rows * matrix.panels() * PANEL);
+        let first = cells;
+        cells += matrix.panels() * tiles.len();
+        Product { matrix, cells: first..cells, out: out.as_mut_ptr() }
+    }));
+    let short = SHORT_TASK / (tiles[0].len() * blocks * BLOCK * PANEL);
+    pool.for_each(tasks(cells, tiles.len(), short, pool.threads()), |task| {
+        for product in &products {
+            let Range { start, end } = product.cells;
+            let cells = task.start.clamp(start, end) - start..task.end.clamp(start, end) - start;
+            dispatch!(isa, |simd| product.run(simd, input, &tiles, cells));
         }
+    });
+}
+
+/// Cuts `cells` into rounds of a task for each thread. A round takes half of what is left, in whole panels: long tasks
+/// stream best, and shorter ones make up for a thread that was held up. The last is even to the cell, so nobody waits.
+fn tasks(cells: usize, per_panel: usize, short: usize, threads: usize) -> Vec<Range<usize>> {
+    let (mut tasks, mut first) = (Vec::new(), 0);
+    while first < cells {
+        let half = (cells - first) / (2 * threads * per_panel) * per_panel;
+        let round = if half > short { threads * half } else { cells - first };
+        let edge = |thread: usize| first + thread * round / threads;
+        tasks.extend((0..threads).map(|thread| edge(thread)..edge(thread + 1)).filter(|task| !task.is_empty()));
+        first += round;
     }
-    pool.for_each(tasks, |task| dispatch!(isa, |simd| run(simd, &task)));
+    tasks
 }
 
-/// How many rows of activations, of `blocks` each, go over a task's weights together.
-fn sweep_rows(blocks: usize) -> usize {
-    (CACHE_BYTES / (blocks * size_of::<QuantizedBlock>())).max(1).next_multiple_of(12)
-}
-
+/// As many as have registers for their sums across a panel.
 #[inline(always)]
-fn run<S: Simd>(simd: S, task: &Task) {
-    let (input, Matrix { blocks, values, scales }) = (task.input, task.matrix);
-    let (rows, stride) = (input.len() / blocks, task.matrix.panels() * PANEL);
-    let sweep = sweep_rows(blocks);
-    for first in (0..rows).step_by(sweep) {
-        for panel in task.panels.clone() {
-            let (values, scales) = (&values[panel * blocks..][..blocks], &scales[panel * blocks..][..blocks]);
-            let tiles = row_tiles(first..rows.min(first + sweep), if S::WIDE { 6 } else { 4 });
-            // Only a panel's first tile waits for memory, so the tiles share the work of fetching the next panel.
-            let lines = if first == 0 { (size_of::<BlockValues>() / CACHE_LINE).div_ceil(tiles.len()) } else { 0 };
-            for (index, rows) in tiles.enumerate() {
-                let ahead = values.as_ptr_range().end.cast::<u8>().wrapping_add(index * blocks * lines * CACHE_LINE);
-                let out = task.out.wrapping_add(rows.start * stride + panel * PANEL);
-                let tile = Tile {
-                    input: &input[rows.start * blocks..rows.end * blocks],
-                    values,
-                    scales,
-                    out,
-                    stride,
-                    ahead,
-                    lines,
-                };
-                // SAFETY: `int8_gemm` checked that the output has these rows, and this task owns this panel's columns in them.
-                unsafe {
-                    with_rows!(rows.len(), M => if S::WIDE {
-                        tile.multiply::<S, M, 2>(simd, 0);
-                    } else {
-                        for vector in 0..2 {
-                            tile.multiply::<S, M, 1>(simd, vector);
-                        }
-                    });
+fn tile_rows<S: Simd>(_: S) -> usize {
+    if S::WIDE { 6 } else { 2 }
+}
+
+impl Product<'_> {
+    #[inline(always)]
+    fn run<S: Simd>(&self, simd: S, input: &[QuantizedBlock], tiles: &[Range<usize>], cells: Range<usize>) {
+        let (blocks, count) = (self.matrix.blocks, tiles.len());
+        let sweep = CACHE_BYTES.div_ceil(tiles[0].len() * blocks * size_of::<QuantizedBlock>()).max(2);
+        let cached = (CACHE_BYTES / (blocks * size_of::<BlockValues>())).max(1);
+        for panels in row_tiles(cells.start / count..cells.end.div_ceil(count), cached) {
+            for swept in row_tiles(0..count, sweep) {
+                for panel in panels.clone() {
+                    let own = |tile: usize| {
+                        (panel * count + tile).clamp(cells.start, cells.end).saturating_sub(panel * count)
+                    };
+                    self.sweep(simd, input, &tiles[own(swept.start)..own(swept.end)], panel, swept.start == 0);
                 }
             }
+        }
+    }
+
+    /// Only a panel's first tile would wait for memory, so the tiles share the work of fetching the next one `ahead`.
+    #[inline(always)]
+    fn sweep<S: Simd>(&self, simd: S, input: &[QuantizedBlock], tiles: &[Range<usize>], panel: usize, ahead: bool) {
+        let (Matrix { blocks, values, scales }, stride) = (self.matrix, self.matrix.panels() * PANEL);
+        let (values, scales) = (&values[panel * blocks..][..blocks], &scales[panel * blocks..][..blocks]);
+        let lines = if ahead { (size_of::<BlockValues>() / CACHE_LINE).div_ceil(tiles.len().max(1)) } else { 0 };
+        for (index, rows) in tiles.iter().enumerate() {
+            let ahead = values.as_ptr_range().end.cast::<u8>().wrapping_add(index * blocks * lines * CACHE_LINE);
+            let (input, out) = (
+                &input[rows.start * blocks..rows.end * blocks],
+                self.out.wrapping_add(rows.start * stride + panel * PANEL),
+            );
+            let tile = Tile { input, values, scales, out, stride, ahead, lines };
+            // SAFETY: `int8_gemm` checked that the output has these rows, and this task owns this panel's columns in them.
+            with_rows!(rows.len(), M => if M <= tile_rows(simd) { unsafe { tile.multiply::<S, M>(simd) } });
         }
     }
 }
@@ -163,17 +184,16 @@ struct Tile<'a> {
 }
 
 impl Tile<'_> {
-    /// Computes `M` rows by `N` vectors of the panel, from its vector `first`.
-    ///
     /// # Safety
     /// `out` must be valid and unshared for `M` rows of [`PANEL`] floats, `stride` apart.
     #[inline(always)]
     #[allow(clippy::needless_range_loop)]
-    unsafe fn multiply<S: Simd, const M: usize, const N: usize>(&self, simd: S, first: usize) {
-        let blocks = self.values.len();
-        assert!(self.input.len() == M * blocks && first + N <= PANEL / LANES);
+    unsafe fn multiply<S: Simd, const M: usize>(&self, simd: S) {
+        const N: usize = PANEL / LANES;
+        let (blocks, mut ahead) = (self.values.len(), self.ahead);
+        assert!(self.input.len() == M * blocks);
         let out = |row: usize, vector: usize| {
-            self.out.wrapping_add(row * self.stride + (first + vector) * LANES).cast::<[f32; LANES]>()
+            self.out.wrapping_add(row * self.stride + vector * LANES).cast::<[f32; LANES]>()
         };
         let mut totals = [[simd.splat(0.0); N]; M];
         for row in 0..M {
@@ -181,31 +201,38 @@ impl Tile<'_> {
                 // SAFETY: within the output, as the caller promises.
                 totals[row][vector] = simd.load(unsafe { &*out(row, vector) });
                 // The next panel's, which another core may have written.
-                simd.prefetch(out(row, vector + PANEL / LANES) as *const u8);
+                simd.prefetch(out(row, vector + N) as *const u8);
             }
         }
-        let mut ahead = self.ahead;
+        let mut rows = [self.input.as_ptr(); M];
+        for row in 0..M {
+            rows[row] = rows[row].wrapping_add(row * blocks);
+        }
+        // Left to itself, the compiler finds each row from the last at every step.
+        let rows = black_box(rows);
         for (block, (values, scales)) in self.values.iter().zip(self.scales).enumerate() {
-            for _ in 0..if first == 0 { self.lines } else { 0 } {
+            for _ in 0..self.lines {
                 simd.prefetch(ahead);
                 ahead = ahead.wrapping_add(CACHE_LINE);
             }
+            simd.prefetch(std::ptr::from_ref(scales).wrapping_add(blocks).cast());
             // SAFETY: the input's length was checked above.
-            let input = |row: usize| unsafe { self.input.get_unchecked(row * blocks + block) };
+            let input = |row: usize| unsafe { &*rows[row].add(block) };
             let mut sums = [[simd.start_dot(0); N]; M];
             for row in 0..M {
                 sums[row] = [simd.start_dot(input(row).bias); N];
             }
             for quad in 0..BLOCK / QUAD {
                 for vector in 0..N {
-                    let weights = simd.load_quads(&values[quad].as_chunks().0[first + vector]);
+                    let weights = simd.load_quads(&values[quad].as_chunks().0[vector]);
                     for row in 0..M {
-                        sums[row][vector] = simd.dot(sums[row][vector], weights, input(row).values[quad]);
+                        sums[row][vector] =
+                            simd.dot(sums[row][vector], weights, input(row).values[quad], input(row).signs[quad]);
                     }
                 }
             }
             for vector in 0..N {
-                let scales = simd.load_bf16(&scales.as_chunks().0[first + vector]);
+                let scales = simd.load_bf16(&scales.as_chunks().0[vector]);
                 for row in 0..M {
                     let scales = simd.mul(scales, simd.splat(input(row).scale));
                     totals[row][vector] = simd.mul_add(simd.to_floats(sums[row][vector]), scales, totals[row][vector]);
@@ -217,6 +244,24 @@ impl Tile<'_> {
                 // SAFETY: within the output, as the caller promises.
                 simd.store(totals[row][vector], unsafe { &mut *out(row, vector) });
             }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::tasks;
+
+    proptest! {
+        #[test]
+        fn tasks_hold_every_cell_once_and_end_together(panels in 1..400usize, tiles in 1..40usize, short in 0..50usize, threads in 1..70usize) {
+            let tasks = tasks(panels * tiles, tiles, short, threads);
+            prop_assert!(tasks.iter().cloned().flatten().eq(0..panels * tiles));
+            let mut loads = vec![0; threads];
+            tasks.iter().for_each(|task| *loads.iter_mut().min().unwrap() += task.len());
+            prop_assert_eq!(loads.into_iter().max(), Some((panels * tiles).div_ceil(threads)));
         }
     }
 }

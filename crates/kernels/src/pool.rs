@@ -71,18 +71,23 @@ impl Pool {
     }
 
     /// Calls `each` once for every item, and returns when all calls have. A panic in one reaches the caller.
-    pub fn for_each<I: IntoIterator<IntoIter: Send>>(&self, items: I, each: impl Fn(I::Item) + Sync) {
+    pub fn for_each<T: Send>(&self, items: impl IntoIterator<Item = T>, each: impl Fn(T) + Sync) {
+        if self.workers.is_empty() {
+            return items.into_iter().for_each(each);
+        }
         let free = |slot: &Slot| !slot.claimed.load(Ordering::Relaxed) && !slot.claimed.swap(true, Ordering::Acquire);
         let Some(index) = self.shared.slots.iter().position(free) else { return items.into_iter().for_each(each) };
         let slot = &self.shared.slots[index];
 
-        let (items, panic) = (Mutex::new(Some(items.into_iter())), Mutex::new(None::<Box<dyn Any + Send>>));
-        let next = || items.lock().unwrap_or_else(PoisonError::into_inner).as_mut()?.next();
+        // Each has a lock of its own, which nobody waits for. At one lock for all, many threads would go to sleep.
+        let items = Vec::from_iter(items.into_iter().map(|item| Mutex::new(Some(item))));
+        let (taken, panic) = (AtomicUsize::new(0), Mutex::new(None::<Box<dyn Any + Send>>));
+        let next = || items.get(taken.fetch_add(1, Ordering::Relaxed))?.lock().ok()?.take();
         let job = || {
             if let Err(payload) = catch_unwind(AssertUnwindSafe(|| std::iter::from_fn(next).for_each(&each))) {
                 *panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(payload);
                 // Memory may have run out, and the items that are left would ask for more.
-                *items.lock().unwrap_or_else(PoisonError::into_inner) = None;
+                taken.store(items.len(), Ordering::Relaxed);
             }
             slot.open.store(false, Ordering::Relaxed);
         };

@@ -20,6 +20,9 @@ pub trait Simd: Copy {
 
     /// Whether there are registers enough for tiles several vectors wide.
     const WIDE: bool;
+    /// Whether [`Self::dot`] takes the activations' magnitudes. Their signs then go to the weights, as a complement,
+    /// since that runs on any of a core's pipes and a negation only on some.
+    const UNSIGNED: bool = false;
 
     fn splat(self, value: f32) -> Self::Floats;
     fn load(self, values: &[f32; LANES]) -> Self::Floats;
@@ -33,10 +36,10 @@ pub trait Simd: Copy {
     fn interleave(self, a: Self::Floats, b: Self::Floats) -> [Self::Floats; 2];
 
     fn load_quads(self, weights: &[[i8; QUAD]; LANES]) -> Self::Quads;
-    /// The sums before any [`Self::dot`], given −128 times the sum of the activations to come.
+    /// The sums before any [`Self::dot`], given the [bias](crate::QuantizedBlock::bias) of the activations to come.
     fn start_dot(self, bias: i32) -> Self::Ints;
     /// Adds to each lane the dot product of its weights with `activations`, which lie within ±127.
-    fn dot(self, sums: Self::Ints, weights: Self::Quads, activations: [i8; QUAD]) -> Self::Ints;
+    fn dot(self, sums: Self::Ints, weights: Self::Quads, activations: [i8; QUAD], signs: [i8; QUAD]) -> Self::Ints;
     fn to_floats(self, sums: Self::Ints) -> Self::Floats;
 
     /// A hint to bring the cache line at `address`, which need not be valid, closer.
@@ -106,7 +109,7 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn dot(self, sums: Self::Ints, weights: Self::Quads, activations: [i8; QUAD]) -> Self::Ints {
+    fn dot(self, sums: Self::Ints, weights: Self::Quads, activations: [i8; QUAD], _signs: [i8; QUAD]) -> Self::Ints {
         from_fn(|lane| {
             sums[lane] + (0..QUAD).map(|i| i32::from(weights[lane][i]) * i32::from(activations[i])).sum::<i32>()
         })

@@ -37,10 +37,12 @@ fn quantized(isa: Isa, activations: &[f32]) -> Vec<QuantizedBlock> {
 }
 
 fn dequantized(blocks: &[QuantizedBlock]) -> Vec<f64> {
-    blocks
-        .iter()
-        .flat_map(|block| block.values.as_flattened().iter().map(|&v| f64::from(v) * f64::from(block.scale)))
-        .collect()
+    let number = |(&value, &sign): (&i8, &i8)| f64::from(value) * f64::from(sign | 1);
+    let numbers = |block: &QuantizedBlock| {
+        let values = block.values.as_flattened().iter().zip(block.signs.as_flattened());
+        Vec::from_iter(values.map(|value| number(value) * f64::from(block.scale)))
+    };
+    blocks.iter().flat_map(numbers).collect()
 }
 
 fn check_float_gemm<B: Element + Into<f64>>(([m, k, n], a, b, c): &Product, narrow: fn(f32) -> B) {

@@ -60,21 +60,18 @@ macro_rules! avx2_floats {
 impl Simd for Avx2 {
     avx2_floats!();
 
-    /// The weights and their magnitudes.
-    type Quads = [(__m256i, __m256i); 2];
+    const UNSIGNED: bool = true;
+
+    type Quads = [__m256i; 2];
 
     intrinsics! {
-        fn load_quads(weights: &[[i8; QUAD]; LANES]) -> Self::Quads {
-            let weights: [__m256i; 2] = cast(*weights);
-            halves!(|h| (weights[h], _mm256_abs_epi8(weights[h])))
-        }
-        fn start_dot(_bias: i32) -> Self::Ints { [_mm256_setzero_si256(); 2] }
-        fn dot(sums: Self::Ints, weights: Self::Quads, activations: [i8; QUAD]) -> Self::Ints {
-            // The multiply takes one unsigned operand, so the weights' signs move to the activations.
-            // Two products of magnitudes up to 128 and 127 cannot saturate its 16 bits.
-            let activations = _mm256_set1_epi32(cast(activations));
+        fn load_quads(weights: &[[i8; QUAD]; LANES]) -> Self::Quads { cast(*weights) }
+        fn start_dot(bias: i32) -> Self::Ints { [_mm256_set1_epi32(bias); 2] }
+        fn dot(sums: Self::Ints, weights: Self::Quads, magnitudes: [i8; QUAD], signs: [i8; QUAD]) -> Self::Ints {
+            // Two products of magnitudes up to 127 and 128 cannot saturate the multiply's 16 bits.
+            let (magnitudes, signs) = (_mm256_set1_epi32(cast(magnitudes)), _mm256_set1_epi32(cast(signs)));
             halves!(|h| {
-                let pairs = _mm256_maddubs_epi16(weights[h].1, _mm256_sign_epi8(activations, weights[h].0));
+                let pairs = _mm256_maddubs_epi16(magnitudes, _mm256_xor_si256(weights[h], signs));
                 _mm256_add_epi32(sums[h], _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
             })
         }
@@ -92,7 +89,7 @@ impl Simd for AvxVnni {
             halves!(|h| _mm256_xor_si256(cast::<_, [__m256i; 2]>(*weights)[h], _mm256_set1_epi8(i8::MIN)))
         }
         fn start_dot(bias: i32) -> Self::Ints { [_mm256_set1_epi32(bias); 2] }
-        fn dot(sums: Self::Ints, weights: Self::Quads, activations: [i8; QUAD]) -> Self::Ints {
+        fn dot(sums: Self::Ints, weights: Self::Quads, activations: [i8; QUAD], _signs: [i8; QUAD]) -> Self::Ints {
             halves!(|h| _mm256_dpbusd_avx_epi32(sums[h], weights[h], _mm256_set1_epi32(cast(activations))))
         }
     }
@@ -129,19 +126,17 @@ macro_rules! avx512_floats {
 impl Simd for Avx512 {
     avx512_floats!();
 
-    /// Which weights are negative, and their magnitudes.
-    type Quads = (__mmask64, __m512i);
+    const UNSIGNED: bool = true;
+
+    type Quads = __m512i;
 
     intrinsics! {
-        fn load_quads(weights: &[[i8; QUAD]; LANES]) -> Self::Quads {
-            (_mm512_movepi8_mask(cast(*weights)), _mm512_abs_epi8(cast(*weights)))
-        }
-        fn start_dot(_bias: i32) -> __m512i { _mm512_setzero_si512() }
-        fn dot(sums: __m512i, weights: Self::Quads, activations: [i8; QUAD]) -> __m512i {
-            // As for `Avx2`, but only a mask can move the signs.
-            let activations = _mm512_set1_epi32(cast(activations));
-            let signed = _mm512_mask_sub_epi8(activations, weights.0, _mm512_setzero_si512(), activations);
-            _mm512_add_epi32(sums, _mm512_madd_epi16(_mm512_maddubs_epi16(weights.1, signed), _mm512_set1_epi16(1)))
+        fn load_quads(weights: &[[i8; QUAD]; LANES]) -> __m512i { cast(*weights) }
+        fn start_dot(bias: i32) -> __m512i { _mm512_set1_epi32(bias) }
+        fn dot(sums: __m512i, weights: __m512i, magnitudes: [i8; QUAD], signs: [i8; QUAD]) -> __m512i {
+            let signed = _mm512_xor_si512(weights, _mm512_set1_epi32(cast(signs)));
+            let pairs = _mm512_maddubs_epi16(_mm512_set1_epi32(cast(magnitudes)), signed);
+            _mm512_add_epi32(sums, _mm512_madd_epi16(pairs, _mm512_set1_epi16(1)))
         }
     }
 }
@@ -155,7 +150,7 @@ impl Simd for Avx512Vnni {
     intrinsics! {
         fn load_quads(weights: &[[i8; QUAD]; LANES]) -> __m512i { _mm512_xor_si512(cast(*weights), _mm512_set1_epi8(i8::MIN)) }
         fn start_dot(bias: i32) -> __m512i { _mm512_set1_epi32(bias) }
-        fn dot(sums: __m512i, weights: __m512i, activations: [i8; QUAD]) -> __m512i {
+        fn dot(sums: __m512i, weights: __m512i, activations: [i8; QUAD], _signs: [i8; QUAD]) -> __m512i {
             _mm512_dpbusd_epi32(sums, weights, _mm512_set1_epi32(cast(activations)))
         }
     }
