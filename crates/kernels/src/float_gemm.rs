@@ -68,16 +68,16 @@ pub enum Sum {
     Overwrite,
 }
 
-/// [`float_gemm`] for a `b` that is one block of a KV cache. Blocks lie anywhere, and each is too short for the processor
-/// to see it coming, so the `next` is fetched meanwhile. Asked for all at once, its lines would stall the core.
-pub fn block_gemm(
+/// [`float_gemm`] for a `b` that is a block of a KV cache or of an adapter. Each is too short for the processor to see
+/// it coming, so the `next` is fetched meanwhile. Asked for all at once, its lines would stall the core.
+pub fn block_gemm<B: Element>(
     isa: Isa,
     shape: [usize; 3],
     a: Strided<&[f32]>,
-    (b, next): (Strided<&[f16]>, &[f16]),
+    (b, next): (Strided<&[B]>, &[B]),
     (c, sum): (Strided<&mut [f32]>, Sum),
 ) {
-    cached_gemm::<f16, PAGED>(isa, shape, a, b, c, (sum, next.as_ptr()));
+    cached_gemm::<B, PAGED>(isa, shape, a, b, c, (sum, next.as_ptr()));
 }
 
 fn cached_gemm<B: Element, const WALK: u8>(

@@ -6,7 +6,7 @@ use bytemuck::{Pod, Zeroable};
 use troupe_model::int8::{BLOCK, BlockScales, BlockValues, Matrix, PANEL, QUAD, round_to_i8};
 
 use crate::{
-    Isa, Pool,
+    Isa, Pool, Sum,
     isa::dispatch,
     row_tiles,
     simd::{CACHE_LINE, LANES, Simd},
@@ -78,38 +78,50 @@ fn spread<S: Simd>(simd: S, block: &[f32; BLOCK]) -> [f32; BLOCK] {
 
 /// One matrix and its output. Its work is counted in *cells*: a tile of rows against a panel, by panel and then by tile.
 struct Product<'a> {
+    index: usize,
+    input: &'a [QuantizedBlock],
+    tiles: &'a [Range<usize>],
     matrix: Matrix<'a>,
     /// Among those of all the products.
     cells: Range<usize>,
+    start: Start<'a>,
+    sum: Sum,
     out: *mut f32,
 }
 
 // SAFETY: `out` comes from a `&mut` slice that outlives the product, and each cell's part is written by one task.
 unsafe impl Sync for Product<'_> {}
 
-/// For each `(matrix, out)`, adds `input · matrixᵀ` to `out`, whose rows are as wide as the matrix's panels.
+/// Adds to zeros what a product starts from, given its index, some rows and a panel. It is called where the panel is
+/// multiplied, so that what it reads for those columns is read by one thread, and the output written once.
+pub type Start<'a> = &'a (dyn Fn(usize, Range<usize>, usize, &mut [f32]) + Sync);
+
+/// For each `(matrix, out)`, puts `start + input · matrixᵀ` in `out`, whose rows are as wide as the matrix's panels.
 pub fn int8_gemm<'a>(
     isa: Isa,
     pool: &Pool,
     input: &'a [QuantizedBlock],
     products: impl IntoIterator<Item = (Matrix<'a>, &'a mut [f32])>,
+    (start, sum): (Start, Sum),
 ) {
     let mut products = products.into_iter().peekable();
     let Some(blocks) = products.peek().map(|(matrix, _)| matrix.blocks).filter(|_| !input.is_empty()) else { return };
     let (rows, mut cells) = (input.len() / blocks, 0);
     let tiles = Vec::from_iter(row_tiles(0..rows, dispatch!(isa, |simd| tile_rows(simd))));
-    let products = Vec::from_iter(products.map(|(matrix, out)| {
+    let products = Vec::from_iter(products.enumerate().map(|(index, (matrix, out))| {
         assert!(rows * matrix.blocks == input.len() && out.len() == rows * matrix.panels() * PANEL);
         let first = cells;
         cells += matrix.panels() * tiles.len();
-        Product { matrix, cells: first..cells, out: out.as_mut_ptr() }
+        Product { index, input, tiles: &tiles, matrix, cells: first..cells, start, sum, out: out.as_mut_ptr() }
     }));
     let short = SHORT_TASK / (tiles[0].len() * blocks * BLOCK * PANEL);
     pool.for_each(tasks(cells, tiles.len(), short, pool.threads()), |task| {
         for product in &products {
             let Range { start, end } = product.cells;
             let cells = task.start.clamp(start, end) - start..task.end.clamp(start, end) - start;
-            dispatch!(isa, |simd| product.run(simd, input, &tiles, cells));
+            if !cells.is_empty() {
+                dispatch!(isa, |simd| product.run(simd, cells));
+            }
         }
     });
 }
@@ -136,17 +148,23 @@ fn tile_rows<S: Simd>(_: S) -> usize {
 
 impl Product<'_> {
     #[inline(always)]
-    fn run<S: Simd>(&self, simd: S, input: &[QuantizedBlock], tiles: &[Range<usize>], cells: Range<usize>) {
-        let (blocks, count) = (self.matrix.blocks, tiles.len());
-        let sweep = CACHE_BYTES.div_ceil(tiles[0].len() * blocks * size_of::<QuantizedBlock>()).max(2);
+    fn run<S: Simd>(&self, simd: S, cells: Range<usize>) {
+        let (blocks, count, height) = (self.matrix.blocks, self.tiles.len(), self.tiles[0].len());
+        let sweep = (CACHE_BYTES / (blocks * size_of::<QuantizedBlock>())).max(12) / height;
         let cached = (CACHE_BYTES / (blocks * size_of::<BlockValues>())).max(1);
+        let mut starts = vec![0.0; sweep.min(count) * height * PANEL];
         for panels in row_tiles(cells.start / count..cells.end.div_ceil(count), cached) {
             for swept in row_tiles(0..count, sweep) {
                 for panel in panels.clone() {
                     let own = |tile: usize| {
                         (panel * count + tile).clamp(cells.start, cells.end).saturating_sub(panel * count)
                     };
-                    self.sweep(simd, input, &tiles[own(swept.start)..own(swept.end)], panel, swept.start == 0);
+                    self.sweep(
+                        simd,
+                        (&self.tiles[own(swept.start)..own(swept.end)], &mut starts),
+                        panel,
+                        swept.start == 0,
+                    );
                 }
             }
         }
@@ -154,17 +172,26 @@ impl Product<'_> {
 
     /// Only a panel's first tile would wait for memory, so the tiles share the work of fetching the next one `ahead`.
     #[inline(always)]
-    fn sweep<S: Simd>(&self, simd: S, input: &[QuantizedBlock], tiles: &[Range<usize>], panel: usize, ahead: bool) {
+    fn sweep<S: Simd>(&self, simd: S, (tiles, starts): (&[Range<usize>], &mut [f32]), panel: usize, ahead: bool) {
+        let Some(all) = tiles.first().zip(tiles.last()).map(|(first, last)| first.start..last.end) else { return };
+        let starts = &mut starts[..all.len() * PANEL];
         let (Matrix { blocks, values, scales }, stride) = (self.matrix, self.matrix.panels() * PANEL);
         let (values, scales) = (&values[panel * blocks..][..blocks], &scales[panel * blocks..][..blocks]);
-        let lines = if ahead { (size_of::<BlockValues>() / CACHE_LINE).div_ceil(tiles.len().max(1)) } else { 0 };
+        let lines = if ahead { (size_of::<BlockValues>() / CACHE_LINE).div_ceil(tiles.len()) } else { 0 };
+        starts.fill(0.0);
+        (self.start)(self.index, all.clone(), panel, starts);
         for (index, rows) in tiles.iter().enumerate() {
-            let ahead = values.as_ptr_range().end.cast::<u8>().wrapping_add(index * blocks * lines * CACHE_LINE);
-            let (input, out) = (
-                &input[rows.start * blocks..rows.end * blocks],
-                self.out.wrapping_add(rows.start * stride + panel * PANEL),
-            );
-            let tile = Tile { input, values, scales, out, stride, ahead, lines };
+            let tile = Tile {
+                input: &self.input[rows.start * blocks..rows.end * blocks],
+                values,
+                scales,
+                start: starts[(rows.start - all.start) * PANEL..].as_chunks().0,
+                sum: self.sum,
+                out: self.out.wrapping_add(rows.start * stride + panel * PANEL),
+                stride,
+                ahead: values.as_ptr_range().end.cast::<u8>().wrapping_add(index * blocks * lines * CACHE_LINE),
+                lines,
+            };
             // SAFETY: `int8_gemm` checked that the output has these rows, and this task owns this panel's columns in them.
             with_rows!(rows.len(), M => if M <= tile_rows(simd) { unsafe { tile.multiply::<S, M>(simd) } });
         }
@@ -176,6 +203,8 @@ struct Tile<'a> {
     input: &'a [QuantizedBlock],
     values: &'a [BlockValues],
     scales: &'a [BlockScales],
+    start: &'a [[f32; LANES]],
+    sum: Sum,
     out: *mut f32,
     stride: usize,
     /// Where to start prefetching, and how many lines for each block.
@@ -198,8 +227,12 @@ impl Tile<'_> {
         let mut totals = [[simd.splat(0.0); N]; M];
         for row in 0..M {
             for vector in 0..N {
-                // SAFETY: within the output, as the caller promises.
-                totals[row][vector] = simd.load(unsafe { &*out(row, vector) });
+                totals[row][vector] = simd.load(&self.start[row * N + vector]);
+                if self.sum == Sum::Add {
+                    // SAFETY: within the output, as the caller promises.
+                    let before = simd.load(unsafe { &*out(row, vector) });
+                    totals[row][vector] = simd.mul_add(before, simd.splat(1.0), totals[row][vector]);
+                }
                 // The next panel's, which another core may have written.
                 simd.prefetch(out(row, vector + N) as *const u8);
             }

@@ -24,7 +24,7 @@ mod x86;
 
 pub use delta::{DeltaNet, Forest, convolve, delta_rule};
 pub use float_gemm::{Strided, Sum, block_gemm, float_gemm, shared_gemm, strip_gemm};
-pub use int8_gemm::{QuantizedBlock, int8_gemm, quantize};
+pub use int8_gemm::{QuantizedBlock, Start, int8_gemm, quantize};
 pub use isa::Isa;
 pub use pool::Pool;
 pub use simd::{CACHE_LINE, LANES};

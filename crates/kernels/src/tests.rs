@@ -1,5 +1,7 @@
 //! Every kernel, on every instruction set that this CPU has, against an obvious loop in float64.
 
+use std::ops::Range;
+
 use half::{bf16, f16};
 use proptest::{collection::vec, prelude::*};
 use troupe_model::int8::{self, BLOCK, Matrix, PANEL};
@@ -66,21 +68,32 @@ proptest! {
     #[test]
     fn int8_gemm_matches_the_plain_loop(
         ([m, k, n], a, b, c) in product((1..5usize).prop_map(|k| k * BLOCK), (1..4usize).prop_map(|n| n * PANEL)),
-        threads in 1..4usize,
+        threads in 1..9usize,
+        sum in prop_oneof![Just(Sum::Add), Just(Sum::Overwrite)],
     ) {
+        let first = |row: usize, column: usize| (row * 100 + column) as f32 / 64.0;
+        let start_from = |top: usize| {
+            move |_, rows: Range<usize>, panel: usize, out: &mut [f32]| {
+                for (index, out) in out.iter_mut().enumerate() {
+                    *out += first(top + rows.start + index / PANEL, panel * PANEL + index % PANEL);
+                }
+            }
+        };
         let (values, scales) = int8::quantize(&b, k).unwrap();
         let matrix = Matrix { blocks: k / BLOCK, values: &values, scales: &scales };
         let pool = Pool::new(threads).unwrap();
         for isa in Isa::available() {
             let (input, mut out) = (quantized(isa, &a), c.clone());
-            int8_gemm(isa, &pool, &input, [(matrix, &mut out[..])]);
+            int8_gemm(isa, &pool, &input, [(matrix, &mut out[..])], (&start_from(0), sum));
             let exact = dequantized(&input);
             for (index, &found) in out.iter().enumerate() {
                 let terms = (0..k).map(|i| exact[index / n * k + i] * f64::from(matrix.get(index % n, i)));
-                assert_sum(isa, found, terms.chain([c[index].into()]));
+                let before = if sum == Sum::Add { c[index] } else { 0.0 };
+                assert_sum(isa, found, terms.chain([before, first(index / n, index % n)].map(f64::from)));
             }
             let mut alone = c[(m - 1) * n..].to_vec();
-            int8_gemm(isa, &pool, &input[(m - 1) * matrix.blocks..], [(matrix, &mut alone[..])]);
+            let last = &input[(m - 1) * matrix.blocks..];
+            int8_gemm(isa, &pool, last, [(matrix, &mut alone[..])], (&start_from(m - 1), sum));
             prop_assert_eq!(&alone, &out[(m - 1) * n..]);
         }
     }
@@ -176,9 +189,9 @@ fn int8_gemm_covers_more_rows_than_one_sweep() {
     for isa in Isa::available() {
         let input = quantized(isa, &wave(m * k, 0.11));
         let (mut together, mut apart) = (vec![0.0; m * 3 * PANEL], vec![0.0; m * 3 * PANEL]);
-        int8_gemm(isa, &pool, &input, [(matrix, &mut together[..])]);
+        int8_gemm(isa, &pool, &input, [(matrix, &mut together[..])], (&|_, _, _, _| (), Sum::Add));
         for (input, out) in input.chunks(matrix.blocks).zip(apart.chunks_mut(3 * PANEL)) {
-            int8_gemm(isa, &pool, input, [(matrix, out)]);
+            int8_gemm(isa, &pool, input, [(matrix, out)], (&|_, _, _, _| (), Sum::Add));
         }
         assert_eq!(together, apart);
     }

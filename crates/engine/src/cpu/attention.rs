@@ -3,7 +3,7 @@
 //! Neighbouring tokens that hold the same block go through it together, so a group's prompt is read once a pass
 //! rather than once an episode. Each token still sums over its own positions in order, from the first that it sees.
 
-use std::{borrow::Cow, cell::Cell, ops::Range};
+use std::{borrow::Cow, cell::Cell, collections::BTreeMap, ops::Range};
 
 use half::f16;
 use troupe_kernels::{self as kernels, Isa, Pool, Strided, Sum, block_gemm};
@@ -12,7 +12,7 @@ use troupe_model::{Table, Tables};
 use super::{
     Token,
     kv_cache::{Head, KvCache, value_stride},
-    linear::Rows,
+    rows::Rows,
 };
 use crate::{BLOCK_TOKENS, BlockCopy, BlockId, visible};
 
@@ -39,23 +39,43 @@ struct Visit {
     positions: Range<usize>,
 }
 
+/// What a pass puts in each layer's cache.
+pub(super) struct Writes<'a> {
+    /// Rising blocks, each with the rows of its tokens.
+    blocks: Vec<(BlockId, Vec<usize>)>,
+    copies: &'a [BlockCopy],
+}
+
+impl<'a> Writes<'a> {
+    pub fn new(tokens: &[Token], copies: &'a [BlockCopy]) -> Self {
+        let mut blocks = BTreeMap::<_, Vec<_>>::new();
+        for (row, token) in tokens.iter().enumerate() {
+            blocks.entry(token.blocks[token.position / BLOCK_TOKENS]).or_default().push(row);
+        }
+        Self { blocks: blocks.into_iter().collect(), copies }
+    }
+}
+
 impl Attention<'_> {
     /// Writes the pass's keys and values to the cache, then makes its copies.
-    pub fn store(&self, cache: &mut KvCache, key: &Rows, value: &Rows, copies: &[BlockCopy]) {
-        let (head_dim, block_of) = (self.shape.head_dim, |token: &Token| token.blocks[token.position / BLOCK_TOKENS]);
-        let mut rows = Vec::from_iter(self.tokens.iter().map(block_of).zip(0..));
-        rows.sort_unstable();
-        // A model may have two heads or one, so each block is a task too.
-        let runs = || rows.chunk_by(|a, b| a.0 == b.0);
-        let tasks = cache.heads_mut(self.layer).enumerate().flat_map(|(index, head)| {
-            head.blocks_mut(runs().map(|run| run[0].0)).zip(runs()).map(move |(block, run)| (index, block, run))
-        });
-        self.pool.for_each(tasks, |(index, mut block, run)| {
-            let (columns, mut rotated) = (index * head_dim..(index + 1) * head_dim, vec![0.0; head_dim]);
-            for &(_, row) in run {
-                self.rotate(Table::Key, &key.row(row)[columns.clone()], row, &mut rotated);
-                let value = self.normed(Table::Value, &value.row(row)[columns.clone()]);
-                block.store(self.tokens[row].position % BLOCK_TOKENS, &rotated, &value);
+    pub fn store(&self, cache: &mut KvCache, [key, value]: [&Rows; 2], Writes { blocks, copies }: &Writes) {
+        let (head_dim, mut places) = (self.shape.head_dim, Vec::with_capacity(self.shape.kv_heads * blocks.len()));
+        // A model may have two heads or one, so its blocks are shared out too.
+        for (index, head) in cache.heads_mut(self.layer).enumerate() {
+            let own = head.blocks_mut(blocks.iter().map(|(id, _)| *id));
+            places.extend(
+                own.zip(blocks).map(|(block, (_, rows))| (index * head_dim..(index + 1) * head_dim, block, rows)),
+            );
+        }
+        let size = places.len().div_ceil(2 * self.pool.threads());
+        self.pool.for_each(places.chunks_mut(size), |places| {
+            let mut rotated = vec![0.0; head_dim];
+            for (columns, block, rows) in places {
+                for &row in *rows {
+                    self.rotate(Table::Key, &key.row(row)[columns.clone()], row, &mut rotated);
+                    let value = self.normed(Table::Value, &value.row(row)[columns.clone()]);
+                    block.store(self.tokens[row].position % BLOCK_TOKENS, &rotated, &value);
+                }
             }
         });
         if !copies.is_empty() {

@@ -8,7 +8,7 @@ use std::{collections::HashMap, ops::Range};
 use troupe_kernels::{self as kernels, Isa, LANES, Pool};
 use troupe_model::{Architecture, Delta, Table, Tables};
 
-use super::{kv_cache::reserve, linear::Rows};
+use super::{kv_cache::reserve, rows::Rows};
 use crate::{EngineError, Recurrence};
 
 /// A span's rows in the pass, and its state.

@@ -6,6 +6,7 @@ mod delta;
 mod kv_cache;
 mod linear;
 mod pass;
+mod rows;
 
 use std::{collections::HashMap, io, sync::Arc};
 
@@ -15,8 +16,10 @@ use troupe_model::{Architecture, HostTable, LoraLayout, ModelError, Table, Table
 
 use self::{
     adapter::Adapter,
+    attention::Writes,
     delta::{Run, StateCache},
     kv_cache::KvCache,
+    linear::Part,
     pass::{Activations, Pass},
 };
 use crate::{
@@ -46,6 +49,8 @@ struct Token<'a> {
 struct Weights {
     model: int8::Model,
     tables: Vec<Tables<Vec<f32>>>,
+    /// By layer, then by stack.
+    stacks: Vec<Vec<Vec<Part>>>,
     final_norm: Vec<f32>,
     layer_inputs: Option<HostTable>,
 }
@@ -59,8 +64,10 @@ impl Weights {
                 _ => values.clone(),
             }))
         };
-        let tables = (0..model.architecture().layers.len()).map(tables_of).collect::<Result<_, _>>()?;
-        Ok(Self { tables, final_norm: model.final_norm()?, layer_inputs: model.layer_inputs()?, model })
+        let layers = 0..model.architecture().layers.len();
+        let tables = layers.clone().map(tables_of).collect::<Result<_, _>>()?;
+        let stacks = layers.map(|layer| Part::stacks(model.architecture(), layer)).collect();
+        Ok(Self { tables, stacks, final_norm: model.final_norm()?, layer_inputs: model.layer_inputs()?, model })
     }
 }
 
@@ -136,7 +143,8 @@ impl Backend for CpuBackend {
     fn forward(&mut self, batch: &Batch) -> Result<(), EngineError> {
         let Self { weights, pool, cache, states, activations, adapters, isa, .. } = self;
         let (tokens, runs, wanted) = arrange(batch, adapters)?;
-        let pass = Pass { isa: *isa, pool, weights, tokens: &tokens, runs: &runs, copies: batch.copies };
+        let writes = Writes::new(&tokens, batch.copies);
+        let pass = Pass { isa: *isa, pool, weights, tokens: &tokens, runs: &runs, writes: &writes };
         pass.run((cache, states), &wanted, activations);
         Ok(())
     }

@@ -5,12 +5,12 @@ use troupe_model::{Architecture, Branch, EMBEDDING, Mixer, Rope, Stack, Table};
 
 use super::{
     Token, Weights,
-    attention::Attention,
+    attention::{Attention, Writes},
     delta::{self, Recurrent, Run, StateCache},
     kv_cache::KvCache,
-    linear::{Linear, Rows, Scratch},
+    linear::{Linear, Scratch},
+    rows::Rows,
 };
-use crate::BlockCopy;
 
 /// Buffers that passes reuse, each with a row for every token.
 #[derive(Default)]
@@ -38,7 +38,7 @@ pub(super) struct Pass<'a> {
     pub weights: &'a Weights,
     pub tokens: &'a [Token<'a>],
     pub runs: &'a [Run],
-    pub copies: &'a [BlockCopy],
+    pub writes: &'a Writes<'a>,
 }
 
 impl Pass<'_> {
@@ -52,7 +52,7 @@ impl Pass<'_> {
         let (&Self { isa, pool, weights, tokens, .. }, architecture) = (self, self.architecture());
         let Activations { residual, rotations, parts, layer_inputs, branch: output, mixed, logits, scratch } =
             activations;
-        let mut linear = Linear { isa, pool, model: &weights.model, tokens, scratch };
+        let mut linear = Linear { isa, pool, weights, tokens, scratch };
         self.embed(&mut linear, residual, layer_inputs);
         rotations.resize_with(architecture.mixers.len(), Rows::default);
         for (mixer, out) in architecture.mixers.iter().zip(&mut *rotations) {
@@ -62,7 +62,7 @@ impl Pass<'_> {
         for (index, (layer, tables)) in architecture.layers.iter().zip(&weights.tables).enumerate() {
             for &branch in architecture.branches() {
                 let ([inlet, outlet], weight) = (branch.stacks(), branch.input_norm().map(|norm| &tables[norm]));
-                linear.write((index, tables), inlet, parts, |row, out| match weight {
+                linear.write(index, inlet, parts, |row, out| match weight {
                     Some(weight) => self.norm(residual.row(row), weight, out),
                     None => out.copy_from_slice(residual.row(row)),
                 });
@@ -79,16 +79,15 @@ impl Pass<'_> {
                     linear.add(index, outlet, residual, core);
                     continue;
                 };
-                linear.write((index, tables), outlet, output, core);
-                let stride = residual.stride();
-                pool.for_each(residual.values_mut().chunks_mut(stride).enumerate(), |(row, sums)| {
+                linear.write(index, outlet, output, core);
+                residual.update(pool, |row, sums| {
                     let mut normed = vec![0.0; architecture.hidden];
                     self.norm(output[0].row(row), weight, &mut normed);
                     sums.iter_mut().zip(&normed).for_each(|(sum, value)| *sum += value);
                 });
             }
             if let Some(scalar) = tables.get(Table::Scalar) {
-                residual.values_mut().iter_mut().for_each(|value| *value *= scalar[0]);
+                residual.update(pool, |_, row| row.iter_mut().for_each(|value| *value *= scalar[0]));
             }
         }
         linear.head(wanted.len(), logits, |row, out| self.norm(residual.row(wanted[row]), &weights.final_norm, out));
@@ -107,21 +106,19 @@ impl Pass<'_> {
 
     fn embed(&self, linear: &mut Linear, residual: &mut Rows, layer_inputs: &mut [Rows; 1]) {
         let (Weights { model, tables, .. }, Architecture { hidden, variant, .. }) = (self.weights, self.architecture());
-        residual.zero(self.tokens.len(), *hidden);
-        for (row, token) in self.tokens.iter().enumerate() {
-            model.read_row(EMBEDDING, token.id as usize, residual.row_mut(row));
+        residual.write(self.pool, [self.tokens.len(), *hidden], |row, out| {
+            model.read_row(EMBEDDING, self.tokens[row].id as usize, out);
             if let Some(scale) = variant.embedding_scale {
-                residual.row_mut(row).iter_mut().for_each(|value| *value *= scale);
+                out.iter_mut().for_each(|value| *value *= scale);
             }
-        }
+        });
         let Some((inputs, table)) = variant.layer_inputs.zip(self.weights.layer_inputs.as_ref()) else { return };
         let ([before, after, of_table], weight) = (inputs.scales(*hidden), &tables[0][Table::LayerInputs]);
-        linear.write((0, &tables[0]), Stack::LayerInputs, layer_inputs, |row, out| {
+        linear.write(0, Stack::LayerInputs, layer_inputs, |row, out| {
             out.iter_mut().zip(residual.row(row)).for_each(|(out, value)| *out = value * before);
         });
-        let stride = layer_inputs[0].stride();
-        self.pool.for_each(layer_inputs[0].values_mut().chunks_mut(stride).zip(self.tokens), |(row, token)| {
-            let (own, mut normed) = (table.rows([token.id]).to_f32(), vec![0.0; inputs.width]);
+        layer_inputs[0].update(self.pool, |index, row| {
+            let (own, mut normed) = (table.rows([self.tokens[index].id]).to_f32(), vec![0.0; inputs.width]);
             for (input, own) in row.chunks_mut(inputs.width).zip(own.chunks(inputs.width)) {
                 self.norm(input, weight, &mut normed);
                 for ((input, normed), own) in input.iter_mut().zip(&normed).zip(own) {
@@ -152,7 +149,7 @@ impl Pass<'_> {
             Mixer::Attention(shape) => {
                 let attention = Attention { isa, pool, layer, shape, tables, epsilon, tokens, rotations };
                 if architecture.cached(layer).is_some() {
-                    attention.store(cache, &parts[1], &parts[2], self.copies);
+                    attention.store(cache, [&parts[1], &parts[2]], self.writes);
                 }
                 attention.attend(cache, &parts[0], mixed);
                 Box::new(move |row, out| {
@@ -170,13 +167,12 @@ impl Pass<'_> {
 
     /// For each token, the cosines of its position's angles and then their sines.
     fn write_rotations(&self, Rope { frequencies, gain }: &Rope, out: &mut Rows) {
-        out.zero(self.tokens.len(), 2 * frequencies.len());
-        for (index, token) in self.tokens.iter().enumerate() {
-            let (cos, sin) = out.row_mut(index).split_at_mut(frequencies.len());
+        out.write(self.pool, [self.tokens.len(), 2 * frequencies.len()], |index, row| {
+            let (cos, sin) = row.split_at_mut(frequencies.len());
             for ((cos, sin), frequency) in cos.iter_mut().zip(sin).zip(frequencies) {
-                let (sine, cosine) = (token.position as f32 * frequency).sin_cos();
+                let (sine, cosine) = (self.tokens[index].position as f32 * frequency).sin_cos();
                 (*sin, *cos) = (sine * gain, cosine * gain);
             }
-        }
+        });
     }
 }
