@@ -21,7 +21,7 @@ pub(crate) fn normalize(isa: Isa, weight: &Tensor, states: &Tensor, supports: &[
     let results = partition.map(partition.split(states), |strip, states| {
         let runs = runs(&supports[partition.strips[strip].clone()]);
         let bands = (0..weight.height()).step_by(band).map(|first| first..weight.height().min(first + band));
-        merge(isa, &states, partition.spread(bands, |band| sweep(isa, weight, band, &states, &runs)))
+        merge(isa, &states, partition.offer(bands, |band| sweep(isa, weight, band, &states, &runs)))
     });
     let (log_totals, means): (Vec<_>, Vec<_>) = results.into_iter().unzip();
     (partition.join(&log_totals).squeeze_dim(1), partition.join(&means))

@@ -57,9 +57,11 @@ impl Partition {
 
     /// Within an item of the pool's, maps `items` with `each`. Threads that are idle take some.
     pub fn spread<T: Send, U: Send>(&self, items: impl Iterator<Item = T>, each: impl Fn(T) -> U + Sync) -> Vec<U> {
-        if self.pool.idle() == 0 {
-            return items.map(each).collect();
-        }
+        if self.pool.idle() == 0 { items.map(each).collect() } else { self.offer(items, each) }
+    }
+
+    /// The same for items so long that a thread may fall idle meanwhile.
+    pub fn offer<T: Send, U: Send>(&self, items: impl Iterator<Item = T>, each: impl Fn(T) -> U + Sync) -> Vec<U> {
         let mut places = Vec::from_iter(items.map(|item| (Some(item), None)));
         self.pool.for_each(&mut places, |(item, result)| *result = item.take().map(&each));
         places.into_iter().filter_map(|(_, result)| result).collect()
