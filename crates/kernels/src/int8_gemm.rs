@@ -12,7 +12,7 @@ use crate::{
     with_rows,
 };
 
-/// The weights of one task, and the activations that it sweeps them with, each fit this much of the L2 cache.
+/// The panels that a task takes together, and the activations that it sweeps them with, each fit this much of the L2 cache.
 const CACHE_BYTES: usize = 192 << 10;
 /// In multiply-adds. A task begins with weights that nothing has fetched ahead, so shorter ones would mostly wait.
 const SHORT_TASK: usize = 2 << 20;
@@ -38,6 +38,7 @@ unsafe impl Sync for Product<'_> {}
 pub type Start<'a> = &'a (dyn Fn(usize, Range<usize>, usize, &mut [f32]) + Sync);
 
 /// For each `(matrix, out)`, puts `start + input · matrixᵀ` in `out`, whose rows are as wide as the matrix's panels.
+/// `input` must have been quantized for the same `isa`.
 pub fn int8_gemm<'a>(
     isa: Isa,
     pool: &Pool,

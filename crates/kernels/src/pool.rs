@@ -75,14 +75,17 @@ impl Pool {
         if self.workers.is_empty() {
             return items.into_iter().for_each(each);
         }
-        let free = |slot: &Slot| !slot.claimed.load(Ordering::Relaxed) && !slot.claimed.swap(true, Ordering::Acquire);
-        let Some(index) = self.shared.slots.iter().position(free) else { return items.into_iter().for_each(each) };
-        let slot = &self.shared.slots[index];
-
         // Each has a lock of its own, which nobody waits for. At one lock for all, many threads would go to sleep.
         let items = Vec::from_iter(items.into_iter().map(|item| Mutex::new(Some(item))));
         let (taken, panic) = (AtomicUsize::new(0), Mutex::new(None::<Box<dyn Any + Send>>));
         let next = || items.get(taken.fetch_add(1, Ordering::Relaxed))?.lock().ok()?.take();
+
+        let free = |slot: &Slot| !slot.claimed.load(Ordering::Relaxed) && !slot.claimed.swap(true, Ordering::Acquire);
+        let Some(index) = self.shared.slots.iter().position(free) else {
+            return std::iter::from_fn(next).for_each(each);
+        };
+        let slot = &self.shared.slots[index];
+
         let job = || {
             if let Err(payload) = catch_unwind(AssertUnwindSafe(|| std::iter::from_fn(next).for_each(&each))) {
                 *panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(payload);
