@@ -43,9 +43,11 @@ async fn main() -> anyhow::Result<()> {
     let checkpoint = Checkpoint::open(&args.model)?;
     let (architecture, file) =
         (checkpoint.architecture(), Store::open(args.model.join("int8"))?.quantized(&checkpoint)?);
-    let name = args.kernels.as_deref().unwrap_or(Isa::best().name());
-    let isa =
-        Isa::available().into_iter().find(|isa| isa.name() == name).context("this CPU does not have those kernels")?;
+    let isa = args
+        .kernels
+        .as_deref()
+        .map_or(Some(Isa::best()), Isa::named)
+        .context("this CPU does not have those kernels")?;
     let threads = args.threads.map_or_else(|| std::thread::available_parallelism().map(usize::from), Ok)?;
     let text = |first: usize, count: usize| (first..first + count).map(|i| (i * 7919 % architecture.vocab) as u32);
 

@@ -35,7 +35,7 @@ fn main() -> anyhow::Result<()> {
     let args = Args::parse();
     let mut model = Transformer::load(&Checkpoint::open(&args.model)?, Device::Cpu)?;
     if let Some(name) = &args.kernels {
-        let found = || Isa::available().into_iter().find(|isa| isa.name() == name).context("no such kernels here");
+        let found = || Isa::named(name).context("no such kernels here");
         model = model.with_kernels((name != "autograd").then(found).transpose()?);
     }
     // As in the learner.

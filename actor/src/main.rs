@@ -71,9 +71,8 @@ enum Command {
 }
 
 fn parse_isa(name: &str) -> Result<Isa, String> {
-    let available = Isa::available();
-    let names: Vec<_> = available.iter().map(|isa| isa.name()).collect();
-    available.into_iter().find(|isa| isa.name() == name).ok_or_else(|| format!("this CPU has {}", names.join(", ")))
+    let names: Vec<_> = Isa::available().into_iter().map(Isa::name).collect();
+    Isa::named(name).ok_or_else(|| format!("this CPU has {}", names.join(", ")))
 }
 
 fn main() -> ExitCode {

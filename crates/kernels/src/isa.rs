@@ -43,11 +43,16 @@ impl Isa {
     /// The fastest that this CPU has, unless libtorch's own variable holds the process to AVX2.
     pub fn best() -> Self {
         static BEST: LazyLock<Isa> = LazyLock::new(|| {
-            let (available, held) = (Isa::available(), env::var("ATEN_CPU_CAPABILITY").unwrap_or_default());
-            let named = available.iter().find(|isa| held == "avx2" && isa.name() == held);
-            *named.or(available.last()).unwrap_or(&Isa(Detected::Portable))
+            let held = env::var("ATEN_CPU_CAPABILITY").ok().filter(|name| name == "avx2");
+            let held = held.and_then(|name| Isa::named(&name));
+            held.or_else(|| Isa::available().pop()).unwrap_or(Isa(Detected::Portable))
         });
         *BEST
+    }
+
+    /// The one of this [name](Self::name), if this CPU has it.
+    pub fn named(name: &str) -> Option<Self> {
+        Self::available().into_iter().find(|isa| isa.name() == name)
     }
 
     /// Its name in logs and flags.
