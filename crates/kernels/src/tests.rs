@@ -71,7 +71,8 @@ proptest! {
         threads in 1..9usize,
         sum in prop_oneof![Just(Sum::Add), Just(Sum::Overwrite)],
     ) {
-        let first = |row: usize, column: usize| (row * 100 + column) as f32 / 64.0;
+        // Small, since the tolerance grows with the terms.
+        let first = |row: usize, column: usize| (row * 100 + column) as f32 / 4096.0;
         let start_from = |top: usize| {
             move |_, rows: Range<usize>, panel: usize, out: &mut [f32]| {
                 for (index, out) in out.iter_mut().enumerate() {
