@@ -38,6 +38,7 @@ pub struct CpuOptions {
 }
 
 /// One token of a pass.
+#[derive(Clone, Copy)]
 struct Token<'a> {
     id: u32,
     position: usize,

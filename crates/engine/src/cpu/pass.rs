@@ -29,6 +29,14 @@ pub(super) struct Activations {
     scratch: Scratch,
 }
 
+impl Activations {
+    /// Leaves only these `rows` of whatever goes from one branch to the next.
+    fn retain(&mut self, rows: &[usize]) {
+        let carried = self.rotations.iter_mut().chain(&mut self.layer_inputs).chain([&mut self.residual]);
+        carried.for_each(|it| it.retain(rows));
+    }
+}
+
 /// Writes the row of an input that has the given index.
 type RowWriter<'a> = Box<dyn Fn(usize, &mut [f32]) + Sync + 'a>;
 
@@ -49,51 +57,76 @@ impl Pass<'_> {
         wanted: &[usize],
         activations: &mut Activations,
     ) {
-        let (&Self { isa, pool, weights, tokens, .. }, architecture) = (self, self.architecture());
-        let Activations { residual, rotations, parts, layer_inputs, branch: output, mixed, logits, scratch } =
-            activations;
-        let mut linear = Linear { isa, pool, weights, tokens, scratch };
-        self.embed(&mut linear, residual, layer_inputs);
-        rotations.resize_with(architecture.mixers.len(), Rows::default);
-        for (mixer, out) in architecture.mixers.iter().zip(&mut *rotations) {
-            mixer.attention().into_iter().for_each(|attention| self.write_rotations(&attention.rope, out));
+        let (&Self { isa, pool, weights, .. }, architecture) = (self, self.architecture());
+        self.embed(activations);
+        let layers = architecture.layers.iter().enumerate();
+        let branches = layers.flat_map(|(index, _)| architecture.branches().iter().map(move |&branch| (index, branch)));
+        let branches = Vec::from_iter(branches);
+        let stores =
+            |&(index, branch): &(usize, _)| branch == Branch::Mixer && architecture.layers[index].lender.is_none();
+        let (for_all, for_wanted) = branches.split_at(branches.iter().rposition(stores).map_or(0, |last| last + 1));
+        for_all.iter().for_each(|&at| self.branch(at, (cache, states), activations));
+
+        // Later tokens read nothing more of these, so only the wanted ones go on.
+        let mut rows = wanted.to_vec();
+        rows.sort_unstable();
+        activations.retain(&rows);
+        let tokens = Vec::from_iter(rows.iter().map(|&row| self.tokens[row]));
+        let rest = Pass { tokens: &tokens, runs: &[], ..*self };
+        if !rows.is_empty() {
+            for_wanted.iter().for_each(|&at| rest.branch(at, (cache, states), activations));
         }
 
-        for (index, (layer, tables)) in architecture.layers.iter().zip(&weights.tables).enumerate() {
-            for &branch in architecture.branches() {
-                let ([inlet, outlet], weight) = (branch.stacks(), branch.input_norm().map(|norm| &tables[norm]));
-                linear.write(index, inlet, parts, |row, out| match weight {
-                    Some(weight) => self.norm(residual.row(row), weight, out),
-                    None => out.copy_from_slice(residual.row(row)),
-                });
-                let (parts, inputs) = (&*parts, &layer_inputs[0]);
-                let gate = |row, by: &[f32], out: &mut [f32]| {
-                    kernels::gate(isa, architecture.variant.activation, parts[0].row(row), by, out);
-                };
-                let core: RowWriter = match branch {
-                    Branch::Mixer => self.mix(index, (cache, states), parts, &rotations[layer.kind], mixed),
-                    Branch::FeedForward => Box::new(|row, out| gate(row, parts[1].row(row), out)),
-                    Branch::Input => Box::new(|row, out| gate(row, &inputs.row(row)[layer.place * out.len()..], out)),
-                };
-                let Some(weight) = tables.get(branch.output_norm()) else {
-                    linear.add(index, outlet, residual, core);
-                    continue;
-                };
-                linear.write(index, outlet, output, core);
-                residual.update(pool, |row, sums| {
-                    let mut normed = vec![0.0; architecture.hidden];
-                    self.norm(output[0].row(row), weight, &mut normed);
-                    sums.iter_mut().zip(&normed).for_each(|(sum, value)| *sum += value);
-                });
-            }
-            if let Some(scalar) = tables.get(Table::Scalar) {
-                residual.update(pool, |_, row| row.iter_mut().for_each(|value| *value *= scalar[0]));
-            }
-        }
-        linear.head(wanted.len(), logits, |row, out| self.norm(residual.row(wanted[row]), &weights.final_norm, out));
+        let Activations { residual, logits, scratch, .. } = activations;
+        rest.linear(scratch).head(wanted.len(), logits, |row, out| {
+            self.norm(residual.row(rows.partition_point(|&it| it < wanted[row])), &weights.final_norm, out);
+        });
         if let Some(cap) = architecture.variant.logit_cap {
             pool.for_each(logits.values_mut().chunks_mut(1 << 14), |logits| kernels::soft_cap(isa, logits, cap));
         }
+    }
+
+    /// Adds one branch of a layer to the residual stream.
+    fn branch(
+        &self,
+        (index, branch): (usize, Branch),
+        caches: (&mut KvCache, &mut StateCache),
+        activations: &mut Activations,
+    ) {
+        let (&Self { isa, pool, weights, .. }, architecture) = (self, self.architecture());
+        let Activations { residual, rotations, parts, layer_inputs, branch: output, mixed, scratch, .. } = activations;
+        let (layer, tables, mut linear) = (&architecture.layers[index], &weights.tables[index], self.linear(scratch));
+        let ([inlet, outlet], weight) = (branch.stacks(), branch.input_norm().map(|norm| &tables[norm]));
+        linear.write(index, inlet, parts, |row, out| match weight {
+            Some(weight) => self.norm(residual.row(row), weight, out),
+            None => out.copy_from_slice(residual.row(row)),
+        });
+        let (parts, inputs) = (&*parts, &layer_inputs[0]);
+        let gate = |row, by: &[f32], out: &mut [f32]| {
+            kernels::gate(isa, architecture.variant.activation, parts[0].row(row), by, out);
+        };
+        let core: RowWriter = match branch {
+            Branch::Mixer => self.mix(index, caches, parts, &rotations[layer.kind], mixed),
+            Branch::FeedForward => Box::new(|row, out| gate(row, parts[1].row(row), out)),
+            Branch::Input => Box::new(|row, out| gate(row, &inputs.row(row)[layer.place * out.len()..], out)),
+        };
+        if let Some(weight) = tables.get(branch.output_norm()) {
+            linear.write(index, outlet, output, core);
+            residual.update(pool, |row, sums| {
+                let mut normed = vec![0.0; architecture.hidden];
+                self.norm(output[0].row(row), weight, &mut normed);
+                sums.iter_mut().zip(&normed).for_each(|(sum, value)| *sum += value);
+            });
+        } else {
+            linear.add(index, outlet, residual, core);
+        }
+        if let Some(scalar) = tables.get(Table::Scalar).filter(|_| architecture.branches().last() == Some(&branch)) {
+            residual.update(pool, |_, row| row.iter_mut().for_each(|value| *value *= scalar[0]));
+        }
+    }
+
+    fn linear<'l>(&'l self, scratch: &'l mut Scratch) -> Linear<'l> {
+        Linear { isa: self.isa, pool: self.pool, weights: self.weights, tokens: self.tokens, scratch }
     }
 
     fn architecture(&self) -> &Architecture {
@@ -104,7 +137,12 @@ impl Pass<'_> {
         kernels::rms_norm(self.isa, input, weight, self.architecture().norm_epsilon, out);
     }
 
-    fn embed(&self, linear: &mut Linear, residual: &mut Rows, layer_inputs: &mut [Rows; 1]) {
+    /// Writes what each token brings with it.
+    fn embed(&self, Activations { residual, rotations, layer_inputs, scratch, .. }: &mut Activations) {
+        rotations.resize_with(self.architecture().mixers.len(), Rows::default);
+        for (mixer, out) in self.architecture().mixers.iter().zip(rotations) {
+            mixer.attention().into_iter().for_each(|attention| self.write_rotations(&attention.rope, out));
+        }
         let (Weights { model, tables, .. }, Architecture { hidden, variant, .. }) = (self.weights, self.architecture());
         residual.write(self.pool, [self.tokens.len(), *hidden], |row, out| {
             model.read_row(EMBEDDING, self.tokens[row].id as usize, out);
@@ -114,7 +152,7 @@ impl Pass<'_> {
         });
         let Some((inputs, table)) = variant.layer_inputs.zip(self.weights.layer_inputs.as_ref()) else { return };
         let ([before, after, of_table], weight) = (inputs.scales(*hidden), &tables[0][Table::LayerInputs]);
-        linear.write(0, Stack::LayerInputs, layer_inputs, |row, out| {
+        self.linear(scratch).write(0, Stack::LayerInputs, layer_inputs, |row, out| {
             out.iter_mut().zip(residual.row(row)).for_each(|(out, value)| *out = value * before);
         });
         layer_inputs[0].update(self.pool, |index, row| {

@@ -39,6 +39,15 @@ impl Rows {
         });
     }
 
+    /// Leaves only these `rows`, which ascend.
+    pub fn retain(&mut self, rows: &[usize]) {
+        let blocks = self.width.div_ceil(BLOCK);
+        for (to, from) in rows.iter().enumerate().filter(|&(to, &from)| to != from) {
+            self.storage.copy_within(from * blocks..(from + 1) * blocks, to * blocks);
+        }
+        self.count = rows.len();
+    }
+
     pub fn count(&self) -> usize {
         self.count
     }
