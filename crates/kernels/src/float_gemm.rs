@@ -108,20 +108,24 @@ fn cached_gemm<B: Element, const WALK: u8>(
     });
 }
 
-/// Adds `a · b` to `c`, which both are rows of a [`crate::Strip`]. `a` may be far larger than the caches.
-pub fn strip_gemm(isa: Isa, a: View, b: &[f32], c: &mut [f32]) {
+/// Puts `a · b` in `c`, which like `b` is rows of a [`crate::Strip`]. `a` may be far larger than the caches.
+pub fn strip_gemm(isa: Isa, a: View, b: &[f32], (c, sum): (&mut [f32], Sum)) {
     let width = c.len() / a.rows;
     assert!(width.is_multiple_of(LANES) && b.len() == a.columns * width && c.len() == a.rows * width);
     // SAFETY: the lengths were just checked, and a view's rows or its columns are adjacent.
     dispatch!(isa, |simd| unsafe {
-        if a.steps[1] == 1 { sweep::<_, ALONG_ROWS>(simd, a, b, c) } else { sweep::<_, ACROSS_ROWS>(simd, a, b, c) }
+        if a.steps[1] == 1 {
+            sweep::<_, ALONG_ROWS>(simd, a, b, (c, sum))
+        } else {
+            sweep::<_, ACROSS_ROWS>(simd, a, b, (c, sum))
+        }
     });
 }
 
 /// # Safety
 /// `b` and `c` must have the lengths that [`strip_gemm`] checks, and `a` must lie as `WALK` says.
 #[inline(always)]
-unsafe fn sweep<S: Simd, const WALK: u8>(simd: S, a: View, b: &[f32], c: &mut [f32]) {
+unsafe fn sweep<S: Simd, const WALK: u8>(simd: S, a: View, b: &[f32], (c, sum): (&mut [f32], Sum)) {
     let (most, stride) = match WALK {
         ALONG_ROWS => (DEPTH_ALONG_ROWS, a.steps[0]),
         _ => (DEPTH_ACROSS_ROWS, a.steps[1]),
@@ -133,7 +137,7 @@ unsafe fn sweep<S: Simd, const WALK: u8>(simd: S, a: View, b: &[f32], c: &mut [f
             a: Strided(a.columns(depth.clone()).values.as_ptr(), stride),
             b: Strided(b[depth.start * width..].as_ptr(), width),
             c: Strided(c.as_mut_ptr(), width),
-            sum: Sum::Add,
+            sum: if depth.start == 0 { sum } else { Sum::Add },
             next: std::ptr::null(),
         };
         for rows in row_tiles(0..a.rows, 6) {
@@ -146,14 +150,14 @@ unsafe fn sweep<S: Simd, const WALK: u8>(simd: S, a: View, b: &[f32], c: &mut [f
 }
 
 /// [`strip_gemm`] from an item of [`Pool::map`]. Threads that are idle take some of the rows, which changes no bit.
-pub fn shared_gemm(isa: Isa, pool: &Pool, a: View, b: &[f32], c: &mut [f32]) {
+pub fn shared_gemm(isa: Isa, pool: &Pool, a: View, b: &[f32], (c, sum): (&mut [f32], Sum)) {
     let parts = if pool.idle() == 0 { 1 } else { (a.rows * b.len() / LEAST_SHARED).min(4 * pool.threads()) };
     if parts <= 1 {
-        return strip_gemm(isa, a, b, c);
+        return strip_gemm(isa, a, b, (c, sum));
     }
     let (rows, width) = (a.rows.div_ceil(parts).next_multiple_of(48), c.len() / a.rows);
     pool.for_each(c.chunks_mut(rows * width).zip((0..).step_by(rows)), |(c, top)| {
-        strip_gemm(isa, a.rows(top..top + c.len() / width), b, c);
+        strip_gemm(isa, a.rows(top..top + c.len() / width), b, (c, sum));
     });
 }
 
@@ -210,7 +214,7 @@ impl<B: Element, const WALK: u8> Product<B, WALK> {
         unsafe {
             let c = |row: usize, vector: usize| self.c.0.add((top + row) * self.c.1 + left + vector * LANES).cast();
             let mut totals = [[simd.splat(0.0); N]; M];
-            if WALK != PAGED || self.sum == Sum::Add {
+            if WALK == CACHED || self.sum == Sum::Add {
                 for row in 0..M {
                     for vector in 0..N {
                         totals[row][vector] = simd.load(&*c(row, vector));

@@ -15,6 +15,7 @@ mod pool;
 mod quantize;
 mod simd;
 mod softmax;
+mod storage;
 mod strip;
 mod strip_ops;
 #[cfg(test)]

@@ -111,16 +111,23 @@ impl Pool {
         }
     }
 
-    /// The same for long items, with what the calls return, in the items' order.
-    pub fn map<T: Send, U: Send>(&self, items: impl IntoIterator<Item = T>, each: impl Fn(T) -> U + Sync) -> Vec<U> {
-        let mut places: Vec<_> = items.into_iter().map(|item| (Some(item), None)).collect();
-        // Items that have not begun count too, since a thread is on its way to each.
-        self.shared.busy.store(places.len(), Ordering::Relaxed);
-        self.for_each(&mut places, |(item, result)| {
-            *result = item.take().map(&each);
-            self.shared.busy.fetch_sub(1, Ordering::Relaxed);
-        });
+    /// The same, with what the calls return, in the items' order.
+    pub fn offer<T: Send, U: Send>(&self, items: impl IntoIterator<Item = T>, each: impl Fn(T) -> U + Sync) -> Vec<U> {
+        let mut places = Vec::from_iter(items.into_iter().map(|item| (Some(item), None)));
+        self.for_each(&mut places, |(item, result)| *result = item.take().map(&each));
         places.into_iter().filter_map(|(_, result)| result).collect()
+    }
+
+    /// [`Self::offer`] for the outermost phase's long items, which [`Self::idle`] counts.
+    pub fn map<T: Send, U: Send>(&self, items: impl IntoIterator<Item = T>, each: impl Fn(T) -> U + Sync) -> Vec<U> {
+        let items = Vec::from_iter(items);
+        // Items that have not begun count too, since a thread is on its way to each.
+        self.shared.busy.store(items.len(), Ordering::Relaxed);
+        self.offer(items, |item| {
+            let result = each(item);
+            self.shared.busy.fetch_sub(1, Ordering::Relaxed);
+            result
+        })
     }
 
     fn wake(&self) {

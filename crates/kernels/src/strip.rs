@@ -1,43 +1,43 @@
 //! The learner's activations, and the views of a matrix that multiply them.
 
-use std::{
-    ops::{AddAssign, Deref, DerefMut, Range},
-    panic,
-};
+use std::ops::{AddAssign, Deref, DerefMut, Range};
 
-use crate::LANES;
+use crate::{LANES, storage::Storage};
 
 /// The most tokens in a [`Strip`]: as many as a tile of the widest kernel, and as the bits of a mask.
 pub const STRIP_TOKENS: usize = 64;
-
-#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C, align(64))]
-struct Vector([f32; LANES]);
 
 /// A float32 matrix whose rows are padded to whole vectors. As activations, it has a row for each feature and a column
 /// for each of a few tokens. A product then reads the weights one number at a time, wherever they lie, so nothing is
 /// ever packed; and a norm or a softmax never sums across a vector. The padding may hold anything.
 #[derive(Debug, Default)]
 pub struct Strip {
-    storage: Vec<Vector>,
+    storage: Storage,
     rows: usize,
     columns: usize,
 }
 
 impl Strip {
-    /// If memory runs out, this unwinds with the words that libtorch's allocator would.
+    /// It holds any numbers, for a caller that writes them all.
+    pub fn unwritten(rows: usize, columns: usize) -> Self {
+        Self { storage: Storage::new(rows * columns.div_ceil(LANES)), rows, columns }
+    }
+
+    /// Its padding is zero too.
     pub fn zeros(rows: usize, columns: usize) -> Self {
-        let (mut storage, vectors) = (Vec::new(), rows * columns.div_ceil(LANES));
-        if storage.try_reserve_exact(vectors).is_err() {
-            panic::resume_unwind(Box::new(String::from("can't allocate memory")));
-        }
-        storage.resize(vectors, Vector([0.0; LANES]));
-        Self { storage, rows, columns }
+        let mut strip = Self::unwritten(rows, columns);
+        strip.fill(0.0);
+        strip
     }
 
     /// Zeros in `rows` rows, for the same tokens.
     pub fn blank(&self, rows: usize) -> Self {
         Self::zeros(rows, self.columns)
+    }
+
+    /// The same, [unwritten](Self::unwritten).
+    pub fn room(&self, rows: usize) -> Self {
+        Self::unwritten(rows, self.columns)
     }
 
     /// A copy of `source`.
@@ -103,14 +103,14 @@ impl Deref for Strip {
 
     #[inline]
     fn deref(&self) -> &[f32] {
-        bytemuck::cast_slice(&self.storage)
+        self.storage.floats()
     }
 }
 
 impl DerefMut for Strip {
     #[inline]
     fn deref_mut(&mut self) -> &mut [f32] {
-        bytemuck::cast_slice_mut(&mut self.storage)
+        self.storage.floats_mut()
     }
 }
 

@@ -20,7 +20,7 @@ pub struct RmsNorm<'a> {
 impl RmsNorm<'_> {
     /// `input`, normalized.
     pub fn forward(self, isa: Isa, input: &Strip) -> Strip {
-        let (mut out, vectors) = (input.blank(input.height()), input.width() / LANES);
+        let (mut out, vectors) = (input.room(input.height()), input.width() / LANES);
         let run = self.weights.len() * input.width();
         dispatch!(isa, |_| for (input, out) in input.chunks(run).zip(out.chunks_mut(run)) {
             for vector in 0..vectors {

@@ -127,12 +127,13 @@ proptest! {
         let (a, b) = (View::new(&a, k), View::new(&b, n));
         let (transposed, right) = (Strip::of(a.t()), Strip::of(b));
         for isa in Isa::available() {
-            for left in [a, transposed.view().t()] {
+            for (left, sum) in [a, transposed.view().t()].into_iter().flat_map(|a| [(a, Sum::Add), (a, Sum::Overwrite)]) {
                 let mut out = Strip::of(View::new(&c, n));
-                strip_gemm(isa, left, &right, &mut out);
+                strip_gemm(isa, left, &right, (&mut out, sum));
                 for (row, column) in (0..m * n).map(|index| (index / n, index % n)) {
+                    let before = (sum == Sum::Add).then(|| c[row * n + column].into());
                     let terms = (0..k).map(|i| f64::from(a.values[row * k + i]) * f64::from(b.values[i * n + column]));
-                    assert_sum(isa, out.rows(row..row + 1)[column], terms.chain([c[row * n + column].into()]));
+                    assert_sum(isa, out.rows(row..row + 1)[column], terms.chain(before));
                 }
             }
         }
@@ -206,8 +207,8 @@ fn a_product_that_idle_threads_share_is_the_same_bit_for_bit() {
     assert!(pool.idle() > 0 && m * b.len() > 3 * float_gemm::LEAST_SHARED);
     for a in [View::new(&a, k), View::new(&a, m).t()] {
         let [mut alone, mut shared] = [(); 2].map(|()| b.blank(m));
-        strip_gemm(Isa::best(), a, &b, &mut alone);
-        shared_gemm(Isa::best(), &pool, a, &b, &mut shared);
+        strip_gemm(Isa::best(), a, &b, (&mut alone, Sum::Add));
+        shared_gemm(Isa::best(), &pool, a, &b, (&mut shared, Sum::Add));
         assert!(*alone == *shared);
     }
 }

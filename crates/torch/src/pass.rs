@@ -47,7 +47,7 @@ impl Transformer {
         targets: &[Target],
         distribution: Distribution,
     ) -> Scores {
-        no_grad(|| self.head(distribution).score(&self.states(tree, adapter), targets))
+        no_grad(|| self.head(distribution).score(&self.states(tree, adapter, targets), targets))
     }
 
     /// Each target with the likeliest token in place of its own, and the scores of `targets` and then of those.
@@ -60,7 +60,7 @@ impl Transformer {
         distribution: Distribution,
     ) -> (Vec<Target<'a>>, Scores) {
         no_grad(|| {
-            let (head, states) = (self.head(distribution), self.states(tree, adapter));
+            let (head, states) = (self.head(distribution), self.states(tree, adapter, targets));
             let favourites = head.favourites(&states, targets);
             let scores = head.score(&states, &[targets, &favourites].concat());
             (favourites, scores)
@@ -113,7 +113,7 @@ impl Transformer {
         }
         if let Some(isa) = self.kernels.filter(|_| self.trains_on_kernels(backward.dropout)) {
             let keep = if backward.checkpointing { Keep::Inputs } else { Keep::Activations };
-            let mut pass = cpu::Pass::new(self, tree, Some(adapter), isa, keep);
+            let mut pass = cpu::Pass::new(self, (tree, targets), Some(adapter), isa, keep);
             let (scores, upstream) = gradient_at(&no_grad(|| pass.forward()), score, loss);
             return (scores, no_grad(|| pass.backward(&upstream, adapter)));
         }
@@ -147,11 +147,11 @@ impl Transformer {
         residual
     }
 
-    /// What the vocabulary projection takes at every node, where no gradient is wanted.
-    fn states(&self, tree: &PrefixTree, adapter: Option<&Adapter>) -> Tensor {
+    /// What the vocabulary projection takes, where no gradient is wanted. Only the rows of `targets` are meant.
+    fn states(&self, tree: &PrefixTree, adapter: Option<&Adapter>, targets: &[Target]) -> Tensor {
         self.finish(&match (&self.tuned, self.kernels) {
             (Some(tuned), _) => tuned::Pass::new((self, tuned), tree, adapter, None).forward(),
-            (_, Some(isa)) => cpu::Pass::new(self, tree, adapter, isa, Keep::Nothing).forward(),
+            (_, Some(isa)) => cpu::Pass::new(self, (tree, targets), adapter, isa, Keep::Nothing).forward(),
             _ => self.forward(&Plain::new(self, tree, adapter, Backward::default()), |_| ()),
         })
     }

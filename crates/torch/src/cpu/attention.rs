@@ -5,7 +5,7 @@
 use std::{mem::take, ops::Range};
 
 use troupe_engine::visible;
-use troupe_kernels::{Softmax, SoftmaxGradient, Strip, View, strip_gemm};
+use troupe_kernels::{Softmax, SoftmaxGradient, Strip, Sum, View, strip_gemm};
 
 use super::{layer::Tape, partition::Partition};
 use crate::PrefixTree;
@@ -91,10 +91,10 @@ impl Attention<'_> {
         self.partition.spread(heads.enumerate(), |(head, (mixed, log_totals))| {
             let mut softmax = Softmax::new(queries.width(), self.shape.scale);
             for run in &self.sights[strip].keys {
-                let ([keys, values], mut scores) = (self.read(tapes, head, run), queries.blank(run.nodes.len()));
-                strip_gemm(isa, keys.t(), queries.rows(self.rows(head)), &mut scores);
+                let ([keys, values], mut scores) = (self.read(tapes, head, run), queries.room(run.nodes.len()));
+                strip_gemm(isa, keys.t(), queries.rows(self.rows(head)), (&mut scores, Sum::Overwrite));
                 softmax.absorb(isa, &mut scores, run.mask.as_deref(), mixed);
-                strip_gemm(isa, values, &scores, mixed);
+                strip_gemm(isa, values, &scores, (mixed, Sum::Add));
             }
             softmax.finish(mixed, log_totals);
         });
@@ -120,14 +120,14 @@ impl Attention<'_> {
             let runs = sight.keys.iter().zip(at_keys.zip(at_values));
             let terms = self.partition.spread(runs, |(run, (at_keys, at_values))| {
                 let [keys, values] = self.read(tapes, head, run);
-                let [mut scores, mut at_scores] = [(); 2].map(|()| upstream.blank(run.nodes.len()));
-                strip_gemm(isa, keys.t(), queries, &mut scores);
-                strip_gemm(isa, values.t(), at_mixed, &mut at_scores);
+                let [mut scores, mut at_scores] = [(); 2].map(|()| upstream.room(run.nodes.len()));
+                strip_gemm(isa, keys.t(), queries, (&mut scores, Sum::Overwrite));
+                strip_gemm(isa, values.t(), at_mixed, (&mut at_scores, Sum::Overwrite));
                 softmax.apply(isa, &mut scores, run.mask.as_deref(), &mut at_scores);
-                let mut term = upstream.blank(rows.len());
-                strip_gemm(isa, keys, &at_scores, &mut term);
-                strip_gemm(isa, at_scores.view(), &queries_t, at_keys);
-                strip_gemm(isa, scores.view(), &at_mixed_t, at_values);
+                let mut term = upstream.room(rows.len());
+                strip_gemm(isa, keys, &at_scores, (&mut term, Sum::Overwrite));
+                strip_gemm(isa, at_scores.view(), &queries_t, (at_keys, Sum::Add));
+                strip_gemm(isa, scores.view(), &at_mixed_t, (at_values, Sum::Add));
                 term
             });
             // Every query sees itself, so there is a term.

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use tch::Tensor;
-use troupe_kernels::{Isa, Softmax, Strip, View, strip_gemm};
+use troupe_kernels::{Isa, Softmax, Strip, Sum, View, strip_gemm};
 
 use super::{memory::floats, partition::Partition};
 use crate::Support;
@@ -21,7 +21,7 @@ pub(crate) fn normalize(isa: Isa, weight: &Tensor, states: &Tensor, supports: &[
     let results = partition.map(partition.split(states), |strip, states| {
         let runs = runs(&supports[partition.strips[strip].clone()]);
         let bands = (0..weight.height()).step_by(band).map(|first| first..weight.height().min(first + band));
-        merge(isa, &states, partition.offer(bands, |band| sweep(isa, weight, band, &states, &runs)))
+        merge(isa, &states, partition.pool.offer(bands, |band| sweep(isa, weight, band, &states, &runs)))
     });
     let (log_totals, means): (Vec<_>, Vec<_>) = results.into_iter().unzip();
     (partition.join(&log_totals).squeeze_dim(1), partition.join(&means))
@@ -30,18 +30,17 @@ pub(crate) fn normalize(isa: Isa, weight: &Tensor, states: &Tensor, supports: &[
 /// The same for one strip, within a `band` of ids.
 fn sweep(isa: Isa, weight: View, band: Range<usize>, states: &Strip, runs: &[(Support, u64)]) -> (Strip, Strip) {
     let (mut softmax, mut mean) = (Softmax::new(states.width(), 1.0), states.blank(states.height()));
-    let mut part = states.blank(states.height());
+    let mut part = states.room(states.height());
     for first in band.clone().step_by(IDS) {
         let ids = first..band.end.min(first + IDS);
         let allowing = |id| runs.iter().filter(|(support, _)| support.contains(id)).map(|(_, bits)| bits).sum();
         let mask: Option<Vec<u64>> =
             (runs.len() > 1 || runs[0].0 != Support::All).then(|| ids.clone().map(allowing).collect());
-        let (rows, mut logits) = (weight.rows(ids.clone()), states.blank(ids.len()));
-        strip_gemm(isa, rows, states, &mut logits);
+        let (rows, mut logits) = (weight.rows(ids.clone()), states.room(ids.len()));
+        strip_gemm(isa, rows, states, (&mut logits, Sum::Overwrite));
         softmax.absorb(isa, &mut logits, mask.as_deref(), &mut mean);
         // Added one by one to the whole mean, the small terms of a vocabulary's long tail would be rounded away.
-        part.fill(0.0);
-        strip_gemm(isa, rows.t(), &logits, &mut part);
+        strip_gemm(isa, rows.t(), &logits, (&mut part, Sum::Overwrite));
         mean += &part;
     }
     let mut log_totals = states.blank(1);

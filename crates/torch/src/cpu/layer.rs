@@ -1,16 +1,16 @@
 //! One block on one strip: all of it but its mixer's core, which comes between its two parts.
 
-use std::mem::take;
-
-use troupe_kernels::{Isa, RmsNorm, Strip, gate, gate_gradients, rotate_heads};
-use troupe_model::{Architecture, Projection, Table, Tables};
-
-use super::{
-    Keep,
-    projection::{Gradients, Linear},
+use std::{
+    mem::{replace, take},
+    slice,
 };
 
-/// What the gradient needs of a strip's way through a block. Whatever is cheap to find again is left out.
+use troupe_kernels::{Isa, RmsNorm, Strip, Sum, gate, gate_gradients, rotate_heads};
+use troupe_model::{Architecture, Projection, Table, Tables};
+
+use super::projection::{Gradients, Linear};
+
+/// What the gradient needs of a strip's way through one part of a block. Whatever is cheap to find again is left out.
 #[derive(Default)]
 pub(super) struct Tape {
     /// Each norm's input. The first is the block's own.
@@ -27,14 +27,9 @@ pub(super) struct Tape {
 }
 
 impl Tape {
-    pub fn keep(self, keep: Keep) -> Self {
-        let mut kept = Self::default();
-        match keep {
-            Keep::Nothing => {}
-            Keep::Inputs => kept.normed[Table::MixerInput as usize] = self.into_input(),
-            Keep::Activations => kept = self,
-        }
-        kept
+    /// The block's.
+    pub fn input(&self) -> &Strip {
+        &self.normed[Table::MixerInput as usize]
     }
 
     pub fn into_input(mut self) -> Strip {
@@ -68,36 +63,40 @@ impl Layer<'_> {
         Tape { heads, ..tape }
     }
 
-    /// From the mixed values to the residual stream. If only the tape is `wanted`, the last product may be left out.
-    pub fn finish(&self, tape: &mut Tape, wanted: bool) -> Strip {
-        let (mixed, down) = (take(&mut tape.mixed), &self.down[0]);
-        let mut middle = self.norm(Table::MixerOutput, project(&self.outlet[0], &mixed, tape), tape);
-        middle += &tape.normed[Table::MixerInput as usize];
-        tape.mixed = mixed;
+    /// From the block's input and the mixed values to the residual stream, and the tape of that way. If that is not
+    /// `wanted`, the last product may be left out.
+    pub fn finish(&self, [input, mixed]: [&Strip; 2], wanted: bool) -> (Strip, Tape) {
+        let (mut tape, down) = (Tape::default(), &self.down[0]);
+        let mut middle = self.norm(Table::MixerOutput, project(&self.outlet[0], mixed, &mut tape), &mut tape);
+        middle += input;
 
-        let normed = self.norm(Table::FeedForwardInput, middle, tape);
-        [tape.gate, tape.up] = [0, 1].map(|part| project(&self.gate_up[part], &normed, tape));
+        let normed = self.norm(Table::FeedForwardInput, middle, &mut tape);
+        [tape.gate, tape.up] = [0, 1].map(|part| project(&self.gate_up[part], &normed, &mut tape));
         let gated = self.gated(&tape.gate, &tape.up);
         if !wanted && self.rms_norm(Table::FeedForwardOutput).is_none() {
             tape.inners[down.projection as usize] = down.inner(&gated);
-            return Strip::default();
+            return (Strip::default(), tape);
         }
-        let mut output = self.norm(Table::FeedForwardOutput, project(down, &gated, tape), tape);
+        let mut output = self.norm(Table::FeedForwardOutput, project(down, &gated, &mut tape), &mut tape);
         output += &tape.normed[Table::FeedForwardInput as usize];
-        output
+        (output, tape)
     }
 
-    /// From the gradient at the block's output, gives those at the stream between its halves and at the mixed values.
-    pub fn finish_backward(&self, tape: &mut Tape, upstream: Strip, sums: &mut Gradients) -> (Strip, Strip) {
-        let (mut gate, mut up) = (take(&mut tape.gate), take(&mut tape.up));
-        let at_branch = self.norm_backward(Table::FeedForwardOutput, Strip::of(upstream.view()), tape);
-        let at_gated = project_backward(&self.down, &self.gated(&gate, &up), &[at_branch], tape, sums);
+    /// From the gradient at the block's output, gives those at the stream between its halves and at the `mixed` values.
+    pub fn finish_backward(
+        &self,
+        (mixed, mut tape): (&Strip, Tape),
+        upstream: &Strip,
+        sums: &mut Gradients,
+    ) -> (Strip, Strip) {
+        let (mut gate, mut up, tape) = (take(&mut tape.gate), take(&mut tape.up), &tape);
+        let gated = self.gated(&gate, &up);
+        let at_gated = self.outlet_backward((Table::FeedForwardOutput, &self.down), &gated, upstream, tape, sums);
         gate_gradients(self.isa, self.architecture.variant.activation, &mut gate, &mut up, &at_gated);
-        let mut at_middle = self.branch_backward(Table::FeedForwardInput, &self.gate_up, &[gate, up], tape, sums);
-        at_middle += &upstream;
-
-        let at_branch = self.norm_backward(Table::MixerOutput, Strip::of(at_middle.view()), tape);
-        (at_middle, project_backward(&self.outlet, &tape.mixed, &[at_branch], tape, sums))
+        let mut at_middle = self.inlet_backward(Table::FeedForwardInput, &self.gate_up, &[gate, up], tape, sums);
+        at_middle += upstream;
+        let at_mixed = self.outlet_backward((Table::MixerOutput, &self.outlet), mixed, &at_middle, tape, sums);
+        (at_middle, at_mixed)
     }
 
     /// From the gradients at the rotated heads, gives those at their projections.
@@ -111,19 +110,19 @@ impl Layer<'_> {
 
     /// From those in [`Tape::heads`] and that between the halves, gives the gradient at the block's input.
     pub fn begin_backward(&self, tape: Tape, at_middle: Strip, sums: &mut Gradients) -> Strip {
-        let mut at_input = self.branch_backward(Table::MixerInput, &self.inlet, &tape.heads, &tape, sums);
+        let mut at_input = self.inlet_backward(Table::MixerInput, &self.inlet, &tape.heads, &tape, sums);
         at_input += &at_middle;
         at_input
     }
 
     fn gated(&self, gates: &Strip, up: &Strip) -> Strip {
-        let mut gated = up.blank(up.height());
+        let mut gated = up.room(up.height());
         gate(self.isa, self.architecture.variant.activation, gates, up, &mut gated);
         gated
     }
 
     /// [`project_backward`] for projections of the stream, back through the `norm` before them.
-    fn branch_backward(
+    fn inlet_backward(
         &self,
         norm: Table,
         stack: &[Linear],
@@ -134,6 +133,19 @@ impl Layer<'_> {
         let rms_norm = self.rms_norm(norm).expect("every block normalizes the inputs of its halves");
         let normed = rms_norm.forward(self.isa, &tape.normed[norm as usize]);
         self.norm_backward(norm, project_backward(stack, &normed, outputs, tape, sums), tape)
+    }
+
+    /// [`project_backward`] for a projection into the stream, from `upstream` of any `norm` after it.
+    fn outlet_backward(
+        &self,
+        (norm, stack): (Table, &[Linear]),
+        input: &Strip,
+        upstream: &Strip,
+        tape: &Tape,
+        sums: &mut Gradients,
+    ) -> Strip {
+        let at_norm = self.rms_norm(norm).map(|_| self.norm_backward(norm, Strip::of(upstream.view()), tape));
+        project_backward(stack, input, slice::from_ref(at_norm.as_ref().unwrap_or(upstream)), tape, sums)
     }
 
     fn rms_norm(&self, norm: Table) -> Option<RmsNorm<'_>> {
@@ -163,9 +175,10 @@ fn project(linear: &Linear, input: &Strip, tape: &mut Tape) -> Strip {
 
 /// The gradient at `input`, from those at the `outputs` of its projections.
 fn project_backward(stack: &[Linear], input: &Strip, outputs: &[Strip], tape: &Tape, sums: &mut Gradients) -> Strip {
-    let mut at_input = input.blank(input.height());
+    let (mut at_input, mut sum) = (input.room(input.height()), Sum::Overwrite);
     for (linear, at_output) in stack.iter().zip(outputs) {
-        linear.backward([input, &tape.inners[linear.projection as usize]], at_output, &mut at_input, sums);
+        let inner = &tape.inners[linear.projection as usize];
+        linear.backward([input, inner], at_output, (&mut at_input, replace(&mut sum, Sum::Add)), sums);
     }
     at_input
 }

@@ -6,13 +6,14 @@
 //! Of the mixers it knows [simple attention](simple_attention) and Gated DeltaNet, and leaves any other's core to autograd.
 
 mod attention;
+mod ending;
 mod head;
 mod layer;
 mod memory;
 mod partition;
 mod projection;
 
-use std::ops::Range;
+use std::{collections::BTreeSet, ops::Range};
 
 use tch::{Kind, Tensor};
 use troupe_kernels::{DeltaNet, Forest, Isa, Strip};
@@ -21,12 +22,15 @@ use troupe_model::{Branch, Stack};
 pub(crate) use self::head::normalize;
 use self::{
     attention::{Attention, Sight},
+    ending::Ending,
     layer::{Layer, Tape},
     memory::{floats, floats_mut},
     partition::Partition,
     projection::{Gradients, Linear},
 };
-use crate::{Adapter, Backward, PrefixTree, Transformer, block::Dense, cores::simple_attention, delta, plain::Plain};
+use crate::{
+    Adapter, Backward, PrefixTree, Target, Transformer, block::Dense, cores::simple_attention, delta, plain::Plain,
+};
 
 /// The kernels that a CPU trains on, or `None` where libtorch's products have not been shown to be slower.
 pub(crate) fn kernels() -> Option<Isa> {
@@ -44,8 +48,11 @@ pub(crate) enum Keep {
 /// What is kept of one.
 #[derive(Default)]
 struct Kept {
-    /// By strip.
+    /// By strip, of its first part and of its second.
     tapes: Vec<Tape>,
+    endings: Vec<Option<Tape>>,
+    /// In place of those.
+    inputs: Vec<Strip>,
     /// What its mixer's core took, unless that is simple attention.
     parts: Vec<Tensor>,
     /// The residual stream before its [`Branch::Input`], which autograd has too.
@@ -57,6 +64,8 @@ pub(crate) struct Pass<'a> {
     adapter: Option<&'a Adapter>,
     plain: Plain<'a>,
     partition: Partition,
+    /// The nodes whose output is read, with their own partition.
+    read: (Vec<usize>, Partition),
     /// For each kind of mixer that is simple attention, and each strip.
     sights: Vec<Vec<Sight>>,
     /// Of a [`Forest`].
@@ -69,7 +78,7 @@ pub(crate) struct Pass<'a> {
 impl<'a> Pass<'a> {
     pub fn new(
         model: &'a Transformer,
-        tree: &'a PrefixTree,
+        (tree, targets): (&'a PrefixTree, &[Target]),
         adapter: Option<&'a Adapter>,
         isa: Isa,
         keep: Keep,
@@ -84,20 +93,34 @@ impl<'a> Pass<'a> {
         }
         let plain = Plain::new(model, tree, adapter, Backward::default());
         let (parents, chunks) = (tree.nodes.iter().map(|node| node.parent).collect(), delta::spans(tree));
-        Self { model, adapter, plain, partition, sights, parents, chunks, keep, kept: Vec::new() }
+        let read = BTreeSet::from_iter(targets.iter().map(|target| target.node));
+        let read = (Vec::from_iter(read.iter().copied()), Partition::new(read.len(), isa));
+        Self { model, adapter, plain, partition, read, sights, parents, chunks, keep, kept: Vec::new() }
     }
 
-    /// The residual stream after the last block. Like the next, it must be called with no graph being made.
+    /// The residual stream after the last block, at the targets' nodes. Like the next, it must be called with no graph being made.
     pub fn forward(&mut self) -> Tensor {
         let (embedded, keep, partition) = (self.plain.embed(), self.keep, &self.partition);
         self.plain.begin(&self.model.blocks[0], &embedded);
         let mut stream = partition.split(&embedded);
         for (index, block) in self.model.blocks.iter().enumerate() {
             let mut kept = Kept::default();
-            (stream, kept.tapes) = self.with_layer(index, |layer, attention| {
-                let (tapes, parts) = self.mix(index, layer, attention, stream);
-                kept.parts.extend(parts.into_iter().filter(|_| keep == Keep::Activations));
-                partition.map(tapes, |_, mut tape| (layer.finish(&mut tape, true), tape.keep(keep))).into_iter().unzip()
+            stream = self.with_layer(index, |layer, attention| {
+                let ((tapes, parts), ending) = (self.mix(index, layer, attention, stream), self.ending(index));
+                let finished = ending.with_inputs(&tapes, |inputs| {
+                    ending.partition.map(inputs, |_, inputs| {
+                        let (output, tape) = layer.finish(inputs, true);
+                        (output, (keep == Keep::Activations).then_some(tape))
+                    })
+                });
+                let (outputs, endings): (Vec<_>, Vec<_>) = finished.into_iter().unzip();
+                match keep {
+                    Keep::Nothing => {}
+                    Keep::Inputs => kept.inputs = tapes.into_iter().map(Tape::into_input).collect(),
+                    Keep::Activations => (kept.tapes, kept.parts) = (tapes, parts),
+                }
+                kept.endings = endings;
+                ending.widen(outputs)
             });
             if self.model.architecture.variant.layer_inputs.is_some() {
                 let before = partition.join(&stream);
@@ -113,7 +136,7 @@ impl<'a> Pass<'a> {
     pub fn backward(mut self, upstream: &Tensor, adapter: &Adapter) -> Tensor {
         let mut total = Tensor::zeros([adapter.layout().parameters as i64], (Kind::Float, self.model.device()));
         let (mut upstream, again) = (self.partition.split(upstream), self.keep == Keep::Inputs);
-        while let Some(Kept { mut tapes, mut parts, before_input }) = self.kept.pop() {
+        while let Some(Kept { mut tapes, endings, inputs, mut parts, before_input }) = self.kept.pop() {
             let (index, partition) = (self.kept.len(), &self.partition);
             if let Some(before) = before_input {
                 let at = (index, Branch::Input);
@@ -122,20 +145,18 @@ impl<'a> Pass<'a> {
             }
             upstream = self.with_layer(index, |layer, attention| {
                 if again {
-                    (tapes, parts) =
-                        self.mix(index, layer, attention, tapes.into_iter().map(Tape::into_input).collect());
+                    (tapes, parts) = self.mix(index, layer, attention, inputs);
                 }
-                let mut shares = partition.states::<Gradients>();
-                let strips = tapes.iter_mut().zip(upstream);
-                let (at_middle, at_mixed): (Vec<_>, Vec<_>) = partition
-                    .map_with(&mut shares, strips, |gradients, _, (tape, upstream)| {
-                        if again {
-                            layer.finish(tape, false);
-                        }
-                        layer.finish_backward(tape, upstream, gradients)
+                let ending = self.ending(index);
+                let (mut shares, upstream) = (ending.partition.states::<Gradients>(), ending.narrow(upstream));
+                let finished = ending.with_inputs(&tapes, |inputs| {
+                    let strips = inputs.into_iter().zip(endings).zip(upstream);
+                    ending.partition.map_with(&mut shares, strips, |gradients, _, ((inputs, tape), upstream)| {
+                        let tape = tape.unwrap_or_else(|| layer.finish(inputs, false).1);
+                        layer.finish_backward((inputs[1], tape), &upstream, gradients)
                     })
-                    .into_iter()
-                    .unzip();
+                });
+                let [at_middle, at_mixed] = <[_; 2]>::from(finished.into_iter().unzip()).map(|it| ending.widen(it));
                 let at_heads = attention.map(|attention| (attention, attention.backward(&tapes, &at_mixed)));
                 if attention.is_none() {
                     for part in self.core_backward((index, layer), &parts, &partition.join(&at_mixed)) {
@@ -143,13 +164,19 @@ impl<'a> Pass<'a> {
                     }
                 }
                 let strips = tapes.into_iter().zip(at_middle);
-                let at_input = partition.map_with(&mut shares, strips, |gradients, strip, (mut tape, at_middle)| {
-                    if let Some((attention, at_heads)) = &at_heads {
-                        tape.heads =
-                            layer.rotate_backward(&tape, attention.rotation(strip), attention.gather(at_heads, strip));
-                    }
-                    layer.begin_backward(tape, at_middle, gradients)
-                });
+                let mut first_shares = partition.states();
+                let at_input =
+                    partition.map_with(&mut first_shares, strips, |gradients, strip, (mut tape, at_middle)| {
+                        if let Some((attention, at_heads)) = &at_heads {
+                            tape.heads = layer.rotate_backward(
+                                &tape,
+                                attention.rotation(strip),
+                                attention.gather(at_heads, strip),
+                            );
+                        }
+                        layer.begin_backward(tape, at_middle, gradients)
+                    });
+                shares.append(&mut first_shares);
                 let pairs = adapter.layout().pairs.iter().filter(|pair| pair.layer == index);
                 Gradients::add_up(&partition.pool, &shares, pairs, floats_mut(&mut total));
                 at_input
@@ -157,6 +184,11 @@ impl<'a> Pass<'a> {
         }
         self.plain.end(&total);
         total
+    }
+
+    fn ending(&self, index: usize) -> Ending<'_> {
+        let ((nodes, partition), is_last) = (&self.read, index + 1 == self.model.blocks.len());
+        Ending::new(&self.partition, is_last.then_some((nodes, partition)))
     }
 
     /// Runs a block as far as its mixer's core, which alone needs other strips. Also gives [`Kept::parts`].

@@ -57,14 +57,7 @@ impl Partition {
 
     /// Within an item of the pool's, maps `items` with `each`. Threads that are idle take some.
     pub fn spread<T: Send, U: Send>(&self, items: impl Iterator<Item = T>, each: impl Fn(T) -> U + Sync) -> Vec<U> {
-        if self.pool.idle() == 0 { items.map(each).collect() } else { self.offer(items, each) }
-    }
-
-    /// The same for items so long that a thread may fall idle meanwhile.
-    pub fn offer<T: Send, U: Send>(&self, items: impl Iterator<Item = T>, each: impl Fn(T) -> U + Sync) -> Vec<U> {
-        let mut places = Vec::from_iter(items.map(|item| (Some(item), None)));
-        self.pool.for_each(&mut places, |(item, result)| *result = item.take().map(&each));
-        places.into_iter().filter_map(|(_, result)| result).collect()
+        if self.pool.idle() == 0 { items.map(each).collect() } else { self.pool.offer(items, each) }
     }
 
     /// One for each share.
@@ -85,6 +78,18 @@ impl Partition {
             items.into_iter().map(|(index, item)| each(state, index, item)).collect::<Vec<_>>()
         });
         results.into_iter().flatten().collect()
+    }
+
+    /// A strip of some `tokens` of these `strips`, with zeros for each `None`.
+    pub fn columns(&self, strips: &[&Strip], tokens: impl ExactSizeIterator<Item = Option<usize>>) -> Strip {
+        let mut picked = Strip::zeros(strips[0].height(), tokens.len());
+        let width = picked.width();
+        for (column, token) in tokens.enumerate().filter_map(|(column, token)| Some((column, token?))) {
+            let strip = self.strips.partition_point(|strip| strip.end <= token);
+            let from = token - self.strips[strip].start;
+            strips[strip].view().columns(from..from + 1).add_to(&mut picked[column..], width);
+        }
+        picked
     }
 
     /// A tensor with a row for each token, as strips.

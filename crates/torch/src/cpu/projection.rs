@@ -1,6 +1,8 @@
 //! A frozen matrix with an adapter's pair beside it, forward and backward.
 
-use troupe_kernels::{Isa, Pool, Strip, View, shared_gemm, strip_gemm};
+use std::mem::replace;
+
+use troupe_kernels::{Isa, Pool, Strip, Sum, View, shared_gemm, strip_gemm};
 use troupe_model::{LoraPair, Projection};
 
 use super::partition::Partition;
@@ -51,33 +53,39 @@ impl<'a> Linear<'a> {
     }
 
     pub fn forward(&self, input: &Strip, inner: &Strip) -> Strip {
-        let mut output = input.blank(self.weight.height());
+        let (mut output, mut sum) = (input.room(self.weight.height()), Sum::Overwrite);
+        if let Some(pair) = &self.pair {
+            strip_gemm(self.isa, pair.b, inner, (&mut output, replace(&mut sum, Sum::Add)));
+        }
+        shared_gemm(self.isa, self.pool, self.weight, input, (&mut output, sum));
         if let Some(bias) = self.bias {
             output.add_bias(bias);
         }
-        if let Some(pair) = &self.pair {
-            strip_gemm(self.isa, pair.b, inner, &mut output);
-        }
-        shared_gemm(self.isa, self.pool, self.weight, input, &mut output);
         output
     }
 
-    /// From the gradient `at_output`, adds to that `at_input` and to the pair's.
-    pub fn backward(&self, [input, inner]: [&Strip; 2], at_output: &Strip, at_input: &mut Strip, sums: &mut Gradients) {
+    /// From the gradient `at_output`, puts that `at_input`, and adds to the pair's.
+    pub fn backward(
+        &self,
+        [input, inner]: [&Strip; 2],
+        at_output: &Strip,
+        (at_input, mut sum): (&mut Strip, Sum),
+        sums: &mut Gradients,
+    ) {
         if let Some(Pair { a, b, scale }) = self.pair {
             let at_inner = self.scaled(b.t(), at_output, scale);
-            strip_gemm(self.isa, a.t(), &at_inner, at_input);
+            strip_gemm(self.isa, a.t(), &at_inner, (at_input, replace(&mut sum, Sum::Add)));
             let zeros = || [input, at_output].map(|side| Strip::zeros(side.height(), inner.height()));
             let [of_a, of_b] = sums.0[self.projection as usize].get_or_insert_with(zeros);
-            strip_gemm(self.isa, input.view(), &Strip::of(at_inner.view().t()), of_a);
-            strip_gemm(self.isa, at_output.view(), &Strip::of(inner.view().t()), of_b);
+            strip_gemm(self.isa, input.view(), &Strip::of(at_inner.view().t()), (of_a, Sum::Add));
+            strip_gemm(self.isa, at_output.view(), &Strip::of(inner.view().t()), (of_b, Sum::Add));
         }
-        shared_gemm(self.isa, self.pool, self.weight.t(), at_output, at_input);
+        shared_gemm(self.isa, self.pool, self.weight.t(), at_output, (at_input, sum));
     }
 
     fn scaled(&self, matrix: View, input: &Strip, scale: f32) -> Strip {
-        let mut product = input.blank(matrix.height());
-        strip_gemm(self.isa, matrix, input, &mut product);
+        let mut product = input.room(matrix.height());
+        strip_gemm(self.isa, matrix, input, (&mut product, Sum::Overwrite));
         product.scale(scale);
         product
     }
