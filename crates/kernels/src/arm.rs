@@ -43,9 +43,11 @@ impl Simd for Neon {
         fn interleave(a: Self::Floats, b: Self::Floats) -> [Self::Floats; 2] {
             cast(quarters!(|q| [vzip1q_f32(a[q], b[q]), vzip2q_f32(a[q], b[q])]))
         }
-        fn load_quads(weights: &[[i8; QUAD]; LANES]) -> Self::Quads { cast(*weights) }
+        fn load_quads(weights: &[[u8; QUAD]; LANES]) -> Self::Quads {
+            quarters!(|q| veorq_s8(cast::<_, [int8x16_t; 4]>(*weights)[q], vdupq_n_s8(i8::MIN)))
+        }
         fn start_dot(_bias: i32) -> Self::Ints { [vdupq_n_s32(0); 4] }
-        fn dot(sums: Self::Ints, weights: Self::Quads, activations: [i8; QUAD], _signs: [i8; QUAD]) -> Self::Ints {
+        fn dot(sums: Self::Ints, weights: Self::Quads, activations: [i8; QUAD]) -> Self::Ints {
             let activations = cast(vdupq_n_s32(cast(activations)));
             quarters!(|q| signed_dot(sums[q], weights[q], activations))
         }

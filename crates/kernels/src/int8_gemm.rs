@@ -1,6 +1,6 @@
 //! The base model's projections: int8 weights times int8 activations, block by block.
 
-use std::{hint::black_box, ops::Range};
+use std::{array, hint::black_box, ops::Range};
 
 use troupe_model::int8::{BLOCK, BlockScales, BlockValues, Matrix, PANEL, QUAD};
 
@@ -16,6 +16,8 @@ use crate::{
 const CACHE_BYTES: usize = 192 << 10;
 /// In multiply-adds. A task begins with weights that nothing has fetched ahead, so shorter ones would mostly wait.
 const SHORT_TASK: usize = 2 << 20;
+/// Vectors across a panel.
+const N: usize = PANEL / LANES;
 
 /// One matrix and its output. Its work is counted in *cells*: a tile of rows against a panel, by panel and then by tile.
 struct Product<'a> {
@@ -48,10 +50,10 @@ pub fn int8_gemm<'a>(
 ) {
     let mut products = products.into_iter().peekable();
     let Some(blocks) = products.peek().map(|(matrix, _)| matrix.blocks).filter(|_| !input.is_empty()) else { return };
-    let (rows, mut cells) = (input.len() / blocks, 0);
+    let (rows, mut cells) = (input.len() / (blocks + 1), 0);
     let tiles = Vec::from_iter(row_tiles(0..rows, dispatch!(isa, |simd| tile_rows(simd))));
     let products = Vec::from_iter(products.enumerate().map(|(index, (matrix, out))| {
-        assert!(rows * matrix.blocks == input.len() && out.len() == rows * matrix.panels() * PANEL);
+        assert!(rows * (matrix.blocks + 1) == input.len() && out.len() == rows * matrix.panels() * PANEL);
         let first = cells;
         cells += matrix.panels() * tiles.len();
         Product { index, input, tiles: &tiles, matrix, cells: first..cells, start, sum, out: out.as_mut_ptr() }
@@ -120,7 +122,7 @@ impl Product<'_> {
         (self.start)(self.index, all.clone(), panel, starts);
         for (index, rows) in tiles.iter().enumerate() {
             let tile = Tile {
-                input: &self.input[rows.start * blocks..rows.end * blocks],
+                input: &self.input[rows.start * (blocks + 1)..rows.end * (blocks + 1)],
                 values,
                 scales,
                 start: starts[(rows.start - all.start) * PANEL..].as_chunks().0,
@@ -156,28 +158,19 @@ impl Tile<'_> {
     #[inline(always)]
     #[allow(clippy::needless_range_loop)]
     unsafe fn multiply<S: Simd, const M: usize>(&self, simd: S) {
-        const N: usize = PANEL / LANES;
         let (blocks, mut ahead) = (self.values.len(), self.ahead);
-        assert!(self.input.len() == M * blocks);
+        assert!(self.input.len() == M * (blocks + 1));
         let out = |row: usize, vector: usize| {
             self.out.wrapping_add(row * self.stride + vector * LANES).cast::<[f32; LANES]>()
         };
-        let mut totals = [[simd.splat(0.0); N]; M];
-        for row in 0..M {
-            for vector in 0..N {
-                totals[row][vector] = simd.load(&self.start[row * N + vector]);
-                if self.sum == Sum::Add {
-                    // SAFETY: within the output, as the caller promises.
-                    let before = simd.load(unsafe { &*out(row, vector) });
-                    totals[row][vector] = simd.mul_add(before, simd.splat(1.0), totals[row][vector]);
-                }
-                // The next panel's, which another core may have written.
-                simd.prefetch(out(row, vector + N) as *const u8);
-            }
-        }
+        let totals = &mut [[simd.splat(0.0); N]; M];
+        // There are no registers for them, and the compiler would copy them about.
+        let totals = if S::SHORT { black_box(totals) } else { totals };
+        // Another core may have written them.
+        (0..M).for_each(|row| (0..N).for_each(|vector| simd.prefetch(out(row, vector) as *const u8)));
         let mut rows = [self.input.as_ptr(); M];
         for row in 0..M {
-            rows[row] = rows[row].wrapping_add(row * blocks);
+            rows[row] = rows[row].wrapping_add(row * (blocks + 1));
         }
         // Left to itself, the compiler finds each row from the last at every step.
         let rows = black_box(rows);
@@ -188,35 +181,83 @@ impl Tile<'_> {
             }
             simd.prefetch(std::ptr::from_ref(scales).wrapping_add(blocks).cast());
             // SAFETY: the input's length was checked above.
-            let input = |row: usize| unsafe { &*rows[row].add(block) };
-            let mut sums = [[simd.start_dot(0); N]; M];
+            let input = rows.map(|row| unsafe { &*row.add(block) });
+            add_block(simd, input, (values, scales), totals);
+        }
+        if S::SHORT {
             for row in 0..M {
-                sums[row] = [simd.start_dot(input(row).bias); N];
-            }
-            for quad in 0..BLOCK / QUAD {
-                for vector in 0..N {
-                    let weights = simd.load_quads(&values[quad].as_chunks().0[vector]);
-                    for row in 0..M {
-                        sums[row][vector] =
-                            simd.dot(sums[row][vector], weights, input(row).values[quad], input(row).signs[quad]);
-                    }
-                }
-            }
-            for vector in 0..N {
-                let scales = simd.load_bf16(&scales.as_chunks().0[vector]);
-                for row in 0..M {
-                    let scales = simd.mul(scales, simd.splat(input(row).scale));
-                    totals[row][vector] = simd.mul_add(simd.to_floats(sums[row][vector]), scales, totals[row][vector]);
-                }
+                let left = &self.input[row * (blocks + 1) + blocks];
+                let weights = (&self.values[left.of as usize], &self.scales[left.of as usize]);
+                add_block(simd, [left], weights, array::from_mut(&mut totals[row]));
             }
         }
         for row in 0..M {
+            let scale = simd.splat(if S::SHORT { self.input[row * (blocks + 1)].scale } else { 1.0 });
             for vector in 0..N {
+                let mut total = simd.mul_add(totals[row][vector], scale, simd.load(&self.start[row * N + vector]));
                 // SAFETY: within the output, as the caller promises.
-                simd.store(totals[row][vector], unsafe { &mut *out(row, vector) });
+                let out = unsafe { &mut *out(row, vector) };
+                if self.sum == Sum::Add {
+                    total = simd.mul_add(simd.load(out), simd.splat(1.0), total);
+                }
+                simd.store(total, out);
             }
         }
     }
+}
+
+/// Adds one block's products to each row's `totals`, which if [`Simd::SHORT`] are in units of its scale.
+#[inline(always)]
+#[allow(clippy::needless_range_loop)]
+fn add_block<S: Simd, const M: usize>(
+    simd: S,
+    input: [&QuantizedBlock; M],
+    (values, scales): (&BlockValues, &BlockScales),
+    totals: &mut [[S::Floats; N]; M],
+) {
+    let sums = if S::SHORT {
+        let first = dot::<S, M, { BLOCK / QUAD / 2 }>(simd, input, values, None);
+        dot::<S, M, { BLOCK / QUAD / 2 }>(simd, input, values, Some(first))
+    } else {
+        dot::<S, M, { BLOCK / QUAD }>(simd, input, values, None)
+    };
+    for vector in 0..N {
+        let scales = simd.load_bf16(&scales.as_chunks().0[vector]);
+        for row in 0..M {
+            let scales = if S::SHORT { scales } else { simd.mul(scales, simd.splat(input[row].scale)) };
+            totals[row][vector] = simd.mul_add(simd.to_floats(sums[row][vector]), scales, totals[row][vector]);
+        }
+    }
+}
+
+/// The sums over a block's first `QUADS`, or given those, over the next too.
+#[inline(always)]
+#[allow(clippy::needless_range_loop)]
+fn dot<S: Simd, const M: usize, const QUADS: usize>(
+    simd: S,
+    input: [&QuantizedBlock; M],
+    values: &BlockValues,
+    first: Option<[[S::Ints; N]; M]>,
+) -> [[S::Ints; N]; M] {
+    let (part, mut sums) = (usize::from(first.is_some()), [[simd.start_dot(0); N]; M]);
+    for row in 0..M {
+        sums[row] = [simd.start_dot(input[row].biases[part]); N];
+    }
+    for quad in part * QUADS..(part + 1) * QUADS {
+        for vector in 0..N {
+            let weights = simd.load_quads(&values[quad].as_chunks().0[vector]);
+            for row in 0..M {
+                sums[row][vector] = simd.dot(sums[row][vector], weights, input[row].values[quad]);
+            }
+        }
+    }
+    for row in 0..M {
+        for vector in 0..N {
+            let first = first.map(|first| first[row][vector]);
+            sums[row][vector] = simd.widen(first, sums[row][vector], input[row].steps[part]);
+        }
+    }
+    sums
 }
 
 #[cfg(test)]

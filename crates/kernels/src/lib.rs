@@ -9,6 +9,8 @@
 mod arm;
 mod delta;
 mod float_gemm;
+#[cfg(target_arch = "x86_64")]
+mod groups;
 mod int8_gemm;
 mod isa;
 mod pool;

@@ -20,9 +20,8 @@ pub trait Simd: Copy {
 
     /// Whether there are registers enough for tiles several vectors wide.
     const WIDE: bool;
-    /// Whether [`Self::dot`] takes the activations' magnitudes. Their signs then go to the weights, as a complement,
-    /// since that runs on any of a core's pipes and a negation only on some.
-    const UNSIGNED: bool = false;
+    /// Whether [`Self::dot`] adds in 16 bits, and so may be given only half a block before [`Self::widen`].
+    const SHORT: bool = false;
 
     fn splat(self, value: f32) -> Self::Floats;
     fn load(self, values: &[f32; LANES]) -> Self::Floats;
@@ -35,11 +34,16 @@ pub trait Simd: Copy {
     /// `a[0], b[0], a[1], b[1]` and so on.
     fn interleave(self, a: Self::Floats, b: Self::Floats) -> [Self::Floats; 2];
 
-    fn load_quads(self, weights: &[[i8; QUAD]; LANES]) -> Self::Quads;
-    /// The sums before any [`Self::dot`], given the [bias](crate::QuantizedBlock::bias) of the activations to come.
+    fn load_quads(self, weights: &[[u8; QUAD]; LANES]) -> Self::Quads;
+    /// The sums before any [`Self::dot`], given the [bias](crate::QuantizedBlock::biases) of the activations to come.
     fn start_dot(self, bias: i32) -> Self::Ints;
-    /// Adds to each lane the dot product of its weights with `activations`, which lie within ±127.
-    fn dot(self, sums: Self::Ints, weights: Self::Quads, activations: [i8; QUAD], signs: [i8; QUAD]) -> Self::Ints;
+    /// Adds to each lane the dot product of its weights with `activations`.
+    fn dot(self, sums: Self::Ints, weights: Self::Quads, activations: [i8; QUAD]) -> Self::Ints;
+    /// Multiplies each lane's two short sums by `steps`, and adds them to any `totals`.
+    #[inline(always)]
+    fn widen(self, _totals: Option<Self::Ints>, sums: Self::Ints, _steps: [i16; 2]) -> Self::Ints {
+        sums
+    }
     fn to_floats(self, sums: Self::Ints) -> Self::Floats;
 
     /// A hint to bring the cache line at `address`, which need not be valid, closer.
@@ -53,7 +57,7 @@ pub(crate) struct Portable;
 impl Simd for Portable {
     type Floats = [f32; LANES];
     type Ints = [i32; LANES];
-    type Quads = [[i8; QUAD]; LANES];
+    type Quads = [[u8; QUAD]; LANES];
 
     const WIDE: bool = false;
 
@@ -99,17 +103,17 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn load_quads(self, weights: &[[i8; QUAD]; LANES]) -> Self::Quads {
+    fn load_quads(self, weights: &[[u8; QUAD]; LANES]) -> Self::Quads {
         *weights
     }
 
     #[inline(always)]
-    fn start_dot(self, _: i32) -> Self::Ints {
-        [0; LANES]
+    fn start_dot(self, bias: i32) -> Self::Ints {
+        [bias; LANES]
     }
 
     #[inline(always)]
-    fn dot(self, sums: Self::Ints, weights: Self::Quads, activations: [i8; QUAD], _signs: [i8; QUAD]) -> Self::Ints {
+    fn dot(self, sums: Self::Ints, weights: Self::Quads, activations: [i8; QUAD]) -> Self::Ints {
         from_fn(|lane| {
             sums[lane] + (0..QUAD).map(|i| i32::from(weights[lane][i]) * i32::from(activations[i])).sum::<i32>()
         })

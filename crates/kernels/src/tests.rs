@@ -32,19 +32,32 @@ fn assert_sum(isa: Isa, found: f32, terms: impl Iterator<Item = f64>) {
     assert!((f64::from(found) - sum).abs() <= 4e-6 * size + 1e-30, "{}: {found} against {sum}", isa.name());
 }
 
-fn quantized(isa: Isa, activations: &[f32]) -> Vec<QuantizedBlock> {
-    let mut blocks = bytemuck::zeroed_vec(activations.len() / BLOCK);
-    quantize(isa, activations, &mut blocks);
-    blocks
+/// Rows of `width`.
+fn quantized(isa: Isa, activations: &[f32], width: usize) -> Vec<QuantizedBlock> {
+    let row = |row: &[f32]| {
+        let mut blocks = bytemuck::zeroed_vec(QuantizedBlock::in_row(width));
+        quantize(isa, &mut row.to_vec(), &mut blocks);
+        blocks
+    };
+    activations.chunks(width).flat_map(row).collect()
 }
 
-fn dequantized(blocks: &[QuantizedBlock]) -> Vec<f64> {
-    let number = |(&value, &sign): (&i8, &i8)| f64::from(value) * f64::from(sign | 1);
-    let numbers = |block: &QuantizedBlock| {
-        let values = block.values.as_flattened().iter().zip(block.signs.as_flattened());
-        Vec::from_iter(values.map(|value| number(value) * f64::from(block.scale)))
+/// One row's, with any remainder added back.
+fn dequantized(row: &[QuantizedBlock]) -> Vec<f64> {
+    let (left, blocks) = row.split_last().unwrap();
+    let number = |index: usize| {
+        let (block, column) = (index / BLOCK, index % BLOCK);
+        f64::from(blocks[block].get(column)) + if block == left.of as usize { left.get(column).into() } else { 0.0 }
     };
-    blocks.iter().flat_map(numbers).collect()
+    (0..blocks.len() * BLOCK).map(number).collect()
+}
+
+fn spread(row: &[f32]) -> Vec<f32> {
+    row.as_chunks().0.iter().flat_map(|block| int8::spread(*block)).collect()
+}
+
+fn is_short(isa: Isa) -> bool {
+    ["avx2", "avx512"].contains(&isa.name())
 }
 
 fn check_float_gemm<B: Element + Into<f64>>(([m, k, n], a, b, c): &Product, narrow: fn(f32) -> B) {
@@ -84,16 +97,16 @@ proptest! {
         let matrix = Matrix { blocks: k / BLOCK, values: &values, scales: &scales };
         let pool = Pool::new(threads).unwrap();
         for isa in Isa::available() {
-            let (input, mut out) = (quantized(isa, &a), c.clone());
+            let (input, mut out) = (quantized(isa, &a, k), c.clone());
             int8_gemm(isa, &pool, &input, [(matrix, &mut out[..])], (&start_from(0), sum));
-            let exact = dequantized(&input);
+            let exact = Vec::from_iter(input.chunks(QuantizedBlock::in_row(k)).flat_map(dequantized));
             for (index, &found) in out.iter().enumerate() {
                 let terms = (0..k).map(|i| exact[index / n * k + i] * f64::from(matrix.get(index % n, i)));
                 let before = if sum == Sum::Add { c[index] } else { 0.0 };
                 assert_sum(isa, found, terms.chain([before, first(index / n, index % n)].map(f64::from)));
             }
             let mut alone = c[(m - 1) * n..].to_vec();
-            let last = &input[(m - 1) * matrix.blocks..];
+            let last = &input[(m - 1) * QuantizedBlock::in_row(k)..];
             int8_gemm(isa, &pool, last, [(matrix, &mut alone[..])], (&start_from(m - 1), sum));
             prop_assert_eq!(&alone, &out[(m - 1) * n..]);
         }
@@ -141,11 +154,32 @@ proptest! {
 
     #[test]
     fn activations_are_rounded_to_the_nearest_step(activations in floats(3 * BLOCK)) {
-        let spread: Vec<f32> = activations.as_chunks().0.iter().flat_map(|block| int8::spread(*block)).collect();
-        for isa in Isa::available() {
-            for (index, rounded) in dequantized(&quantized(isa, &activations)).into_iter().enumerate() {
+        let spread = spread(&activations);
+        for isa in Isa::available().into_iter().filter(|&isa| !is_short(isa)) {
+            for (index, rounded) in dequantized(&quantized(isa, &activations, 3 * BLOCK)).into_iter().enumerate() {
                 let largest = spread[index / BLOCK * BLOCK..][..BLOCK].iter().fold(0f32, |a, b| a.max(b.abs()));
                 prop_assert!((rounded - f64::from(spread[index])).abs() <= f64::from(largest) / 127.0 * 0.5001);
+            }
+        }
+    }
+
+    #[test]
+    fn groups_are_rounded_to_the_least_step_with_which_no_weights_overflow_a_sum(activations in floats(3 * BLOCK)) {
+        let spread = spread(&activations);
+        for isa in Isa::available().into_iter().filter(|&isa| is_short(isa)) {
+            let row = quantized(isa, &activations, 3 * BLOCK);
+            for (index, group) in (0..row.len()).flat_map(|index| (0..4).map(move |group| (index, group))) {
+                let (block, columns) = (row[index], (0..BLOCK).filter(|&column| int8::group_of(column) == group));
+                let integers = Vec::from_iter(columns.clone().map(|it| f32::from(block.values.as_flattened()[it])));
+                let length = integers.iter().map(|it| it * it).sum::<f32>().sqrt();
+                let reach = integers.chunks(2).flat_map(|it| [it[0], it[1], it[0] + it[1]]).fold(0f32, |a, b| a.max(b.abs()));
+                prop_assert!(length * int8::GROUP_LENGTH <= 32767.0 && reach * 255.0 <= 32767.0, "{integers:?}");
+                let step = f32::from(block.steps.as_flattened()[group]);
+                let but_one = (step - 1.0) / step;
+                prop_assert!(length >= 160.0 * but_one || reach >= 125.0 * but_one, "{integers:?} at {step}");
+                for column in columns.filter(|_| index < 3) {
+                    prop_assert!((block.get(column) - spread[index * BLOCK + column]).abs() <= 0.5001 * step * block.scale);
+                }
             }
         }
     }
@@ -189,10 +223,10 @@ fn int8_gemm_covers_more_rows_than_one_sweep() {
     let (values, scales) = int8::quantize(&wave(3 * PANEL * k, 0.37), k).unwrap();
     let (matrix, pool) = (Matrix { blocks: k / BLOCK, values: &values, scales: &scales }, Pool::new(2).unwrap());
     for isa in Isa::available() {
-        let input = quantized(isa, &wave(m * k, 0.11));
+        let input = quantized(isa, &wave(m * k, 0.11), k);
         let (mut together, mut apart) = (vec![0.0; m * 3 * PANEL], vec![0.0; m * 3 * PANEL]);
         int8_gemm(isa, &pool, &input, [(matrix, &mut together[..])], (&|_, _, _, _| (), Sum::Add));
-        for (input, out) in input.chunks(matrix.blocks).zip(apart.chunks_mut(3 * PANEL)) {
+        for (input, out) in input.chunks(QuantizedBlock::in_row(k)).zip(apart.chunks_mut(3 * PANEL)) {
             int8_gemm(isa, &pool, input, [(matrix, out)], (&|_, _, _, _| (), Sum::Add));
         }
         assert_eq!(together, apart);
@@ -214,10 +248,41 @@ fn a_product_that_idle_threads_share_is_the_same_bit_for_bit() {
 }
 
 #[test]
+fn the_largest_products_do_not_overflow() {
+    // Spreading is its own inverse but for a factor, so each row reaches the kernel as it is written here.
+    let signs = |row: usize| (0..BLOCK).map(move |column| if row >> (column % 4) & 1 == 0 { 1.0 } else { -1.0 });
+    let few = |count: usize| (0..BLOCK).map(move |column| f32::from(column < count));
+    let rows = spread(&Vec::from_iter((0..16).flat_map(signs).chain((1..=16).flat_map(few))));
+    let (values, scales) = int8::quantize(&rows, BLOCK).unwrap();
+    let matrix = Matrix { blocks: 1, values: &values, scales: &scales };
+    for isa in Isa::available() {
+        let (input, mut out) = (quantized(isa, &rows, BLOCK), vec![0.0; PANEL * PANEL]);
+        int8_gemm(isa, &Pool::default(), &input, [(matrix, &mut out[..])], (&|_, _, _, _| (), Sum::Add));
+        for (exact, out) in input.chunks(2).map(dequantized).zip(out.chunks(PANEL)) {
+            for (row, &found) in out.iter().enumerate() {
+                assert_sum(isa, found, (0..BLOCK).map(|i| exact[i] * f64::from(matrix.get(row, i))));
+            }
+        }
+    }
+}
+
+#[test]
+fn a_row_with_an_outlier_is_rounded_more_finely_by_groups_than_by_blocks() {
+    let row = Vec::from_iter((0..18 * BLOCK).map(|i| if i == 100 { 40.0 } else { ((i * i) as f32).sin() }));
+    let error = |isa| {
+        let pairs = dequantized(&quantized(isa, &row, row.len())).into_iter().zip(spread(&row));
+        pairs.map(|(rounded, exact)| (rounded - f64::from(exact)).powi(2)).sum::<f64>()
+    };
+    for isa in Isa::available().into_iter().filter(|&isa| is_short(isa)) {
+        assert!(error(isa) < error(Isa::available()[0]), "{}", isa.name());
+    }
+}
+
+#[test]
 fn a_nan_is_not_quantized_away() {
     let mut activations = [1.0; BLOCK];
     activations[5] = f32::NAN;
-    assert!(Isa::available().into_iter().all(|isa| quantized(isa, &activations)[0].scale.is_nan()));
+    assert!(Isa::available().into_iter().all(|isa| quantized(isa, &activations, BLOCK)[0].scale.is_nan()));
 }
 
 #[test]

@@ -3,7 +3,7 @@
 
 use std::f32::consts::{FRAC_2_SQRT_PI, LOG2_E, SQRT_2};
 
-use troupe_model::Activation;
+use troupe_model::{Activation, int8::ROUND};
 
 use crate::{Isa, isa::dispatch, simd::LANES};
 
@@ -55,7 +55,6 @@ fn reduce(values: &[f32], start: f32, map: impl Fn(f32) -> f32, combine: impl Fn
 /// `eˣ` to a few units in the last place. It is exactly 0 below −87, and stops growing at 88.
 #[inline(always)]
 pub(crate) fn exp(x: f32) -> f32 {
-    const ROUND: f32 = 12_582_912.0;
     // ln 2 in two parts, the first so short that multiplying it by `n` is exact.
     const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
     let bounded = x.clamp(-87.0, 88.0);

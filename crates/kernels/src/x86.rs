@@ -1,6 +1,6 @@
 //! [`Simd`] for AVX2 and for AVX-512, each with and without VNNI.
 
-use std::arch::x86_64::*;
+use std::arch::{asm, x86_64::*};
 
 use bytemuck::cast;
 use half::{bf16, f16};
@@ -22,6 +22,23 @@ macro_rules! halves {
         registers!([0 1] |$half| $each)
     };
 }
+
+/// Defines a function that has its argument in a register at that point. Left to itself, the compiler regroups a
+/// block's short sums, and spills their terms.
+macro_rules! pin {
+    ($name:ident, $feature:literal, $type:ty, $class:ident) => {
+        #[inline]
+        #[target_feature(enable = $feature)]
+        fn $name(mut sums: $type) -> $type {
+            // SAFETY: it does nothing.
+            unsafe { asm!("/* {} */", inout($class) sums, options(nomem, nostack, preserves_flags)) };
+            sums
+        }
+    };
+}
+
+pin!(pin, "avx2", __m256i, ymm_reg);
+pin!(pin_wide, "avx512f", __m512i, zmm_reg);
 
 /// All that the two sets with 256-bit registers share, which is all but the int8 product.
 macro_rules! avx2_floats {
@@ -60,20 +77,20 @@ macro_rules! avx2_floats {
 impl Simd for Avx2 {
     avx2_floats!();
 
-    const UNSIGNED: bool = true;
+    const SHORT: bool = true;
 
     type Quads = [__m256i; 2];
 
     intrinsics! {
-        fn load_quads(weights: &[[i8; QUAD]; LANES]) -> Self::Quads { cast(*weights) }
+        fn load_quads(weights: &[[u8; QUAD]; LANES]) -> Self::Quads { cast(*weights) }
         fn start_dot(bias: i32) -> Self::Ints { [_mm256_set1_epi32(bias); 2] }
-        fn dot(sums: Self::Ints, weights: Self::Quads, magnitudes: [i8; QUAD], signs: [i8; QUAD]) -> Self::Ints {
-            // Two products of magnitudes up to 127 and 128 cannot saturate the multiply's 16 bits.
-            let (magnitudes, signs) = (_mm256_set1_epi32(cast(magnitudes)), _mm256_set1_epi32(cast(signs)));
-            halves!(|h| {
-                let pairs = _mm256_maddubs_epi16(magnitudes, _mm256_xor_si256(weights[h], signs));
-                _mm256_add_epi32(sums[h], _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
-            })
+        fn dot(sums: Self::Ints, weights: Self::Quads, activations: [i8; QUAD]) -> Self::Ints {
+            halves!(|h| pin(_mm256_add_epi16(sums[h], _mm256_maddubs_epi16(weights[h], _mm256_set1_epi32(cast(activations))))))
+        }
+        fn widen(totals: Option<Self::Ints>, sums: Self::Ints, steps: [i16; 2]) -> Self::Ints {
+            let wide = halves!(|h| pin(_mm256_madd_epi16(sums[h], _mm256_set1_epi32(cast(steps)))));
+            let Some(totals) = totals else { return wide };
+            halves!(|h| pin(_mm256_add_epi32(totals[h], wide[h])))
         }
     }
 }
@@ -81,15 +98,12 @@ impl Simd for Avx2 {
 impl Simd for AvxVnni {
     avx2_floats!();
 
-    /// The weights plus 128, as for [`Avx512Vnni`].
     type Quads = [__m256i; 2];
 
     intrinsics! {
-        fn load_quads(weights: &[[i8; QUAD]; LANES]) -> Self::Quads {
-            halves!(|h| _mm256_xor_si256(cast::<_, [__m256i; 2]>(*weights)[h], _mm256_set1_epi8(i8::MIN)))
-        }
+        fn load_quads(weights: &[[u8; QUAD]; LANES]) -> Self::Quads { cast(*weights) }
         fn start_dot(bias: i32) -> Self::Ints { [_mm256_set1_epi32(bias); 2] }
-        fn dot(sums: Self::Ints, weights: Self::Quads, activations: [i8; QUAD], _signs: [i8; QUAD]) -> Self::Ints {
+        fn dot(sums: Self::Ints, weights: Self::Quads, activations: [i8; QUAD]) -> Self::Ints {
             halves!(|h| _mm256_dpbusd_avx_epi32(sums[h], weights[h], _mm256_set1_epi32(cast(activations))))
         }
     }
@@ -126,17 +140,20 @@ macro_rules! avx512_floats {
 impl Simd for Avx512 {
     avx512_floats!();
 
-    const UNSIGNED: bool = true;
+    const SHORT: bool = true;
 
     type Quads = __m512i;
 
     intrinsics! {
-        fn load_quads(weights: &[[i8; QUAD]; LANES]) -> __m512i { cast(*weights) }
+        fn load_quads(weights: &[[u8; QUAD]; LANES]) -> __m512i { cast(*weights) }
         fn start_dot(bias: i32) -> __m512i { _mm512_set1_epi32(bias) }
-        fn dot(sums: __m512i, weights: __m512i, magnitudes: [i8; QUAD], signs: [i8; QUAD]) -> __m512i {
-            let signed = _mm512_xor_si512(weights, _mm512_set1_epi32(cast(signs)));
-            let pairs = _mm512_maddubs_epi16(_mm512_set1_epi32(cast(magnitudes)), signed);
-            _mm512_add_epi32(sums, _mm512_madd_epi16(pairs, _mm512_set1_epi16(1)))
+        fn dot(sums: __m512i, weights: __m512i, activations: [i8; QUAD]) -> __m512i {
+            pin_wide(_mm512_add_epi16(sums, _mm512_maddubs_epi16(weights, _mm512_set1_epi32(cast(activations)))))
+        }
+        fn widen(totals: Option<__m512i>, sums: __m512i, steps: [i16; 2]) -> __m512i {
+            let wide = pin_wide(_mm512_madd_epi16(sums, _mm512_set1_epi32(cast(steps))));
+            let Some(totals) = totals else { return wide };
+            _mm512_add_epi32(totals, wide)
         }
     }
 }
@@ -144,13 +161,12 @@ impl Simd for Avx512 {
 impl Simd for Avx512Vnni {
     avx512_floats!();
 
-    /// The weights plus 128, since VNNI takes one unsigned operand. The bias of `start_dot` takes that back.
     type Quads = __m512i;
 
     intrinsics! {
-        fn load_quads(weights: &[[i8; QUAD]; LANES]) -> __m512i { _mm512_xor_si512(cast(*weights), _mm512_set1_epi8(i8::MIN)) }
+        fn load_quads(weights: &[[u8; QUAD]; LANES]) -> __m512i { cast(*weights) }
         fn start_dot(bias: i32) -> __m512i { _mm512_set1_epi32(bias) }
-        fn dot(sums: __m512i, weights: __m512i, activations: [i8; QUAD], _signs: [i8; QUAD]) -> __m512i {
+        fn dot(sums: __m512i, weights: __m512i, activations: [i8; QUAD]) -> __m512i {
             _mm512_dpbusd_epi32(sums, weights, _mm512_set1_epi32(cast(activations)))
         }
     }

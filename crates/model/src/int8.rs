@@ -23,7 +23,7 @@ use crate::{
 };
 
 /// The version of the format. A [`crate::Store`] makes its files again when this changes.
-pub(crate) const VERSION: &str = "3";
+pub(crate) const VERSION: &str = "4";
 /// Columns that share a scale.
 pub const BLOCK: usize = 32;
 /// Rows that are stored together.
@@ -31,12 +31,21 @@ pub const PANEL: usize = 32;
 /// Consecutive columns of one row that are adjacent in memory: what one lane of a dot-product instruction takes.
 pub const QUAD: usize = 4;
 
-/// The weights of one block of one panel.
-pub type BlockValues = [[[i8; QUAD]; PANEL]; BLOCK / QUAD];
+/// Columns whose products a kernel may add in 16 bits: see [`group_of`].
+pub const GROUP: usize = 8;
+/// The most that a group's integers have as their Euclidean length. It binds about one block in four.
+pub const GROUP_LENGTH: f32 = 200.0;
+/// The scales that are tried for a block. The best has about a sixth less squared error than the first.
+const SCALES: u16 = 8;
+/// Adding 1.5 × 2²³ rounds a number, and leaves it in the low bits. Unlike a cast, that vectorizes everywhere.
+pub const ROUND: f32 = 12_582_912.0;
+
+/// The weights of one block of one panel, each plus 128, since x86 multiplies an unsigned byte by a signed one.
+pub type BlockValues = [[[u8; QUAD]; PANEL]; BLOCK / QUAD];
 /// The scales of one block of one panel.
 pub type BlockScales = [bf16; PANEL];
 
-/// A quantized matrix. Both slices run by panel, then by block. Values lie within ±127.
+/// A quantized matrix. Both slices run by panel, then by block. The integers lie within ±127.
 #[derive(Clone, Copy, Debug)]
 pub struct Matrix<'a> {
     /// Blocks in each panel.
@@ -57,8 +66,14 @@ impl Matrix<'_> {
     pub fn get(&self, row: usize, column: usize) -> f32 {
         let block = row / PANEL * self.blocks + column / BLOCK;
         let value = self.values[block][column % BLOCK / QUAD][row % PANEL][column % QUAD];
-        f32::from(value) * self.scales[block][row % PANEL].to_f32()
+        (f32::from(value) - 128.0) * self.scales[block][row % PANEL].to_f32()
     }
+}
+
+/// The group of a block's `column`. In each half, one has the first pair of every quad, and one the second.
+#[inline(always)]
+pub fn group_of(column: usize) -> usize {
+    column / (2 * GROUP) * 2 + column / 2 % 2
 }
 
 /// The Walsh-Hadamard transform of a block. Applied to both sides, it multiplies a dot product by [`BLOCK`] and
@@ -88,17 +103,12 @@ pub fn quantize(weights: &[f32], columns: usize) -> Option<(Vec<BlockValues>, Ve
             let mut padded = [0.0; BLOCK];
             padded.iter_mut().zip(weights).for_each(|(padded, weight)| *padded = weight / BLOCK as f32);
             let weights = spread(padded);
-            let largest = f32::from_bits(weights.iter().map(|weight| weight.abs().to_bits()).max()?);
-            if !largest.is_finite() {
-                return None;
-            }
-            // Rounded up, so that no weight is clipped.
-            let scale = bf16::from_bits((largest / 127.0).max(f32::MIN_POSITIVE).to_bits().div_ceil(1 << 16) as u16);
+            let scale = best_scale(&weights)?;
             scales[block][row % PANEL] = scale;
             let inverse = scale.to_f32().recip();
             for (quad, weights) in values[block].iter_mut().zip(weights.chunks(QUAD)) {
                 for (value, weight) in quad[row % PANEL].iter_mut().zip(weights) {
-                    *value = round_to_i8(weight * inverse);
+                    *value = round_to_i8(weight * inverse) as u8 ^ 128;
                 }
             }
         }
@@ -106,11 +116,32 @@ pub fn quantize(weights: &[f32], columns: usize) -> Option<(Vec<BlockValues>, Ve
     Some((values, scales))
 }
 
-/// Rounds `x`, which is within ±127.5, to the nearest integer. Adding 1.5 × 2²³ leaves that integer in the low bits,
-/// and unlike a cast it vectorizes on every instruction set.
+/// Of the smallest scales that keep a block within its two bounds, the one that rounds it best.
+fn best_scale(weights: &[f32; BLOCK]) -> Option<bf16> {
+    let largest = f32::from_bits(weights.iter().map(|weight| weight.abs().to_bits()).max()?);
+    let plain = largest.is_finite().then(|| (largest / 127.0).max(f32::MIN_POSITIVE))?;
+    // In plain steps, no square overflows or vanishes.
+    let (weights, mut squares) = (weights.map(|weight| weight / plain), [0.0; BLOCK / GROUP]);
+    (0..BLOCK).for_each(|column| squares[group_of(column)] += weights[column] * weights[column]);
+    // Rounding adds up to √8 / 2 to a length.
+    let least = plain * (squares.into_iter().fold(0.0, f32::max).sqrt() / (GROUP_LENGTH - 1.5)).max(1.0);
+    let first = least.to_bits().div_ceil(1 << 16) as u16;
+    let error = |scale: &bf16| {
+        let (step, mut sums) = (scale.to_f32_const() / plain, [0.0; GROUP]);
+        for weights in weights.as_chunks::<GROUP>().0 {
+            for (sum, exact) in sums.iter_mut().zip(weights.map(|weight| weight * step.recip())) {
+                *sum += (exact + ROUND - ROUND - exact).powi(2);
+            }
+        }
+        (sums.iter().sum::<f32>() * step * step).to_bits()
+    };
+    (first..first + SCALES).map(bf16::from_bits).min_by_key(error)
+}
+
+/// Rounds `x`, which is within ±127.5, to the nearest integer.
 #[inline(always)]
 pub fn round_to_i8(x: f32) -> i8 {
-    (x + 12_582_912.0).to_bits() as i8
+    (x + ROUND).to_bits() as i8
 }
 
 /// A matrix's two tensors: name, type and shape.
@@ -259,7 +290,7 @@ mod tests {
 
     proptest! {
         #[test]
-        fn every_weight_is_within_half_a_step(
+        fn every_weight_is_within_half_a_step_and_no_group_is_too_long(
             (columns, weights) in (1..70usize, 1..40usize).prop_flat_map(|(columns, rows)| {
                 (Just(columns), prop::collection::vec(prop_oneof![-1f32..1.0, -1e4f32..1e4, Just(0.0)], rows * columns))
             })
@@ -270,13 +301,36 @@ mod tests {
                 for (block, weights) in weights.chunks(BLOCK).enumerate() {
                     let sign = |i: usize, j: usize| if (i & j).count_ones().is_multiple_of(2) { 1.0 } else { -1.0 };
                     let exact = |i| weights.iter().enumerate().map(|(j, weight)| sign(i, j) * weight).sum::<f32>() / 32.0;
-                    let step = (0..BLOCK).map(exact).fold(0f32, |a, b| a.max(b.abs())) / 127.0;
+                    let step = scales[row / PANEL * matrix.blocks + block][row % PANEL].to_f32();
+                    let (mut squares, mut largest) = ([0.0; BLOCK / GROUP], 0f32);
                     for i in 0..BLOCK {
-                        prop_assert!((matrix.get(row, block * BLOCK + i) - exact(i)).abs() <= 0.505 * step);
+                        let rounded = matrix.get(row, block * BLOCK + i);
+                        prop_assert!((rounded - exact(i)).abs() <= 0.501 * step);
+                        squares[group_of(i)] += (rounded / step).powi(2);
+                        largest = largest.max((rounded / step).abs());
                     }
+                    let length = squares.into_iter().fold(0.0, f32::max).sqrt();
+                    prop_assert!(length <= GROUP_LENGTH && largest <= 127.0);
+                    prop_assert!(largest == 0.0 || length > 0.92 * GROUP_LENGTH || largest > 0.92 * 127.0, "the step is too long");
                 }
             }
         }
+    }
+
+    #[test]
+    fn rounding_costs_less_than_under_each_block_s_largest_weight() {
+        let weights = Vec::from_iter((0..4096 * BLOCK as u32).map(|i| (f64::from(i).powi(2)).sin() as f32));
+        let (values, scales) = quantize(&weights, BLOCK).unwrap();
+        let (matrix, mut ours, mut plain) = (Matrix { blocks: 1, values: &values, scales: &scales }, 0.0, 0.0);
+        for (row, block) in weights.as_chunks::<BLOCK>().0.iter().enumerate() {
+            let exact = spread(block.map(|weight| weight / BLOCK as f32));
+            let step = exact.iter().fold(0f32, |a, b| a.max(b.abs())) / 127.0;
+            for (column, exact) in exact.into_iter().enumerate() {
+                ours += f64::from(matrix.get(row, column) - exact).powi(2);
+                plain += f64::from((exact / step).round() * step - exact).powi(2);
+            }
+        }
+        assert!(ours < plain, "{ours} against {plain}");
     }
 
     #[test]

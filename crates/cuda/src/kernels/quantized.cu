@@ -101,7 +101,7 @@ extern "C" __global__ void expand_int8(h16 *out, const u32 *quads, const h16 *sc
     if (row >= rows) return;
     const float scale = __uint_as_float((u32)scales[block * 32 + lane] << 16);
     float x[32];
-    EACH(i, 32) x[i] = (signed char)(quads[(block * 8 + i / 4) * 32 + lane] >> i % 4 * 8) * scale;
+    EACH(i, 32) x[i] = ((int)(quads[(block * 8 + i / 4) * 32 + lane] >> i % 4 * 8 & 255) - 128) * scale;
     EACH(stage, 5) EACH(i, 32) if (const int other = i | 1 << stage; other != i) {
         const float low = x[i];
         x[i] = low + x[other], x[other] = low - x[other];

@@ -104,7 +104,7 @@ impl Linear<'_> {
         let rank = tokens[0].adapter.width();
         floats.reshape(rows, width);
         inner.reshape(rows, targets.len() * rank);
-        let (stride, inner_stride, blocks) = (floats.stride(), inner.stride(), width.div_ceil(BLOCK));
+        let (stride, inner_stride, blocks) = (floats.stride(), inner.stride(), QuantizedBlock::in_row(width));
         quantized.resize(quantized.len().max(rows * blocks), bytemuck::Zeroable::zeroed());
         let quantized = &mut quantized[..rows * blocks];
 
@@ -116,13 +116,13 @@ impl Linear<'_> {
                 input(row, &mut floats[..width]);
                 floats[width..].fill(0.0);
             }
-            quantize(isa, floats, quantized);
             for (index, pair) in targets.iter().enumerate().filter_map(|(index, target)| Some((index, target.pair?))) {
                 for (adapter, run) in by_adapter(&tokens[first..][..floats.len() / stride]) {
                     let inner = Strided(&mut inner[run.start * inner_stride + index * rank..], inner_stride);
                     adapter.reduce(isa, pair, run.len(), Strided(&floats[run.start * stride..], stride), inner);
                 }
             }
+            floats.chunks_mut(stride).zip(quantized.chunks_mut(blocks)).for_each(|(row, out)| quantize(isa, row, out));
         });
 
         let (terms, products): (Vec<_>, Vec<_>) = targets
