@@ -23,6 +23,12 @@ pub trait Simd: Copy {
     /// Whether [`Self::dot`] adds in 16 bits, and so may be given only half a block before [`Self::widen`].
     const SHORT: bool = false;
 
+    /// `a · b + c` for loops that the compiler vectorizes.
+    #[inline(always)]
+    fn fused(self, a: f32, b: f32, c: f32) -> f32 {
+        a.mul_add(b, c)
+    }
+
     fn splat(self, value: f32) -> Self::Floats;
     fn load(self, values: &[f32; LANES]) -> Self::Floats;
     fn load_f16(self, values: &[f16; LANES]) -> Self::Floats;
@@ -61,6 +67,12 @@ impl Simd for Portable {
 
     const WIDE: bool = false;
 
+    /// Not so here: without the instruction, `f32::mul_add` is a slow library call.
+    #[inline(always)]
+    fn fused(self, a: f32, b: f32, c: f32) -> f32 {
+        a * b + c
+    }
+
     #[inline(always)]
     fn splat(self, value: f32) -> Self::Floats {
         [value; LANES]
@@ -93,8 +105,7 @@ impl Simd for Portable {
 
     #[inline(always)]
     fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats {
-        // Not fused: without the instruction, `f32::mul_add` is a slow library call.
-        from_fn(|lane| a[lane] * b[lane] + c[lane])
+        from_fn(|lane| self.fused(a[lane], b[lane], c[lane]))
     }
 
     #[inline(always)]

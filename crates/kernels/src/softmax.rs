@@ -5,6 +5,7 @@
 use crate::{
     Isa, LANES, Strip,
     isa::dispatch,
+    simd::Simd,
     vector::{Lanes, column, column_mut, exp, lanes},
 };
 
@@ -12,8 +13,8 @@ use crate::{
 const MIN_EXPONENT: f32 = -50.0;
 
 #[inline(always)]
-fn weight(exponent: f32) -> f32 {
-    if exponent < MIN_EXPONENT { 0.0 } else { exp(exponent) }
+fn weight(simd: impl Simd, exponent: f32) -> f32 {
+    if exponent < MIN_EXPONENT { 0.0 } else { exp(simd, exponent) }
 }
 
 /// The scores of one vector of `row`, scaled, and −∞ where they are hidden.
@@ -41,7 +42,7 @@ impl Softmax {
     /// Turns `scores` into weights, and brings `mixed`, which sums earlier weights' products, to the same scale.
     pub fn absorb(&mut self, isa: Isa, scores: &mut [f32], mask: Option<&[u64]>, mixed: &mut [f32]) {
         let (vectors, scale) = (self.max.len(), self.scale);
-        dispatch!(isa, |_| for vector in 0..vectors {
+        dispatch!(isa, |simd| for vector in 0..vectors {
             let (before, mut max) = (self.max[vector], self.max[vector]);
             for (row, scores) in column_mut(scores, vector, vectors).enumerate() {
                 *scores = seen(scores, scale, mask, [row, vector]);
@@ -49,10 +50,10 @@ impl Softmax {
             }
             let mut total = [0.0; LANES];
             for scores in column_mut(scores, vector, vectors) {
-                *scores = lanes!(|lane| weight(scores[lane] - max[lane]));
+                *scores = lanes!(|lane| weight(simd, scores[lane] - max[lane]));
                 total = lanes!(|lane| total[lane] + scores[lane]);
             }
-            let decay = lanes!(|lane| weight(before[lane] - max[lane]));
+            let decay = lanes!(|lane| weight(simd, before[lane] - max[lane]));
             if max != before {
                 for mixed in column_mut(mixed, vector, vectors) {
                     *mixed = lanes!(|lane| mixed[lane] * decay[lane]);
@@ -103,12 +104,12 @@ impl<'a> SoftmaxGradient<'a> {
     /// Turns `scores` into probabilities, and the `gradients` at those into the gradients at the scores.
     pub fn apply(&self, isa: Isa, scores: &mut Strip, mask: Option<&[u64]>, gradients: &mut Strip) {
         let (vectors, scale) = (self.baselines.len(), self.scale);
-        dispatch!(isa, |_| for vector in 0..vectors {
+        dispatch!(isa, |simd| for vector in 0..vectors {
             let (log_total, baseline) = (self.log_totals[vector], self.baselines[vector]);
             let rows = column_mut(scores, vector, vectors).zip(column_mut(gradients, vector, vectors));
             for (row, (scores, gradients)) in rows.enumerate() {
                 let seen = seen(scores, scale, mask, [row, vector]);
-                *scores = lanes!(|lane| weight(seen[lane] - log_total[lane]));
+                *scores = lanes!(|lane| weight(simd, seen[lane] - log_total[lane]));
                 *gradients = lanes!(|lane| scores[lane] * (gradients[lane] - baseline[lane]) * scale);
             }
         });

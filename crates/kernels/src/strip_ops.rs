@@ -5,6 +5,7 @@ use troupe_model::Activation;
 use crate::{
     Isa, LANES, Strip,
     isa::dispatch,
+    simd::Simd,
     vector::{GELU, Lanes, column, column_mut, exp, lanes},
 };
 
@@ -79,18 +80,24 @@ pub fn rotate_heads(isa: Isa, heads: &mut Strip, rotation: &Strip, direction: f3
 pub fn gate_gradients(isa: Isa, activation: Activation, gate: &mut [f32], up: &mut [f32], gradient: &[f32]) {
     /// `polynomial` gives its value and its slope.
     #[inline(always)]
-    fn each(gate: &mut [f32], up: &mut [f32], gradient: &[f32], polynomial: impl Fn(f32) -> (f32, f32)) {
+    fn each(
+        simd: impl Simd,
+        gate: &mut [f32],
+        up: &mut [f32],
+        gradient: &[f32],
+        polynomial: impl Fn(f32) -> (f32, f32),
+    ) {
         for ((gate, up), gradient) in gate.iter_mut().zip(up).zip(gradient) {
             let (x, (value, slope)) = (*gate, polynomial(*gate));
-            let sigmoid = (1.0 + exp(-value)).recip();
+            let sigmoid = (1.0 + exp(simd, -value)).recip();
             (*gate, *up) = (gradient * *up * sigmoid * (1.0 + x * slope * (1.0 - sigmoid)), gradient * x * sigmoid);
         }
     }
     let [outer, cubic] = GELU;
-    dispatch!(isa, |_| match activation {
-        Activation::Silu => each(gate, up, gradient, |x| (x, 1.0)),
+    dispatch!(isa, |simd| match activation {
+        Activation::Silu => each(simd, gate, up, gradient, |x| (x, 1.0)),
         Activation::GeluTanh => {
-            each(gate, up, gradient, |x| (outer * (x + cubic * x * x * x), outer * (1.0 + 3.0 * cubic * x * x)));
+            each(simd, gate, up, gradient, |x| (outer * (x + cubic * x * x * x), outer * (1.0 + 3.0 * cubic * x * x)));
         }
     });
 }

@@ -1,11 +1,15 @@
 //! Kernels over one row. They are plain loops with lane-wise sums, which the compiler vectorizes without
-//! reordering, so every instruction set gives the same bits.
+//! reordering.
 
 use std::f32::consts::{FRAC_2_SQRT_PI, LOG2_E, SQRT_2};
 
 use troupe_model::{Activation, int8::ROUND};
 
-use crate::{Isa, isa::dispatch, simd::LANES};
+use crate::{
+    Isa,
+    isa::dispatch,
+    simd::{LANES, Simd},
+};
 
 /// GELU is `x` times the sigmoid of `GELU[0] · (x + GELU[1] · x³)`.
 pub(crate) const GELU: [f32; 2] = [SQRT_2 * FRAC_2_SQRT_PI, 0.044_715];
@@ -54,15 +58,17 @@ fn reduce(values: &[f32], start: f32, map: impl Fn(f32) -> f32, combine: impl Fn
 
 /// `eˣ` to a few units in the last place. It is exactly 0 below −87, and stops growing at 88.
 #[inline(always)]
-pub(crate) fn exp(x: f32) -> f32 {
+pub(crate) fn exp(simd: impl Simd, x: f32) -> f32 {
     // ln 2 in two parts, the first so short that multiplying it by `n` is exact.
     const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
     let bounded = x.clamp(-87.0, 88.0);
-    let rounded = bounded * LOG2_E + ROUND;
+    let rounded = simd.fused(bounded, LOG2_E, ROUND);
     let n = rounded - ROUND;
-    let r = bounded - n * LN_2[0] - n * LN_2[1];
-    let series =
-        1.0 + r * (1.0 + r * (0.5 + r * (1.0 / 6.0 + r * (1.0 / 24.0 + r * (1.0 / 120.0 + r * (1.0 / 720.0))))));
+    let r = simd.fused(n, -LN_2[1], simd.fused(n, -LN_2[0], bounded));
+    let mut series = 1.0 / 720.0;
+    for coefficient in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
+        series = simd.fused(series, r, coefficient);
+    }
     let power = f32::from_bits(rounded.to_bits().wrapping_add(127) << 23);
     if x < -87.0 { 0.0 } else { series * power }
 }
@@ -74,9 +80,9 @@ pub fn max(isa: Isa, values: &[f32]) -> f32 {
 
 /// Replaces each value with `exp((value − shift) · scale)`, and returns their sum.
 pub fn exp_sum(isa: Isa, values: &mut [f32], shift: f32, scale: f32) -> f32 {
-    dispatch!(isa, |_| {
+    dispatch!(isa, |simd| {
         for value in values.iter_mut() {
-            *value = exp((*value - shift) * scale);
+            *value = exp(simd, (*value - shift) * scale);
         }
         reduce(values, 0.0, |x| x, |a, b| a + b)
     })
@@ -96,28 +102,28 @@ pub fn rms_norm(isa: Isa, input: &[f32], weight: &[f32], epsilon: f32, out: &mut
 /// Writes `activation(gate) · up`. Both activations are `x` times the sigmoid of a polynomial in `x`.
 pub fn gate(isa: Isa, activation: Activation, gate: &[f32], up: &[f32], out: &mut [f32]) {
     #[inline(always)]
-    fn each(gate: &[f32], up: &[f32], out: &mut [f32], polynomial: impl Fn(f32) -> f32) {
+    fn each(simd: impl Simd, gate: &[f32], up: &[f32], out: &mut [f32], polynomial: impl Fn(f32) -> f32) {
         for ((out, &gate), up) in out.iter_mut().zip(gate).zip(up) {
-            *out = gate / (1.0 + exp(-polynomial(gate))) * up;
+            *out = gate / (1.0 + exp(simd, -polynomial(gate))) * up;
         }
     }
-    dispatch!(isa, |_| match activation {
-        Activation::Silu => each(gate, up, out, |x| x),
-        Activation::GeluTanh => each(gate, up, out, |x| GELU[0] * (x + GELU[1] * x * x * x)),
+    dispatch!(isa, |simd| match activation {
+        Activation::Silu => each(simd, gate, up, out, |x| x),
+        Activation::GeluTanh => each(simd, gate, up, out, |x| GELU[0] * (x + GELU[1] * x * x * x)),
     });
 }
 
 /// Multiplies each value by the sigmoid of its gate.
 pub fn open(isa: Isa, gates: &[f32], values: &mut [f32]) {
-    dispatch!(isa, |_| for (value, gate) in values.iter_mut().zip(gates) {
-        *value /= 1.0 + exp(-gate);
+    dispatch!(isa, |simd| for (value, gate) in values.iter_mut().zip(gates) {
+        *value /= 1.0 + exp(simd, -gate);
     });
 }
 
 /// Replaces each value with `cap · tanh(value / cap)`.
 pub fn soft_cap(isa: Isa, values: &mut [f32], cap: f32) {
-    dispatch!(isa, |_| for value in values.iter_mut() {
-        *value = cap - 2.0 * cap / (1.0 + exp(2.0 / cap * *value));
+    dispatch!(isa, |simd| for value in values.iter_mut() {
+        *value = cap - 2.0 * cap / (1.0 + exp(simd, 2.0 / cap * *value));
     });
 }
 

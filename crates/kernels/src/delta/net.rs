@@ -8,7 +8,7 @@ use super::{
     grid::{Grid, add, dot},
     scan::{Forest, Heads, Scan},
 };
-use crate::{Isa, Pool, vector::exp};
+use crate::{Isa, Pool, simd::Portable, vector::exp};
 
 /// One layer's mixer, and what it takes.
 #[allow(missing_docs)]
@@ -193,7 +193,7 @@ fn inverse_lengths(rows: &Grid, length: f32) -> Vec<f32> {
 
 #[inline(always)]
 fn sigmoid(x: f32) -> f32 {
-    1.0 / (1.0 + exp(-x))
+    1.0 / (1.0 + exp(Portable, -x))
 }
 
 #[inline(always)]

@@ -11,14 +11,14 @@ use crate::{
 /// have a row for each position, from the earliest.
 pub fn convolve(isa: Isa, taps: &[f32], history: &mut [f32], input: &[f32], out: &mut [f32]) {
     out.fill(0.0);
-    dispatch!(isa, |_| {
+    dispatch!(isa, |simd| {
         for (taps, row) in taps.chunks(input.len()).zip(history.chunks(input.len()).chain([input])) {
             for ((out, tap), value) in out.iter_mut().zip(taps).zip(row) {
                 *out += tap * value;
             }
         }
         for out in out.iter_mut() {
-            *out /= 1.0 + exp(-*out);
+            *out /= 1.0 + exp(simd, -*out);
         }
     });
     history.copy_within(input.len().., 0);
