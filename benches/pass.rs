@@ -8,7 +8,7 @@ use clap::Parser;
 use serde_json::json;
 use tch::{Device, Kind, Tensor};
 use troupe_engine::Isa;
-use troupe_model::{Checkpoint, LoraLayout};
+use troupe_model::{Checkpoint, LoraLayout, Stack};
 use troupe_torch::{Adapter, Backward, Distribution, PrefixTree, Support, Target, Transformer};
 
 #[derive(Parser)]
@@ -28,6 +28,7 @@ struct Args {
     bench: bool,
 }
 
+const RANK: usize = 16;
 /// A micro-batch of groups of eight: its name, its groups, and the tokens of a system prompt, a task and a reply.
 const TREES: [(&str, usize, [usize; 3]); 2] = [("routing", 2, [105, 25, 11]), ("gsm8k", 1, [25, 75, 116])];
 
@@ -41,7 +42,7 @@ fn main() -> anyhow::Result<()> {
     // As in the learner.
     troupe_torch::memory::retain_freed();
     let architecture = model.architecture();
-    let layout = LoraLayout::new(architecture, 16, 32.0);
+    let layout = LoraLayout::new(architecture, RANK, 32.0);
     let values: Vec<_> = (0..layout.parameters).map(|i| 0.01 * (i as f32).sin()).collect();
     let adapter = Adapter::new(layout, &values, Device::Cpu);
     let distribution = Distribution { temperature: 1.0, vocab: architecture.vocab };
@@ -66,9 +67,18 @@ fn main() -> anyhow::Result<()> {
         // Multiply-adds: a frozen weight is used twice, an adapter's three times, and a query meets a key in six products.
         let scored = targets.iter().map(|target| target.node).collect::<HashSet<_>>().len();
         let pairs: usize = nodes.iter().map(|(_, position)| position + 1).sum();
+        // Only scored tokens need the end of the last block.
+        let last =
+            [Stack::Mixed, Stack::GateUp, Stack::Down].map(|it| architecture.parts(architecture.layers.len() - 1, it));
+        let ending: usize = last
+            .into_iter()
+            .flatten()
+            .map(|(_, [rows, columns])| 2 * rows * columns + 3 * RANK * (rows + columns))
+            .sum();
         let products = tree.tokens() * (2 * architecture.block_weights() + 3 * values.len())
             + 6 * pairs * architecture.sum_cached(|it| it.heads * it.head_dim)
-            + 2 * scored * architecture.vocab * architecture.hidden;
+            + 2 * scored * architecture.vocab * architecture.hidden
+            - (tree.tokens() - scored) * ending;
         let gflop = 2e-9 * products as f64;
 
         let pass = || {

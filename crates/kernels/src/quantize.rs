@@ -26,7 +26,7 @@ pub struct QuantizedBlock {
 }
 
 impl QuantizedBlock {
-    /// How many a row of `width` activations takes.
+    /// How many a row of `width` activations takes: one more than its blocks, for a remainder.
     pub fn in_row(width: usize) -> usize {
         width.div_ceil(BLOCK) + 1
     }

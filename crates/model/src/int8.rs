@@ -5,6 +5,7 @@
 //! scale. The other weights keep the checkpoint's precision. Metadata holds the version and the architecture.
 
 use std::{
+    array::from_fn,
     collections::HashMap,
     io::{self, Write},
     path::Path,
@@ -33,10 +34,10 @@ pub const QUAD: usize = 4;
 
 /// Columns whose products a kernel may add in 16 bits: see [`group_of`].
 pub const GROUP: usize = 8;
-/// The most that a group's integers have as their Euclidean length. It binds about one block in four.
+/// The most that a group's integers have as their Euclidean length. It binds about one block in three.
 pub const GROUP_LENGTH: f32 = 200.0;
 /// The scales that are tried for a block. The best has about a sixth less squared error than the first.
-const SCALES: u16 = 8;
+const SCALES: usize = 8;
 /// Adding 1.5 × 2²³ rounds a number, and leaves it in the low bits. Unlike a cast, that vectorizes everywhere.
 pub const ROUND: f32 = 12_582_912.0;
 
@@ -121,21 +122,20 @@ fn best_scale(weights: &[f32; BLOCK]) -> Option<bf16> {
     let largest = f32::from_bits(weights.iter().map(|weight| weight.abs().to_bits()).max()?);
     let plain = largest.is_finite().then(|| (largest / 127.0).max(f32::MIN_POSITIVE))?;
     // In plain steps, no square overflows or vanishes.
-    let (weights, mut squares) = (weights.map(|weight| weight / plain), [0.0; BLOCK / GROUP]);
+    let (weights, mut squares) = (weights.map(|weight| weight * plain.recip()), [0.0; BLOCK / GROUP]);
     (0..BLOCK).for_each(|column| squares[group_of(column)] += weights[column] * weights[column]);
     // Rounding adds up to √8 / 2 to a length.
     let least = plain * (squares.into_iter().fold(0.0, f32::max).sqrt() / (GROUP_LENGTH - 1.5)).max(1.0);
-    let first = least.to_bits().div_ceil(1 << 16) as u16;
-    let error = |scale: &bf16| {
-        let (step, mut sums) = (scale.to_f32_const() / plain, [0.0; GROUP]);
-        for weights in weights.as_chunks::<GROUP>().0 {
-            for (sum, exact) in sums.iter_mut().zip(weights.map(|weight| weight * step.recip())) {
-                *sum += (exact + ROUND - ROUND - exact).powi(2);
-            }
+    let scales: [_; SCALES] = from_fn(|next| bf16::from_bits((least.to_bits().div_ceil(1 << 16) + next as u32) as u16));
+    let steps = scales.map(|scale| f32::from_bits(u32::from(scale.to_bits()) << 16) / plain);
+    let (inverses, mut errors) = (steps.map(f32::recip), [0.0; SCALES]);
+    for weight in weights {
+        for (sum, inverse) in errors.iter_mut().zip(inverses) {
+            let error = weight * inverse + ROUND - ROUND - weight * inverse;
+            *sum += error * error;
         }
-        (sums.iter().sum::<f32>() * step * step).to_bits()
-    };
-    (first..first + SCALES).map(bf16::from_bits).min_by_key(error)
+    }
+    (0..SCALES).min_by_key(|&it| (errors[it] * steps[it] * steps[it]).to_bits()).map(|best| scales[best])
 }
 
 /// Rounds `x`, which is within ±127.5, to the nearest integer.
@@ -262,7 +262,7 @@ impl WeightSource for Model {
         for (row, values) in values.chunks_mut(columns).enumerate() {
             for (block, values) in values.chunks_mut(BLOCK).enumerate() {
                 // Spreading twice multiplies by the block's size, which the stored weights were divided by.
-                let restored = spread(std::array::from_fn(|column| matrix.get(row, block * BLOCK + column)));
+                let restored = spread(from_fn(|column| matrix.get(row, block * BLOCK + column)));
                 values.copy_from_slice(&restored[..values.len()]);
             }
         }
