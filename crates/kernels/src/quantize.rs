@@ -33,6 +33,7 @@ impl QuantizedBlock {
 
     /// The number that an integer stands for.
     #[inline(always)]
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
     pub(crate) fn get(&self, column: usize) -> f32 {
         let step = self.steps.as_flattened()[group_of(column)];
         f32::from(self.values.as_flattened()[column]) * f32::from(step) * self.scale

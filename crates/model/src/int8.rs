@@ -98,7 +98,7 @@ pub fn quantize(weights: &[f32], columns: usize) -> Option<(Vec<BlockValues>, Ve
     let blocks = columns.div_ceil(BLOCK);
     let count = (weights.len() / columns).div_ceil(PANEL) * blocks;
     let (mut values, mut scales): (Vec<BlockValues>, Vec<BlockScales>) =
-        (bytemuck::zeroed_vec(count), bytemuck::zeroed_vec(count));
+        (vec![[[[128; QUAD]; PANEL]; BLOCK / QUAD]; count], bytemuck::zeroed_vec(count));
     for (row, weights) in weights.chunks(columns).enumerate() {
         for (block, weights) in (row / PANEL * blocks..).zip(weights.chunks(BLOCK)) {
             let mut padded = [0.0; BLOCK];
@@ -148,7 +148,7 @@ pub fn round_to_i8(x: f32) -> i8 {
 fn matrix_tensors(name: &str, [rows, columns]: [usize; 2]) -> [Entry; 2] {
     let (panels, blocks) = (rows.div_ceil(PANEL), columns.div_ceil(BLOCK));
     [
-        (format!("{name}.values"), Dtype::I8, vec![panels, blocks, BLOCK / QUAD, PANEL, QUAD]),
+        (format!("{name}.values"), Dtype::U8, vec![panels, blocks, BLOCK / QUAD, PANEL, QUAD]),
         (format!("{name}.scales"), Dtype::BF16, vec![panels, blocks, PANEL]),
     ]
 }

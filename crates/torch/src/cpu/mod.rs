@@ -187,7 +187,9 @@ impl<'a> Pass<'a> {
     }
 
     fn ending(&self, index: usize) -> Ending<'_> {
-        let ((nodes, partition), is_last) = (&self.read, index + 1 == self.model.blocks.len());
+        // A branch that autograd adds after it takes every token.
+        let is_last = index + 1 == self.model.blocks.len() && self.model.architecture.variant.layer_inputs.is_none();
+        let (nodes, partition) = &self.read;
         Ending::new(&self.partition, is_last.then_some((nodes, partition)))
     }
 
