@@ -174,17 +174,23 @@ fn choose_precision(merge: &mut Merge, asked: Option<Precision>, yardstick: &Yar
         None => [usual].into_iter().chain(finer).chain([Precision::F32]).collect(),
     };
     candidates.dedup();
-    let mut is_servable = false;
+    let mut servable = None;
     for precision in candidates {
+        if asked.is_none() && servable.is_some() && precision == Precision::F32 {
+            break;
+        }
         merge.precision = precision;
         let survival = yardstick.measure(merge)?;
         terminal::print(format!("In {} the merged model {survival}", precision.name()));
-        is_servable |= survival.suffices() && precision != Precision::F32;
-        if is_servable && asked.is_none() {
+        if survival.suffices() && precision != Precision::F32 {
+            servable = Some(precision);
+        }
+        if asked.is_none() && survival.is_ample() {
             break;
         }
     }
-    Ok(is_servable)
+    merge.precision = asked.or(servable).unwrap_or(Precision::F32);
+    Ok(servable.is_some())
 }
 
 /// The weights to merge into, and their name.

@@ -10,6 +10,8 @@ use troupe_torch::{Adapter, PrefixTree, Transformer, common_prefix};
 
 const LEAST_KEPT: f64 = 0.95;
 const LEAST_CLOSER: f64 = 10.0;
+/// The adapter shifts its own replies most, so other text may lose this many times the share that they do.
+const MARGIN: f64 = 10.0;
 
 /// Episodes are added until they have this many distinct tokens, or this many of replies.
 const TOKENS: usize = 1024;
@@ -35,6 +37,11 @@ pub(super) struct Survival {
 impl Survival {
     pub fn suffices(&self) -> bool {
         self.kept >= LEAST_KEPT && self.divergences[0] >= LEAST_CLOSER * self.divergences[1]
+    }
+
+    /// Whether a finer precision of the same size is not worth trying.
+    pub fn is_ample(&self) -> bool {
+        self.suffices() && self.divergences[0] >= MARGIN * LEAST_CLOSER * self.divergences[1]
     }
 }
 
