@@ -14,7 +14,7 @@ TURNS = 8
 # The two sides sample differently, so their episodes are alike only on average.
 MOST_LENGTH_RATIO = 1.25
 # A reply that runs on ends its episode early. Such a round is not counted, and the next seed is played instead.
-SPARE_SEEDS = 2
+SPARE_SEEDS = 8
 
 
 def play_round(learner: Path, run_file: Path, address: str, seed: int) -> tuple[Timing, Timing] | str:
